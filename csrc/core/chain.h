@@ -1,0 +1,34 @@
+// Matrix products and programs in sequence: what the Dense op and a Conditional's branches carry.
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "core/program.h"
+
+namespace ortweld {
+
+inline constexpr int kMaxChainSteps = 128;
+
+// [..., K] x [K, N], or [N, K] transposed. The operands have `type`; the result is float32.
+struct Product {
+  DType type;
+  bool transpose_b;
+};
+
+struct Step {
+  std::variant<Product, Program> action;
+  std::vector<int> operands;
+};
+
+// Values are numbered with the node's inputs first, then one per step.
+struct Chain {
+  std::vector<Step> steps;
+  std::vector<int> outputs;  // distinct steps
+
+  // `program_text(n)` gives the text of the nth program.
+  static Chain parse(std::string_view text, int input_count,
+                     const std::function<std::string(int)>& program_text);
+};
+
+}  // namespace ortweld

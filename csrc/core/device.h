@@ -1,0 +1,104 @@
+// What the ops need from a processor. csrc/cpu and csrc/cuda each implement it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "core/program.h"
+#include "core/scatter_job.h"
+#include "core/tensor.h"
+
+namespace ortweld {
+
+// The resources of one run of one node.
+class Context {
+ public:
+  virtual ~Context() = default;
+
+  // Device memory that lasts until the node's work is done.
+  virtual void* scratch(int64_t bytes) = 0;
+
+  // Runs task(0) to task(count - 1) on the session's threads.
+  virtual void parallel_for(int64_t count, const std::function<void(int64_t)>& task) = 0;
+
+  virtual void* cuda_stream() = 0;
+  virtual bool allows_tf32() = 0;
+
+  template <class T>
+  T* scratch_array(int64_t count) {
+    return static_cast<T*>(scratch(count * int64_t(sizeof(T))));
+  }
+};
+
+// One run of a program whose outputs all have one shape.
+struct Launch {
+  std::span<const Tensor> inputs;
+  std::span<const Tensor> outputs;
+  std::span<const Shape> reductions;
+
+  const Shape& space(size_t pass) const {
+    return pass < reductions.size() ? reductions[pass] : outputs[0].shape;
+  }
+
+  // How a pass reads the inputs at these positions.
+  Layout layout(size_t pass, std::span<const int> positions) const {
+    std::vector<const Shape*> shapes;
+    for (int position : positions) shapes.push_back(&inputs[position].shape);
+    return broadcast_layout(space(pass), shapes);
+  }
+};
+
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual void run(Context& context, const Launch& launch) const = 0;
+};
+
+// output[m, n] = a[m, k] x b[k, n], accumulated and stored in float32.
+struct MatMulJob {
+  DType type;
+  int64_t m, n, k;
+  bool transpose_b;
+  const void* a;
+  const void* b;
+  float* output;
+  void* workspace;  // as large as Device::prepare_matmul asks
+};
+
+struct BranchJob {
+  const Bool* predicate;
+  // Issues one side's work. It asks its context for no scratch memory.
+  std::function<void(Context&, bool)> run_side;
+  // Every size and address that run_side depends on: equal signatures issue equal work.
+  std::vector<int64_t> signature;
+};
+
+// A node has one device object, which serves concurrent runs.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Fills `target` densely from `source`, read through a layout with one operand.
+  virtual void copy(Context&, DType, const void* source, const Layout&, void* target) = 0;
+
+  // Whether each of the `rows` runs of `width` indices is constant. "No" is always safe.
+  virtual bool repeats_along_rows(Context&, IndexArray, int64_t rows, int64_t width) = 0;
+
+  virtual void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
+                     int32_t* order) = 0;
+  virtual void scatter(Context&, const ScatterJob&) = 0;
+  virtual void normalize(Context&, const NormalizeJob&) = 0;
+
+  virtual std::unique_ptr<Executable> compile(const Program&) = 0;
+
+  // Sets up what matmul needs, and gives the size of its workspace in bytes.
+  virtual int64_t prepare_matmul() = 0;
+  virtual void matmul(Context&, const MatMulJob&) = 0;
+
+  // Waits for a value in device memory.
+  virtual bool read(Context&, const Bool* flag) = 0;
+  virtual void branch(Context&, const BranchJob&) = 0;
+};
+
+}  // namespace ortweld

@@ -1,0 +1,235 @@
+// Elementary functions. The float32 ones have no branches, so that loops over them vectorize;
+// their coefficients are minimax fits on the interval named. float64 uses the platform's library.
+#pragma once
+
+#include "core/portable.h"
+
+namespace ortweld::elementary {
+
+// a*b + c with the product exact. Without the instruction, float64 holds the product.
+ORTWELD_INLINE float mad(float a, float b, float c) {
+#if defined(__CUDACC__) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  return fmaf(a, b, c);
+#else
+  return float(double(a) * b + c);
+#endif
+}
+ORTWELD_INLINE double mad(double a, double b, double c) { return fma(a, b, c); }
+
+template <class T, class... Rest>
+ORTWELD_INLINE T polynomial(T x, T constant, Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return constant;
+  } else if constexpr (kSame<T, float>) {
+    return mad(polynomial(x, higher...), x, constant);
+  } else {
+    return polynomial(x, higher...) * x + constant;
+  }
+}
+
+ORTWELD_INLINE float magnitude(float x) { return fabsf(x); }
+ORTWELD_INLINE double magnitude(double x) { return fabs(x); }
+ORTWELD_INLINE float infinity() { return bit_cast<float>(0x7f800000); }
+ORTWELD_INLINE float not_a_number() { return bit_cast<float>(0x7fc00000); }
+ORTWELD_INLINE float power_of_two(int32_t n) { return bit_cast<float>(uint32_t(n + 127) << 23); }
+
+// e^x = 2^exponent * (1 + fraction)
+struct Exponential {
+  int32_t exponent;
+  float fraction;
+};
+
+// `tail` is the part of the argument that rounding took from x.
+ORTWELD_INLINE Exponential split_exp(float x, float tail) {
+  const float rounder = 0x1.8p23f;
+  const float shifted = mad(x, 1.442695f, rounder);
+  const float n = shifted - rounder;
+  const float r = mad(n, -0x1.62e4p-1f, x) + mad(n, -1.4286068e-6f, tail);
+  const float p = polynomial(r, 0.5f, 0.16666667f, 0.041666523f, 0.008333245f, 0.0013929715f,
+                             0.00019909505f);  // (e^r - 1 - r) / r^2 on [-0.35, 0.35]
+  return {int32_t(bit_cast<uint32_t>(shifted) - bit_cast<uint32_t>(rounder)), mad(p, r * r, r)};
+}
+
+// factor * e^(x + tail), rounded into the subnormals only at the end.
+ORTWELD_INLINE float scaled_exp(float factor, float x, float tail) {
+  const Exponential e = split_exp(lesser(greater(x, -120.0f), 90.0f), tail);
+  const int32_t half = e.exponent >> 1;
+  return mad(factor, e.fraction, factor) * power_of_two(half) *
+         power_of_two(int32_t(uint32_t(e.exponent) - uint32_t(half)));
+}
+ORTWELD_INLINE double scaled_exp(double factor, double x, double tail) {
+  factor = mad(factor, tail, factor);
+  if (x > -700) return factor * ::exp(x);
+  const double root = ::exp(0.5 * x);
+  return factor * root * root;
+}
+
+ORTWELD_INLINE float exp(float x) { return scaled_exp(1.0f, x, -0.0f); }
+ORTWELD_INLINE double exp(double x) { return ::exp(x); }
+
+ORTWELD_INLINE float expm1(float x) {
+  const Exponential e = split_exp(lesser(greater(x, -20.0f), 88.8f), -0.0f);
+  const float half_scale = power_of_two(int32_t(uint32_t(e.exponent) - 1));
+  const float y = 2.0f * mad(half_scale, e.fraction, half_scale - 0.5f);
+  return magnitude(x) < 0x1p-25f ? x : y;
+}
+ORTWELD_INLINE double expm1(double x) { return ::expm1(x); }
+
+// log(x) + tail - bias * log(2), for a normal, positive x.
+ORTWELD_INLINE float log_of_normal(float x, float tail, float bias) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const int32_t exponent =
+      int32_t(bits - 0x3f3504f3) >> 23;  // leaves a mantissa within sqrt(2) of 1
+  const float f = bit_cast<float>(bits - (uint32_t(exponent) << 23)) - 1.0f;
+  const float n = float(exponent) - bias;
+  const float p = polynomial(f, -0.49999997f, 0.3333333f, -0.2500096f, 0.20001166f, -0.16619915f,
+                             0.14203404f, -0.13198994f, 0.12758568f,
+                             -0.0750785f);  // (log(1 + f) - f) / f^2 on [-0.293, 0.415]
+  return mad(n, 0.6931472f, mad(p, f * f, tail) + f);
+}
+
+// The logarithm of x where it is not finite, else y.
+ORTWELD_INLINE float with_log_limits(float x, float y) {
+  y = x < infinity() ? y : x;
+  y = x == 0 ? -infinity() : y;
+  return x < 0 ? not_a_number() : y;
+}
+
+ORTWELD_INLINE float log(float x) {
+  const bool subnormal = x < 0x1p-126f;
+  return with_log_limits(x, log_of_normal(subnormal ? x * 0x1p23f : x, 0, subnormal ? 23.0f : 0));
+}
+ORTWELD_INLINE double log(double x) { return ::log(x); }
+
+ORTWELD_INLINE float log1p(float x) {
+  const float sum = 1.0f + x;
+  const float y = with_log_limits(sum, log_of_normal(sum, (x - (sum - 1.0f)) / sum, 0));
+  return x == 0 ? x : y;
+}
+ORTWELD_INLINE double log1p(double x) { return ::log1p(x); }
+
+ORTWELD_INLINE float tanh(float x) {
+  const float e = expm1(2.0f * lesser(magnitude(x), 10.0f));
+  return copysignf(e / (e + 2.0f), x);
+}
+ORTWELD_INLINE double tanh(double x) { return ::tanh(x); }
+
+ORTWELD_INLINE float erf(float x) {
+  const float a = lesser(magnitude(x), 4.0f);
+  const float near = polynomial(a * a, 0.12837917f, -0.3761263f, 0.11283618f, -0.026855126f,
+                                0.005190734f, -0.00080307614f,
+                                7.920368e-05f);  // erf(a) / a - 1 on [0, 1]
+  const float far = polynomial(a - 1.0f, -1.8496058f, -2.6389542f, -0.84320074f, -0.041318238f,
+                               0.009739287f, -0.0018128367f, 0.00022487134f,
+                               -1.3354086e-05f);  // log(erfc(a)) on [1, 4]
+  return copysignf(a < 1.0f ? mad(a, near, a) : 1.0f - exp(far), x);
+}
+ORTWELD_INLINE double erf(double x) { return ::erf(x); }
+
+// a * P(Z > a) for a standard normal Z and a >= 0. Through 1 - erf it would cancel to nothing.
+ORTWELD_INLINE float weighted_normal_tail(float a) {
+  a = lesser(a, 14.6f);
+  const float sum = a + 2.5f;
+  const float sum_error = lesser(a, 2.5f) - (sum - greater(a, 2.5f));
+  const float inverse = 1.0f / sum;
+  const float rough = a * inverse;
+  const float q = mad(mad(-rough, sum_error, mad(-rough, sum, a)), inverse, rough);
+  const float t = q - 0.5f;
+  const float p = polynomial(t, -0.86738425f, 0.52795196f, 0.07390264f, -0.2622947f, -0.051538814f,
+                             0.16263406f, 0.09010142f, -0.083122164f,
+                             -0.087758474f);  // with its constant: P(Z > a) e^(a^2/2) (a + 2.5)
+  const float square = a * a;
+  return scaled_exp(mad(q, 0.70665663f, q * t * p), -0.5f * square, -0.5f * mad(a, a, -square));
+}
+ORTWELD_INLINE double weighted_normal_tail(double a) {
+  a = lesser(a, 40.0);
+  if (a < 3) {
+    const double t = a * 0.7071067811865476;
+    const double t_error = mad(a, -4.833646656726457e-17, mad(a, 0.7071067811865476, -t));
+    return 0.5 * a * mad(-1.1283791670955126 * t_error, ::exp(-t * t), ::erfc(t));
+  }
+  double fraction = 0;  // Laplace's continued fraction: P(Z > a) = density / (a + fraction)
+  for (int k = a < 6 ? 60 : 24; k > 0; --k) fraction = k / (a + fraction);
+  const double square = a * a;
+  const double ratio = mad(-0.3989422804014327, fraction / (a + fraction), 0.3989422804014327);
+  return scaled_exp(ratio, -0.5 * square, -0.5 * mad(a, a, -square));
+}
+
+// a * sigmoid(-2 sqrt(2/pi) (a + 0.044715 a^3)) for a >= 0. The exponential would magnify the
+// argument's rounding error, so the error is carried along.
+template <class T>
+ORTWELD_INLINE T weighted_logistic_tail(T a) {
+  constexpr bool single = kSame<T, float>;
+  const T c1 = T(1.5957691216057308), c1_error = T(single ? -4.534068e-08 : -9.96930880911092e-17);
+  const T c3 = T(0.07135481627260025), c3_error = T(single ? 2.3988325e-09 : -6.175149918155e-19);
+  a = lesser(a, T(single ? 11.5 : 24));
+  const T square = a * a;
+  const T cubic = c3 * square;
+  const T cubic_error = mad(c3, square, -cubic) + mad(c3, mad(a, a, -square), c3_error * square);
+  const T slope = c1 + cubic;
+  const T slope_error = (lesser(c1, cubic) - (slope - greater(c1, cubic))) + cubic_error + c1_error;
+  const T z = a * slope;
+  const T z_error = mad(a, slope_error, mad(a, slope, -z));
+  const T e = scaled_exp(T(1), -z, -z_error);
+  return scaled_exp(mad(-a, e / (T(1) + e), a), -z, -z_error);
+}
+
+#ifdef __CUDACC__
+
+ORTWELD_INLINE float sin(float x) { return sinf(x); }
+ORTWELD_INLINE float cos(float x) { return cosf(x); }
+ORTWELD_INLINE float pow(float x, float y) { return powf(x, y); }
+
+#else
+
+// Beyond this, sin and cos below lose accuracy and callers must use the float64 ones.
+inline constexpr float kMaxFastAngle = 0x1p20f;
+
+// sin(x - phase * pi), in float64.
+ORTWELD_INLINE float shifted_sin(double x, double phase) {
+  const double rounder = 0x1.8p52;
+  const double shifted = (x * 0.3183098861837907 - phase) + rounder;
+  const double n = (shifted - rounder) + phase;
+  const double r = (x - n * 0x1.921fb544p1) - n * 0x1.0b4611a626331p-33;
+  const double y = r * polynomial(r * r, 1.0, -1.0 / 6, 1.0 / 120, -1.0 / 5040, 1.0 / 362880,
+                                  -1.0 / 39916800, 1.0 / 6227020800);
+  return float(bit_cast<double>(bit_cast<uint64_t>(y) ^ bit_cast<uint64_t>(shifted) << 63));
+}
+ORTWELD_INLINE float sin(float x) { return shifted_sin(x, 0.0); }
+ORTWELD_INLINE float cos(float x) { return shifted_sin(x, -0.5); }
+
+// |x|^y as 2^(y log2 |x|), in float64.
+ORTWELD_INLINE float pow_of_magnitude(float x, float y) {
+  const bool subnormal = magnitude(x) < 0x1p-126f;
+  const uint32_t bits = bit_cast<uint32_t>(magnitude(subnormal ? x * 0x1p23f : x));
+  const int32_t exponent = int32_t(bits - 0x3f3504f3) >> 23;
+  const double mantissa = bit_cast<float>(bits - (uint32_t(exponent) << 23));
+  float whole = float(exponent - (subnormal ? 23 : 0));
+  whole = x == 0 ? -infinity() : whole;
+  whole = magnitude(x) < infinity() ? whole : magnitude(x);
+  const double s = (mantissa - 1) / (mantissa + 1);
+  const double atanh = s * polynomial(s * s, 1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11);
+  const double z = lesser(greater(y * (whole + 2.8853900817779268 * atanh), -200.0), 200.0);
+  const double shifted = z + 0x1.8p52;
+  const double r = (z - (shifted - 0x1.8p52)) * 0.6931471805599453;
+  const double scale = bit_cast<double>((bit_cast<uint64_t>(shifted) + 1023) << 52);
+  return float(scale * polynomial(r, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720,
+                                  1.0 / 5040));
+}
+
+ORTWELD_INLINE float pow(float x, float y) {
+  const bool integer = rintf(y) == y;
+  const bool odd = integer & (rintf(0.5f * y) != 0.5f * y);
+  float result = pow_of_magnitude(x, y);
+  result = odd ? copysignf(result, x) : result;
+  result = (x < 0) & (x > -infinity()) & !integer ? not_a_number() : result;
+  return (x == 1) | (y == 0) | ((x == -1) & (magnitude(y) == infinity())) ? 1.0f : result;
+}
+
+#endif
+
+ORTWELD_INLINE double sin(double x) { return ::sin(x); }
+ORTWELD_INLINE double cos(double x) { return ::cos(x); }
+ORTWELD_INLINE double pow(double x, double y) { return ::pow(x, y); }
+
+}  // namespace ortweld::elementary

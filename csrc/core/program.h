@@ -1,0 +1,76 @@
+// The typed, straight-line programs that the Fused op carries. docs/programs.md gives the format.
+#pragma once
+
+#include <compare>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/fold.h"
+#include "core/opcodes.h"
+
+namespace ortweld {
+
+inline constexpr int kProgramVersion = 1;
+inline constexpr int kMaxInstructions = 512;
+inline constexpr int kMaxInputs = 32;
+inline constexpr int kMaxOutputs = 16;
+inline constexpr int kMaxReductions = 4;
+inline constexpr int kMaxScalarRank = 32;
+
+enum class Kind {
+  input,
+  constant,
+  apply,      // an elementwise opcode
+  cast,       // ONNX's Cast
+  select,     // ONNX's Where
+  condition,  // ONNX's If: the result has the shape of the side taken
+  reduce,     // a whole tensor to rank 0
+  scalar,     // a one-element value at another rank
+};
+
+// How a select treats its two sides.
+enum class Strategy { branch, predicate, vote, compact };
+inline constexpr std::string_view kStrategyNames[] = {"branch", "predicate", "vote", "compact"};
+inline constexpr std::string_view kFoldNames[] = {"sum", "mean", "max", "min"};
+
+struct Instruction {
+  Kind kind = Kind::input;
+  DType type = DType::f32;
+  std::vector<int> operands = {};  // earlier instructions
+  Opcode opcode = {};
+  Strategy strategy = Strategy::vote;
+  Fold fold = {};
+  bool saturate = false;
+  int number = 0;     // an input's position, or a scalar's rank
+  uint64_t bits = 0;  // a constant, in its wide type
+
+  bool has_sides() const { return kind == Kind::select || kind == Kind::condition; }
+  auto operator<=>(const Instruction&) const = default;
+};
+
+struct Program {
+  std::vector<Instruction> instructions;
+  std::vector<DType> input_types;
+  std::vector<int> outputs;
+
+  // Throws unless the text is a well-formed, well-typed program within the limits.
+  static Program parse(std::string_view text);
+
+  const Instruction& operator[](int id) const { return instructions[id]; }
+  int size() const { return int(instructions.size()); }
+
+  // The program that computes only `results`. It takes the same inputs.
+  Program slice(std::span<const int> results) const;
+
+  // The program in which a condition is known to go one way.
+  Program decide(int condition, bool taken) const;
+
+  // The program for tensors of these types. ORT passes float32 for float16 when it has upcast a
+  // node's neighbours.
+  Program adapt(std::span<const DType> input_storage, std::span<const DType> output_storage) const;
+
+  auto operator<=>(const Program&) const = default;
+};
+
+}  // namespace ortweld

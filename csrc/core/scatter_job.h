@@ -1,0 +1,280 @@
+// One description for every scatter: each position sends a row of `width` values to an output row.
+// A scatter of single elements is the case width = 1.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/dtype.h"
+
+namespace ortweld {
+
+// After collapsing, which leaves real scatters with two or three dimensions.
+inline constexpr int kMaxScatterRank = 16;
+
+// Plans number positions and rows in 32 bits.
+inline constexpr int64_t kMaxPlanSize = 0x7fff0000;
+
+inline bool is_plannable(int64_t count, int64_t rows) {
+  return greater(count, rows) <= kMaxPlanSize;
+}
+
+inline void require_plannable(int64_t count, int64_t rows) {
+  require(is_plannable(count, rows), "cannot group ", count, " indices into ", rows,
+          " rows: the limit for each is ", kMaxPlanSize);
+}
+
+// An int32 or int64 tensor, read in place.
+struct IndexArray {
+  const void* data = nullptr;
+  bool is_int64 = true;
+
+  ORTWELD_INLINE int64_t operator[](int64_t offset) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[offset]
+                    : static_cast<const int32_t*>(data)[offset];
+  }
+};
+
+// The index counted from the front, or -1 if it is out of range.
+ORTWELD_INLINE int64_t normalize(int64_t index, int64_t limit) {
+  if (index < 0) index += limit;
+  return uint64_t(index) < uint64_t(limit) ? index : -1;
+}
+
+[[noreturn]] inline void fail_on_index(int64_t index, int64_t limit) {
+  require(limit > 0, "index ", index, " is out of range: the dimension is empty");
+  fail("index ", index, " is out of range [", -limit, ", ", limit - 1, "]");
+}
+
+// Maps positions to output rows.
+struct Destinations {
+  IndexArray index;
+  int64_t count = 0;
+
+  // Positions are row-major in `sizes`. A step moves through the index, and through the output's
+  // rows in the dimensions that the index does not choose.
+  int rank = 1;
+  int64_t sizes[kMaxScatterRank] = {};
+  int64_t index_strides[kMaxScatterRank] = {};
+  int64_t row_strides[kMaxScatterRank] = {};
+
+  // A position has this many adjacent indices, each with its range and its worth in rows.
+  int components = 1;
+  int64_t limits[kMaxScatterRank] = {};
+  int64_t steps[kMaxScatterRank] = {};
+
+  struct Place {
+    int64_t index_offset, base_row;
+  };
+
+  ORTWELD_INLINE Place locate(int64_t position) const {
+    Place place{0, 0};
+    for (int d = rank - 1; d > 0; --d) {
+      const int64_t outer = position / sizes[d], at = position - outer * sizes[d];
+      place = {place.index_offset + at * index_strides[d], place.base_row + at * row_strides[d]};
+      position = outer;
+    }
+    return {place.index_offset + position * index_strides[0],
+            place.base_row + position * row_strides[0]};
+  }
+
+  // The place `distance` further along the last dimension.
+  ORTWELD_INLINE Place advance(Place place, int64_t distance) const {
+    return {place.index_offset + distance * index_strides[rank - 1],
+            place.base_row + distance * row_strides[rank - 1]};
+  }
+
+  // The output row, or -1 after calling on_bad(index, limit).
+  template <class OnBad>
+  ORTWELD_INLINE int64_t row(Place place, OnBad&& on_bad) const {
+    for (int c = 0; c < components; ++c) {
+      const int64_t given = index[place.index_offset + c], at = normalize(given, limits[c]);
+      if (at < 0) {
+        on_bad(given, limits[c]);
+        return -1;
+      }
+      place.base_row += at * steps[c];
+    }
+    return place.base_row;
+  }
+};
+
+enum class Reduction { none, add, mul, max, min, mean };
+enum class Combine { none, mul, add };
+enum class Activation { none, relu, leaky_relu };
+
+template <class T>
+ORTWELD_INLINE T reduce(Reduction reduction, T total, T update) {
+  switch (reduction) {
+    case Reduction::none:
+      return update;
+    case Reduction::mul:
+      return op::mul(total, update);
+    case Reduction::max:
+      return op::max(total, update);
+    case Reduction::min:
+      return op::min(total, update);
+    default:
+      return op::add(total, update);
+  }
+}
+
+// What a position sends: activation(source[index[position]] combined with operand[position]).
+struct Messages {
+  const void* source = nullptr;
+  int64_t source_stride = 0;  // 0 if all positions share one row
+  int64_t source_rows = 0;
+  IndexArray index;  // without data, the position itself is the source row
+  int64_t index_stride = 1;
+
+  Combine combine = Combine::none;
+  const void* operand = nullptr;
+  int64_t operand_stride = 0;
+  int64_t operand_run = 1;  // adjacent columns that share an operand value
+  Activation activation = Activation::none;
+  float slope = 0;
+
+  ORTWELD_INLINE bool transformed() const {
+    return combine != Combine::none || activation != Activation::none;
+  }
+
+  // Rounds after each step, as the nodes it stands for do.
+  template <class T>
+  ORTWELD_INLINE Wide<T> transform(Wide<T> x, Wide<T> y) const {
+    if (combine != Combine::none) x = round_to<T>(combine == Combine::mul ? x * y : x + y);
+    if (activation == Activation::relu) x = op::relu(x);
+    if (activation == Activation::leaky_relu) x = round_to<T>(op::leaky_relu(x, Wide<T>(slope)));
+    return x;
+  }
+};
+
+// Positions grouped by row in stable order: row r owns order[offsets[r]] to order[offsets[r+1] -
+// 1]. It may come from a model, so readers go through these accessors, which keep it in bounds.
+struct Plan {
+  const int32_t* offsets = nullptr;
+  const int32_t* order = nullptr;
+  int64_t rows = 0;  // later rows are empty
+  int32_t count = 0;
+
+  ORTWELD_INLINE int32_t begin(int64_t row) const {
+    return lesser(greater(offsets[lesser(row, rows)], 0), count);
+  }
+  ORTWELD_INLINE int32_t position(int32_t slot) const {
+    return int32_t(lesser(uint32_t(order[slot]), uint32_t(count - 1)));
+  }
+
+  // The first row that begins at or after the slot; `rows` if there is none.
+  ORTWELD_INLINE int64_t first_row_from(int64_t slot) const {
+    int64_t low = 0, high = rows;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      begin(middle) < slot ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+};
+
+struct IndexPolicy {
+  bool check = true;  // on CUDA, wait to learn of a bad index
+  bool deterministic = false;
+};
+
+struct ScatterJob {
+  DType type = DType::f32;
+  Reduction reduction = Reduction::none;
+  int64_t rows = 0, width = 1;
+  void* output = nullptr;
+  const void* data = nullptr;  // null for zeros; it may be the output
+  bool data_is_scalar = false;
+  Destinations destinations;
+  Messages messages;
+  Plan plan;  // optional
+  IndexPolicy policy;
+
+  // A row that receives anything first takes one `reset` step with this value (include_self=False).
+  const void* reset_value = nullptr;
+  Reduction reset = Reduction::none;
+  bool divide_by_count = false;
+
+  // Whether a row's result needs all of its updates in one hand.
+  ORTWELD_INLINE bool needs_owner() const {
+    return reduction != Reduction::none &&
+           (type == DType::f16 || type == DType::bf16 || reduction == Reduction::mean ||
+            reset_value != nullptr || divide_by_count);
+  }
+
+  // What a row's element holds before its `count` updates.
+  template <class T>
+  ORTWELD_INLINE Wide<T> start(Wide<T> datum, int64_t count) const {
+    if (reset_value == nullptr || count == 0) return datum;
+    return reduce(reset, datum, widen(*static_cast<const T*>(reset_value)));
+  }
+
+  template <class T>
+  ORTWELD_INLINE Wide<T> datum(int64_t offset) const {
+    return data ? widen(static_cast<const T*>(data)[data_is_scalar ? 0 : offset]) : Wide<T>(0);
+  }
+};
+
+// The graph counts by adding ones in T, and float32 stops counting at 2^24.
+template <class T>
+ORTWELD_INLINE Wide<T> counted(int64_t count) {
+  const int64_t limit = kSame<T, double> ? count : 1 << 24;
+  return round_to<T>(Wide<T>(greater<int64_t>(lesser(count, limit), 1)));
+}
+
+// ONNX's mean counts the datum, must not overflow, and rounds integers down.
+template <class T>
+struct Mean {
+  static ORTWELD_INLINE auto promote(Wide<T> x) {
+    if constexpr (kNarrow<T>) {
+      return x;
+    } else if constexpr (kFloating<T>) {
+      return double(x);
+    } else {
+      return static_cast<__int128_t>(x);
+    }
+  }
+  using Total = decltype(promote(0));
+
+  static ORTWELD_INLINE T finish(Total total, int64_t updates) {
+    const Total count = Total(updates + 1);
+    if constexpr (kFloating<Total>) {
+      return narrow<T>(Wide<T>(total / count));
+    } else {
+      return T(total / count - (total % count < 0));
+    }
+  }
+};
+
+inline bool is_reducible(DType type) {
+  return type == DType::f32 || type == DType::f64 || type == DType::i32 || type == DType::i64 ||
+         type == DType::f16 || type == DType::bf16;
+}
+
+// Calls visitor(T{}) for a type that is_reducible.
+template <class Visitor>
+void visit_reducible(DType type, Visitor&& visitor) {
+  visit_type(type, [&](auto tag) {
+    if constexpr (sizeof(tag) > 1) visitor(tag);
+  });
+}
+
+// The steps of a segment softmax that lie between its two scatters.
+struct NormalizeJob {
+  enum class Step { exp_of_difference, divide };
+  Step step;
+  DType type;
+  int64_t count, rows, width;
+  IndexArray index;
+  const void* values;  // [count, width]; it may be the output
+  const void* table;   // [rows, width]
+  const void* epsilon;
+  void* output;
+
+  template <class T>
+  ORTWELD_INLINE Wide<T> apply(Wide<T> value, Wide<T> entry, Wide<T> offset) const {
+    if (step == Step::divide) return value / round_to<T>(entry + offset);
+    return op::exp(round_to<T>(value - entry));
+  }
+};
+
+}  // namespace ortweld
