@@ -1,0 +1,60 @@
+#include "cpu/cpu_device.h"
+
+#include "cpu/executable.h"
+#include "cpu/indices.h"
+#include "cpu/matmul.h"
+#include "cpu/scatter.h"
+#include "cpu/strided.h"
+
+namespace ortweld::cpu {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  void copy(Context& context, DType type, const void* source, const Layout& layout,
+            void* target) override {
+    parallel_ranges(context, layout.sizes.count(), 1 << 16, [&](Range range) {
+      copy_strided(type, source, layout.sizes, layout.strides[0], range,
+                   static_cast<char*>(target) + range.begin * size_of(type));
+    });
+  }
+
+  bool repeats_along_rows(Context& context, IndexArray index, int64_t rows,
+                          int64_t width) override {
+    return cpu::repeats_along_rows(context, index, rows, width);
+  }
+
+  void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy,
+             int32_t* offsets, int32_t* order) override {
+    cpu::group(context, destinations, rows, offsets, order);
+  }
+
+  void scatter(Context& context, const ScatterJob& job) override { cpu::scatter(context, job); }
+
+  void normalize(Context& context, const NormalizeJob& job) override {
+    if (job.width == 0) return;
+    parallel_ranges(context, job.count, ceil_div(1 << 14, job.width),
+                    [&](Range positions) { simd().rows.normalize(job, positions); });
+  }
+
+  std::unique_ptr<Executable> compile(const Program& program) override {
+    return cpu::compile(program);
+  }
+
+  int64_t prepare_matmul() override { return 0; }
+  void matmul(Context& context, const MatMulJob& job) override { cpu::matmul(context, job); }
+
+  bool read(Context&, const Bool* flag) override { return *flag != 0; }
+  void branch(Context& context, const BranchJob& job) override {
+    job.run_side(context, *job.predicate != 0);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_device() {
+  simd();  // a bad ORTWELD_CPU_ISA fails the load, not the first run
+  return std::make_unique<CpuDevice>();
+}
+
+}  // namespace ortweld::cpu

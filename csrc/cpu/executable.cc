@@ -1,0 +1,106 @@
+// Spreads a program's passes over the thread pool.
+#include "cpu/executable.h"
+
+#include <mutex>
+
+#include "cpu/machine.h"
+
+namespace ortweld::cpu {
+namespace {
+
+// Fixed, because it is part of a reduction's order.
+constexpr int64_t kElementsPerReductionTask = 64 * kBlock;
+
+// Calls visitor(Folder{}) for a reduce instruction.
+template <class Visitor>
+uint64_t visit_folder(const Instruction& reduction, Visitor&& visitor) {
+  return visit_type(reduction.type, [&](auto tag) {
+    using T = Wide<decltype(tag)>;
+    return reduction.fold == Fold::sum    ? visitor(Folder<Fold::sum, T>{})
+           : reduction.fold == Fold::mean ? visitor(Folder<Fold::mean, T>{})
+           : reduction.fold == Fold::max  ? visitor(Folder<Fold::max, T>{})
+                                          : visitor(Folder<Fold::min, T>{});
+  });
+}
+
+template <class AfterBlock>
+void run_blocks(const Sweep& sweep, Range range, AfterBlock&& after_block) {
+  Machine machine(sweep, int(lesser<int64_t>(kBlock, range.end - range.begin)));
+  for (int64_t start = range.begin; start < range.end; start += kBlock) {
+    const int n = int(lesser<int64_t>(kBlock, range.end - start));
+    machine.run_block(start, n);
+    after_block(machine, n);
+  }
+}
+
+uint64_t run_reduction(Context& context, const Sweep& sweep, int64_t count) {
+  const Instruction& reduction = sweep.routine.program[sweep.routine.pass.reduction];
+  const FoldLoop fold = simd().elementwise.fold(reduction.fold, reduction.type);
+  return visit_folder(reduction, [&]<class F>(F) -> uint64_t {
+    std::vector<typename F::Total> totals(ceil_div(count, kElementsPerReductionTask));
+    parallel_ranges(context, count, kElementsPerReductionTask, [&](Range range) {
+      typename F::Total total = F::identity();
+      run_blocks(sweep, range, [&](const Machine& machine, int n) {
+        fold(&total, machine.value(reduction.operands[0]), n);
+      });
+      totals[range.begin / kElementsPerReductionTask] = total;
+    });
+    typename F::Total total = F::identity();
+    for (auto part : totals) total = F::combine(total, part);
+    const auto result = F::finish(total, count);
+    return bit_cast<BitsOf<decltype(F::identity())>>(result);
+  });
+}
+
+class VectorProgram : public Executable {
+ public:
+  explicit VectorProgram(const Program& program) : program_(program), passes_(schedule(program_)) {
+    int cost = 4;
+    for (const Instruction& instruction : program.instructions) {
+      cost += instruction.kind == Kind::apply ? info_of(instruction.opcode).cost : 1;
+    }
+    // Some ten microseconds of work, which dwarfs the price of a task.
+    elements_per_task_ = greater(512 / cost, 4) * kBlock;
+  }
+
+  void run(Context& context, const Launch& launch) const override {
+    const std::vector<Routine>& routines = routines_for(launch.inputs);
+    std::vector<uint64_t> reduced(passes_.size() > 1 ? program_.size() : 0);
+    for (size_t k = 0; k < passes_.size(); ++k) {
+      const Sweep sweep{routines[k], launch, launch.layout(k, passes_[k].inputs), reduced};
+      const int64_t count = launch.space(k).count();
+      if (passes_[k].reduction >= 0) {
+        reduced[passes_[k].reduction] = run_reduction(context, sweep, count);
+      } else {
+        parallel_ranges(context, count, elements_per_task_,
+                        [&](Range range) { run_blocks(sweep, range, [](const Machine&, int) {}); });
+      }
+    }
+  }
+
+ private:
+  const std::vector<Routine>& routines_for(std::span<const Tensor> inputs) const {
+    std::vector<bool> is_scalar;
+    for (const Tensor& input : inputs) is_scalar.push_back(input.shape.count() == 1);
+    const std::lock_guard lock(mutex_);
+    std::vector<Routine>& routines = routines_[is_scalar];
+    while (routines.size() < passes_.size()) {
+      routines.emplace_back(program_, passes_[routines.size()], is_scalar);
+    }
+    return routines;
+  }
+
+  Program program_;
+  std::vector<Pass> passes_;
+  int64_t elements_per_task_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::vector<bool>, std::vector<Routine>> routines_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> compile(const Program& program) {
+  return std::make_unique<VectorProgram>(program);
+}
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,109 @@
+#include "cpu/indices.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "cpu/simd.h"
+
+namespace ortweld::cpu {
+namespace {
+
+constexpr int64_t kIndicesPerTask = 1 << 15;
+
+template <class Body>
+auto visit_index(IndexArray index, Body&& body) {
+  return index.is_int64 ? body(static_cast<const int64_t*>(index.data))
+                        : body(static_cast<const int32_t*>(index.data));
+}
+
+// Whether test(range) holds throughout. Tasks that start after a failure do nothing.
+template <class Test>
+bool all_ranges(Context& context, int64_t count, int64_t grain, Test&& test) {
+  std::atomic<bool> holds = true;
+  parallel_ranges(context, count, grain, [&](Range range) {
+    if (holds.load(std::memory_order_relaxed) && !test(range)) holds = false;
+  });
+  return holds;
+}
+
+// False if an index is out of range.
+bool find_rows(const Destinations& destinations, Range range, int32_t* rows) {
+  bool valid = true;
+  const int64_t line = destinations.sizes[destinations.rank - 1];
+  while (range.begin < range.end) {
+    const Destinations::Place start = destinations.locate(range.begin);
+    const int64_t length = lesser(line - range.begin % line, range.end - range.begin);
+    int32_t* __restrict out = rows + range.begin;
+    for (int64_t k = 0; k < length; ++k) {
+      out[k] = int32_t(destinations.row(destinations.advance(start, k),
+                                        [&](int64_t, int64_t) { valid = false; }));
+    }
+    range.begin += length;
+  }
+  return valid;
+}
+
+}  // namespace
+
+void check_indices(Context& context, IndexArray index, int64_t count, int64_t limit) {
+  const bool valid = all_ranges(context, count, kIndicesPerTask, [&](Range range) {
+    return visit_index(index, [&](const auto* values) {
+      uint64_t signs = 0;  // sign bits vectorize where 64-bit comparisons do not
+      for (int64_t k = range.begin; k < range.end; ++k) {
+        const uint64_t value = uint64_t(int64_t(values[k]));
+        signs |= (value + limit) | (limit - 1 - value);
+      }
+      return signs >> 63 == 0;
+    });
+  });
+  for (int64_t k = 0; !valid && k < count; ++k) {
+    if (normalize(index[k], limit) < 0) fail_on_index(index[k], limit);
+  }
+}
+
+void check_indices(Context& context, const Destinations& destinations) {
+  if (destinations.count == 0) return;
+  if (destinations.components == 1) {
+    const int64_t stored = destinations.locate(destinations.count - 1).index_offset + 1;
+    return check_indices(context, destinations.index, stored, destinations.limits[0]);
+  }
+  for (int64_t position = 0; position < destinations.count; ++position) {
+    destinations.row(destinations.locate(position), fail_on_index);
+  }
+}
+
+bool repeats_along_rows(Context& context, IndexArray index, int64_t rows, int64_t width) {
+  return all_ranges(context, rows, ceil_div(kIndicesPerTask, width), [&](Range range) {
+    return visit_index(index, [&](const auto* values) {
+      for (int64_t row = range.begin; row < range.end; ++row) {
+        const auto* first = values + row * width;
+        if (!std::equal(first + 1, first + width, first)) return false;
+      }
+      return true;
+    });
+  });
+}
+
+void group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
+           int32_t* order) {
+  require_plannable(destinations.count, rows);
+  const int32_t count = int32_t(destinations.count);
+  int32_t* keys = context.scratch_array<int32_t>(count);
+  const auto find = [&](Range range) { return find_rows(destinations, range, keys); };
+  if (!all_ranges(context, count, kIndicesPerTask, find)) check_indices(context, destinations);
+
+  std::fill_n(offsets, rows + 1, 0);
+  if (std::is_sorted(keys, keys + count)) {
+    for (int32_t k = 0; k < count; ++k) offsets[keys[k] + 1] = k + 1;
+    std::partial_sum(offsets, offsets + rows + 1, offsets, greater<int32_t>);
+    std::iota(order, order + count, 0);
+    return;
+  }
+  // A counting sort. Filling each row from its end leaves the offsets at the rows' beginnings.
+  for (int32_t k = 0; k < count; ++k) ++offsets[keys[k]];
+  std::partial_sum(offsets, offsets + rows + 1, offsets);
+  for (int32_t k = count - 1; k >= 0; --k) order[--offsets[keys[k]]] = k;
+}
+
+}  // namespace ortweld::cpu

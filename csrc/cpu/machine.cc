@@ -1,0 +1,208 @@
+#include "cpu/machine.h"
+
+#include <algorithm>
+
+#include "cpu/strided.h"
+
+namespace ortweld::cpu {
+namespace {
+
+char* thread_workspace(size_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
+  return lines.data()->bytes;
+}
+
+// Saves the registers of a side's captures, which the caller then points elsewhere.
+class Rebinding {
+ public:
+  Rebinding(const char** registers, const Side& side) : registers_(registers), side_(side) {
+    for (int id : side.captures) originals_.push_back(registers[id]);
+  }
+  ~Rebinding() {
+    for (size_t k = 0; k < originals_.size(); ++k) registers_[side_.captures[k]] = originals_[k];
+  }
+
+  template <class Place>
+  void point(Place&& place) {
+    for (size_t k = 0; k < originals_.size(); ++k) {
+      registers_[side_.captures[k]] = place(side_.captures[k], originals_[k]);
+    }
+  }
+
+ private:
+  const char** registers_;
+  const Side& side_;
+  std::vector<const char*> originals_;
+};
+
+}  // namespace
+
+Machine::Machine(const Sweep& sweep, int longest)
+    : sweep_(sweep),
+      routine_(sweep.routine),
+      program_(routine_.program),
+      workspace_(thread_workspace(routine_.workspace_bytes)) {
+  for (int id : routine_.uniform_steps) {
+    const Instruction& instruction = program_[id];
+    char* buffer = destination(id);
+    if (instruction.kind == Kind::constant || instruction.kind == Kind::reduce) {
+      const uint64_t bits = instruction.kind == Kind::reduce ? sweep.reduced[id] : instruction.bits;
+      memcpy(buffer, &bits, sizeof(bits));
+      registers_[id] = buffer;
+    } else {
+      evaluate(id, 1);
+    }
+    visit_bits(wide_type(instruction.type), [&](auto tag) {
+      memcpy(&tag, registers_[id], sizeof(tag));
+      std::fill_n(reinterpret_cast<decltype(tag)*>(buffer), longest, tag);
+    });
+    registers_[id] = buffer;
+  }
+}
+
+char* Machine::destination(int id) const {
+  const Routine::Value& value = routine_.values[id];
+  if (value.output < 0) return workspace_ + value.buffer;
+  return static_cast<char*>(sweep_.launch.outputs[value.output].data) + start_ * value.size;
+}
+
+void Machine::run_block(int64_t start, int n) {
+  start_ = start;
+  const Pass& pass = routine_.pass;
+  run(pass.steps, n);
+  for (size_t k = 0; pass.reduction < 0 && k < pass.results.size(); ++k) {
+    const int id = pass.results[k];
+    const DType type = program_[id].type;
+    const int size = is_narrow(type) ? size_of(type) : routine_.values[id].size;
+    char* out = static_cast<char*>(sweep_.launch.outputs[k].data) + start * size;
+    if (is_narrow(type)) {
+      simd().elementwise.narrow(type)(out, registers_[id], nullptr, nullptr, n);
+    } else if (out != registers_[id]) {
+      memcpy(out, registers_[id], n * size);
+    }
+  }
+}
+
+void Machine::run(const std::vector<int>& steps, int n) {
+  for (int id : steps) {
+    if (!routine_.uniform[id]) program_[id].has_sides() ? select(id, n) : evaluate(id, n);
+  }
+}
+
+void Machine::evaluate(int id, int n) {
+  const std::vector<int>& operands = program_[id].operands;
+  if (operands.empty()) return load(id, n);
+  const char* first = registers_[operands[0]];
+  if (const BlockLoop loop = routine_.values[id].loop) {
+    char* out = destination(id);
+    loop(out, first, registers_[operands[operands.size() / 2]], registers_[operands.back()], n);
+    first = out;
+  }
+  registers_[id] = first;
+}
+
+void Machine::load(int id, int n) {
+  const Routine::Value& value = routine_.values[id];
+  const int position = program_[id].number;
+  const Tensor& input = sweep_.launch.inputs[position];
+  const std::vector<int>& inputs = routine_.pass.inputs;
+  const Strides& strides =
+      sweep_.layout.strides[std::ranges::find(inputs, position) - inputs.begin()];
+  const char* stored = static_cast<const char*>(input.data);
+  if (routine_.uniform[id]) {
+    // Its one element is all there is to read.
+  } else if (strides.size() == 1 && strides[0] == 1) {
+    stored += start_ * (value.loop ? size_of(input.type) : value.size);
+  } else {
+    char* gathered = value.loop ? workspace_ + value.staging : destination(id);
+    copy_strided(input.type, stored, sweep_.layout.sizes, strides, {start_, start_ + n}, gathered);
+    stored = gathered;
+  }
+  if (value.loop) value.loop(destination(id), stored, nullptr, nullptr, n);
+  registers_[id] = value.loop ? destination(id) : stored;
+}
+
+void Machine::select(int id, int n) {
+  const Instruction& instruction = program_[id];
+  const auto& sides = routine_.pass.sides.at(id);
+  const int condition = instruction.operands[0];
+  const auto* flags = reinterpret_cast<const Bool*>(registers_[condition]);
+  char* out = destination(id);
+
+  int trues = -1;
+  if (routine_.uniform[condition]) {
+    trues = flags[0] ? n : 0;
+  } else if (instruction.strategy != Strategy::predicate) {
+    trues = simd().elementwise.count_true(flags, n);
+  }
+  if (trues == 0 || trues == n) {
+    run(sides[trues == 0].steps, n);
+    memcpy(out, registers_[instruction.operands[trues == 0 ? 2 : 1]], n * routine_.values[id].size);
+  } else if (instruction.strategy == Strategy::branch) {
+    select_by_runs(id, n, out);
+  } else if (instruction.strategy == Strategy::compact) {
+    select_compacted(id, n, out);
+  } else {
+    for (const Side& side : sides) run(side.steps, n);
+    return evaluate(id, n);
+  }
+  registers_[id] = out;
+}
+
+// A plain if/else per element, with neighbours that agree taken together.
+void Machine::select_by_runs(int id, int n, char* out) {
+  const std::vector<int>& operands = program_[id].operands;
+  const char* flags = registers_[operands[0]];
+  const int size = routine_.values[id].size;
+  for (int k : {0, 1}) {
+    const Side& side = routine_.pass.sides.at(id)[k];
+    Rebinding captures(registers_, side);
+    for (int begin = 0, end; begin < n; begin = end + 1) {
+      end = begin;
+      while (end < n && (flags[end] == 0) == k) ++end;
+      if (end == begin) continue;
+      captures.point(
+          [&](int read, const char* all) { return all + begin * routine_.values[read].size; });
+      run(side.steps, end - begin);
+      memcpy(out + begin * size, registers_[operands[k + 1]], (end - begin) * size);
+    }
+  }
+}
+
+// Packs each side's elements together, so that its loops run full and on nothing else.
+void Machine::select_compacted(int id, int n, char* out) {
+  const std::vector<int>& operands = program_[id].operands;
+  const char* flags = registers_[operands[0]];
+  uint16_t members[2][kBlock];
+  int trues = 0;
+  for (int i = 0; i < n; ++i) {
+    members[0][trues] = members[1][i - trues] = uint16_t(i);
+    trues += flags[i] != 0;
+  }
+  for (int k : {0, 1}) {
+    const Side& side = routine_.pass.sides.at(id)[k];
+    const int count = k == 0 ? trues : n - trues;
+    const uint16_t* member = members[k];
+    Rebinding captures(registers_, side);
+    captures.point([&](int read, const char* all) -> const char* {
+      if (routine_.uniform[read]) return all;
+      char* packed = workspace_ + routine_.packed.at({id, read});
+      visit_bits(wide_type(program_[read].type), [=](auto tag) {
+        constexpr size_t size = sizeof(tag);
+        for (int i = 0; i < count; ++i) memcpy(packed + i * size, all + member[i] * size, size);
+      });
+      return packed;
+    });
+    run(side.steps, count);
+    visit_bits(wide_type(program_[id].type), [=, result = registers_[operands[k + 1]]](auto tag) {
+      constexpr size_t size = sizeof(tag);
+      for (int i = 0; i < count; ++i) memcpy(out + member[i] * size, result + i * size, size);
+    });
+  }
+}
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,44 @@
+// The vector machine: one thread's state while it runs a routine over blocks of elements.
+#pragma once
+
+#include "cpu/routine.h"
+
+namespace ortweld::cpu {
+
+// What all threads share during one pass.
+struct Sweep {
+  const Routine& routine;
+  const Launch& launch;
+  Layout layout;
+  std::span<const uint64_t> reduced;  // by instruction: the results of earlier passes
+};
+
+class Machine {
+ public:
+  // No block will be longer than `longest`.
+  Machine(const Sweep& sweep, int longest);
+
+  // Computes the pass's results for n elements, and writes them if they are outputs.
+  void run_block(int64_t start, int n);
+
+  const void* value(int id) const { return registers_[id]; }
+
+ private:
+  void run(const std::vector<int>& steps, int n);
+  void evaluate(int id, int n);
+  void load(int id, int n);
+  void select(int id, int n);
+  void select_by_runs(int id, int n, char* out);
+  void select_compacted(int id, int n, char* out);
+  char* destination(int id) const;
+
+  const Sweep& sweep_;
+  const Routine& routine_;
+  const Program& program_;
+  char* workspace_;
+  int64_t start_ = 0;
+  // Where each value's elements are: in its buffer, or in place in an input or output.
+  const char* registers_[2 * kMaxInstructions];
+};
+
+}  // namespace ortweld::cpu

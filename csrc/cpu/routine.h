@@ -1,0 +1,41 @@
+// One pass of a program, prepared for the vector machine: a loop and a buffer per instruction.
+#pragma once
+
+#include "core/schedule.h"
+#include "cpu/simd.h"
+
+namespace ortweld::cpu {
+
+// Elements per step. The buffers in use at one time then fit in L1.
+inline constexpr int kBlock = 512;
+
+struct Routine {
+  struct Value {
+    BlockLoop loop = nullptr;  // none if the value is its operand under another name
+    int size = 0;              // bytes per element, wide
+    int buffer = 0;            // offset in the workspace
+    int staging = 0;           // where a narrow input lies before it is widened
+    int output = -1;           // the output it can be computed straight into
+  };
+
+  // `uniform` values are the same for every element. They are computed once, not per block.
+  Routine(const Program& program, const Pass& pass, const std::vector<bool>& is_scalar_input);
+
+  const Program& program;
+  const Pass& pass;
+  std::vector<Value> values;
+  std::vector<bool> uniform;
+  std::vector<int> uniform_steps;
+  std::map<std::pair<int, int>, int> packed;  // (select, capture) -> buffer, under `compact`
+  int workspace_bytes = 0;
+
+ private:
+  void choose_loop(int id);
+  void assign_buffers(const std::vector<int>& steps, std::span<const int> results);
+  std::vector<int> reads(int id) const;
+  int acquire(int size);
+
+  std::map<int, std::vector<int>> free_buffers_;  // by element size
+};
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,167 @@
+#include "cpu/scatter.h"
+
+#include <algorithm>
+
+#include "cpu/indices.h"
+#include "cpu/strided.h"
+
+namespace ortweld::cpu {
+namespace {
+
+constexpr int64_t kElementsPerTask = 1 << 15;
+constexpr int64_t kColumnsPerLine = 16;
+
+struct Block {
+  Range outer, inner;
+};
+
+// Row ranges of about equal work. Sums keep their order, so a hub row can only be cut into columns.
+std::vector<Block> balance(const ScatterJob& job) {
+  const auto work_before = [&](int64_t row) { return job.plan.begin(row) + row; };
+  const int64_t total = job.plan.count + job.rows;
+  const int64_t share =
+      greater(ceil_div(kElementsPerTask, greater<int64_t>(job.width, 8)), total / 512);
+  const int64_t hub = greater(2 * share, total / 16);
+  std::vector<Block> hubs, blocks;
+  for (int64_t row = 0, end; row < job.rows; row = end) {
+    // The last row at which the work since `row` is within the share.
+    end = row + 1;
+    for (int64_t high = lesser(job.rows, row + share); end < high;) {
+      const int64_t middle = (end + high + 1) / 2;
+      work_before(middle) - work_before(row) <= share ? end = middle : high = middle - 1;
+    }
+    const int64_t work = work_before(end) - work_before(row);
+    const int64_t slices = work < hub ? 1 : work / share;
+    const int64_t columns =
+        ceil_div(ceil_div(job.width, slices), kColumnsPerLine) * kColumnsPerLine;
+    for (int64_t column = 0; column < job.width; column += columns) {
+      (slices > 1 ? hubs : blocks)
+          .push_back({{row, end}, {column, lesser(job.width, column + columns)}});
+    }
+  }
+  blocks.insert(blocks.begin(), hubs.begin(), hubs.end());  // the longest tasks start first
+  return blocks;
+}
+
+void scatter_by_rows(Context& context, ScatterJob job) {
+  if (job.plan.offsets == nullptr) {
+    require_plannable(job.destinations.count, job.rows);
+    int32_t* offsets = context.scratch_array<int32_t>(job.rows + 1);
+    int32_t* order = context.scratch_array<int32_t>(job.destinations.count);
+    group(context, job.destinations, job.rows, offsets, order);
+    job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
+  }
+  if (job.width == 0) return;
+  const std::vector<Block> blocks = balance(job);
+  context.parallel_for(std::ssize(blocks), [&](int64_t k) {
+    simd().rows.reduce(job, blocks[k].outer, blocks[k].inner);
+  });
+}
+
+// Applies the positions in `lines` x `columns` (the last dimension) straight to the output.
+template <class T, Reduction kReduction, class Index>
+void apply_in_order(const ScatterJob& job, Range lines, Range columns) {
+  const Destinations& to = job.destinations;
+  const int last = to.rank - 1;
+  const int64_t width = job.width, stride = job.messages.source_stride;
+  const int64_t index_step = to.index_strides[last], row_step = to.row_strides[last];
+  const int64_t limit = to.limits[0], rows_per_index = to.steps[0];
+  T* output = static_cast<T*>(job.output);
+  for (int64_t line = lines.begin; line < lines.end; ++line) {
+    const Destinations::Place start = to.locate(line * to.sizes[last]);
+    const T* updates = static_cast<const T*>(job.messages.source) + line * to.sizes[last] * stride;
+    if (width == 1 && to.components == 1) {
+      const Index* index = static_cast<const Index*>(to.index.data) + start.index_offset;
+      for (int64_t k = columns.begin; k < columns.end; ++k) {
+        const int64_t at = index[k * index_step];
+        T& total =
+            output[start.base_row + k * row_step + (at + (at < 0 ? limit : 0)) * rows_per_index];
+        total = reduce(kReduction, total, updates[k * stride]);
+      }
+      continue;
+    }
+    for (int64_t k = columns.begin; k < columns.end; ++k) {
+      T* totals = output + to.row(to.advance(start, k), [](int64_t, int64_t) {}) * width;
+      for (int64_t j = 0; j < width; ++j)
+        totals[j] = reduce(kReduction, totals[j], updates[k * stride + j]);
+    }
+  }
+}
+
+using InOrder = void (*)(const ScatterJob&, Range, Range);
+
+template <class Index>
+InOrder in_order_loop(const ScatterJob& job) {
+  using enum Reduction;
+  if (job.reduction == none) {
+    return visit_bits(
+        job.type, [](auto tag) -> InOrder { return apply_in_order<decltype(tag), none, Index>; });
+  }
+  return visit_type(job.type, [&](auto tag) -> InOrder {
+    using T = Wide<decltype(tag)>;
+    return job.reduction == add   ? apply_in_order<T, add, Index>
+           : job.reduction == mul ? apply_in_order<T, mul, Index>
+           : job.reduction == max ? apply_in_order<T, max, Index>
+                                  : apply_in_order<T, min, Index>;
+  });
+}
+
+void start_from_data(Context& context, const ScatterJob& job) {
+  if (job.data == job.output && !job.data_is_scalar) return;
+  const int64_t zero = 0, count = job.rows * job.width;
+  const Shape sizes{count};
+  const Strides strides{job.data != nullptr && !job.data_is_scalar};
+  parallel_ranges(context, count, 2 * kElementsPerTask, [&](Range range) {
+    copy_strided(job.type, job.data ? job.data : &zero, sizes, strides, range,
+                 static_cast<char*>(job.output) + range.begin * size_of(job.type));
+  });
+}
+
+// Positions that differ in a dimension other than the axis never meet, so threads split those.
+void scatter_in_order(Context& context, const ScatterJob& job) {
+  const Destinations& to = job.destinations;
+  check_indices(context, to);
+  start_from_data(context, job);
+  if (to.count == 0) return;
+
+  const int last = to.rank - 1;
+  const int64_t line = to.sizes[last], lines = to.count / line;
+  const int64_t tasks =
+      lesser<int64_t>(ceil_div(to.count * greater<int64_t>(job.width, 1), kElementsPerTask), 64);
+  int64_t lines_per_task = lines, columns_per_task = line;
+  if (last > 0 && to.row_strides[0] != 0) {
+    lines_per_task = ceil_div(to.sizes[0], tasks) * (lines / to.sizes[0]);
+  } else if (to.row_strides[last] != 0) {
+    columns_per_task =
+        ceil_div(ceil_div(line, lesser<int64_t>(tasks, 16)), kColumnsPerLine) * kColumnsPerLine;
+  }
+  const InOrder apply =
+      to.index.is_int64 ? in_order_loop<int64_t>(job) : in_order_loop<int32_t>(job);
+  const int64_t slices = ceil_div(line, columns_per_task);
+  context.parallel_for(ceil_div(lines, lines_per_task) * slices, [&](int64_t task) {
+    const int64_t first = task / slices * lines_per_task, column = task % slices * columns_per_task;
+    apply(job, {first, lesser(lines, first + lines_per_task)},
+          {column, lesser(line, column + columns_per_task)});
+  });
+}
+
+// Grouping costs a few nanoseconds a position, which narrow rows and small jobs do not earn back.
+bool prefers_rows(const ScatterJob& job) {
+  if (job.needs_owner() || job.messages.transformed() || job.messages.index.data) return true;
+  const int64_t count = job.destinations.count;
+  return job.width * size_of(job.type) >= 64 && count * job.width >= kElementsPerTask &&
+         is_plannable(count, job.rows);
+}
+
+}  // namespace
+
+void scatter(Context& context, const ScatterJob& job) {
+  const Messages& messages = job.messages;
+  if (messages.index.data != nullptr && job.destinations.count > 0) {
+    const int64_t stored = messages.index_stride == 0 ? 1 : job.destinations.count;
+    check_indices(context, messages.index, stored, messages.source_rows);
+  }
+  prefers_rows(job) ? scatter_by_rows(context, job) : scatter_in_order(context, job);
+}
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace ortweld::cpu {
+
+// Every output element takes its updates in ascending order, whatever the number of threads.
+void scatter(Context& context, const ScatterJob& job);
+
+}  // namespace ortweld::cpu

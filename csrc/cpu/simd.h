@@ -1,0 +1,63 @@
+// The inner loops, which csrc/cpu/simd provides once per instruction set.
+#pragma once
+
+#include "core/device.h"
+
+namespace ortweld::cpu {
+
+// out[i] = f(a[i], b[i], c[i]) for i < n. `out` overlaps no operand; unused operands are ignored.
+using BlockLoop = void (*)(void* out, const void* a, const void* b, const void* c, int n);
+
+// Folds n values into an 8-byte total.
+using FoldLoop = void (*)(void* total, const void* values, int n);
+
+struct Range {
+  int64_t begin, end;
+};
+
+struct ElementwiseLoops {
+  BlockLoop (*apply)(Opcode, DType operands);
+  BlockLoop (*cast)(DType from_wide, DType to, bool saturate);
+  BlockLoop (*widen)(DType);
+  BlockLoop (*narrow)(DType);
+  BlockLoop (*select)(DType wide);
+  FoldLoop (*fold)(Fold, DType);
+  int (*count_true)(const Bool*, int n);
+};
+
+struct RowLoops {
+  // Computes these rows and columns of a job that has a plan and valid indices.
+  void (*reduce)(const ScatterJob&, Range rows, Range columns);
+  void (*normalize)(const NormalizeJob&, Range positions);
+};
+
+// `a` is the job's left operand in float32.
+struct MatMulLoops {
+  // For many rows: whole dot products, with `b` widened a panel at a time.
+  void (*panels)(const MatMulJob&, const float* a, Range rows, Range columns);
+  // For few rows and a transposed `b`.
+  void (*dots)(const MatMulJob&, const float* a, Range columns);
+  // For few rows otherwise: the part of each sum that lies in `depths`, into partial[m, n].
+  void (*stream)(const MatMulJob&, const float* a, Range depths, Range columns, float* partial);
+};
+
+inline constexpr int kMaxPanelColumns = 64;
+
+struct Simd {
+  const char* name;
+  const ElementwiseLoops& elementwise;
+  const RowLoops& rows;
+  const MatMulLoops& matmul;
+};
+
+// The best set that the processor has, or the one that ORTWELD_CPU_ISA names if that is lower.
+const Simd& simd();
+
+// Calls body(range) on the thread pool for consecutive ranges of `grain` items.
+template <class Body>
+void parallel_ranges(Context& context, int64_t count, int64_t grain, Body&& body) {
+  context.parallel_for(ceil_div(count, grain),
+                       [&](int64_t k) { body(Range{k * grain, lesser(count, (k + 1) * grain)}); });
+}
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,175 @@
+// One loop per instruction and type, written for the compiler to vectorize.
+#include "cpu/simd.h"
+
+namespace ortweld::cpu::ORTWELD_ISA {
+namespace {
+
+template <class Out, class In, int kArity, class Function>
+void map(void* out, const void* a, const void* b, const void* c, int n) {
+  Out* __restrict result = static_cast<Out*>(out);
+  const In *x = static_cast<const In*>(a), *y = static_cast<const In*>(b),
+           *z = static_cast<const In*>(c);
+#pragma GCC unroll 2
+  for (int i = 0; i < n; ++i) {
+    if constexpr (kArity == 1) result[i] = Function{}(x[i]);
+    if constexpr (kArity == 2) result[i] = Function{}(x[i], y[i]);
+    if constexpr (kArity == 3) result[i] = Function{}(x[i], y[i], z[i]);
+  }
+}
+
+#define X(name, ...)                               \
+  struct name##_function {                         \
+    template <class... T>                          \
+    ORTWELD_INLINE auto operator()(T... x) const { \
+      return op::name(x...);                       \
+    }                                              \
+  };
+ORTWELD_OPCODES(X)
+#undef X
+
+// The vector sine and cosine, with huge angles redone in float64.
+template <class Function>
+void periodic(void* out, const void* a, const void*, const void*, int n) {
+  map<float, float, 1, Function>(out, a, nullptr, nullptr, n);
+  const float* angles = static_cast<const float*>(a);
+  int huge = 0;
+  for (int i = 0; i < n; ++i) huge += fabsf(angles[i]) > elementary::kMaxFastAngle;
+  for (int i = 0; huge > 0 && i < n; ++i) {
+    if (fabsf(angles[i]) > elementary::kMaxFastAngle) {
+      static_cast<float*>(out)[i] = float(Function{}(double(angles[i])));
+    }
+  }
+}
+
+template <Opcode kOpcode, class Function>
+BlockLoop typed_loop(DType type) {
+  return visit_type(type, [](auto tag) -> BlockLoop {
+    using T = decltype(tag);
+    constexpr OpcodeInfo info = info_of(kOpcode);
+    if constexpr ((info.types & kTypeSetOf<T>) == 0) {
+      return nullptr;
+    } else if constexpr ((kOpcode == Opcode::sin || kOpcode == Opcode::cos) && kSame<T, float>) {
+      return periodic<Function>;
+    } else {
+      return map<std::conditional_t<info.gives_bool, Bool, T>, T, info.arity, Function>;
+    }
+  });
+}
+
+BlockLoop apply(Opcode opcode, DType type) {
+  switch (opcode) {
+#define X(name, ...) \
+  case Opcode::name: \
+    return typed_loop<Opcode::name, name##_function>(type);
+    ORTWELD_OPCODES(X)
+#undef X
+  }
+  return nullptr;
+}
+
+template <class To, bool kSaturate>
+struct Cast {
+  template <class From>
+  ORTWELD_INLINE Wide<To> operator()(From x) const {
+    return op::cast<To, kSaturate>(x);
+  }
+};
+
+BlockLoop cast(DType from, DType to, bool saturate) {
+  return visit_type(from, [&](auto from_tag) {
+    return visit_type(to, [&](auto to_tag) -> BlockLoop {
+      using From = Wide<decltype(from_tag)>;
+      using To = decltype(to_tag);
+      if constexpr (kNarrow<To> && sizeof(To) == 1) {
+        if (saturate) return map<float, From, 1, Cast<To, true>>;
+      }
+      return map<Wide<To>, From, 1, Cast<To, false>>;
+    });
+  });
+}
+
+// These move bits, not structs, which the vectorizer handles better.
+template <class T>
+struct Widen {
+  ORTWELD_INLINE float operator()(BitsOf<T> bits) const { return T{bits}.widen(); }
+};
+template <class T>
+struct Narrow {
+  ORTWELD_INLINE BitsOf<T> operator()(float x) const {
+    // Values of a narrow type are already rounded.
+    if constexpr (kSame<T, BFloat16>) return uint16_t(bit_cast<uint32_t>(x) >> 16);
+    return T::narrow(x).bits;
+  }
+};
+
+template <bool kWiden>
+BlockLoop convert(DType type) {
+  return visit_type(type, [](auto tag) -> BlockLoop {
+    using T = decltype(tag);
+    if constexpr (kNarrow<T>) {
+      return kWiden ? map<float, BitsOf<T>, 1, Widen<T>> : map<BitsOf<T>, float, 1, Narrow<T>>;
+    }
+    return nullptr;
+  });
+}
+
+template <class T>
+void select_loop(void* out, const void* a, const void* b, const void* c, int n) {
+  T* __restrict result = static_cast<T*>(out);
+  const Bool* condition = static_cast<const Bool*>(a);
+  const T *if_true = static_cast<const T*>(b), *if_false = static_cast<const T*>(c);
+  for (int i = 0; i < n; ++i) result[i] = blend(condition[i] != 0, if_true[i], if_false[i]);
+}
+
+BlockLoop select(DType type) {
+  return visit_bits(type, [](auto tag) -> BlockLoop { return select_loop<decltype(tag)>; });
+}
+
+// The lane count is part of the order of summation, so it is the same for every instruction set.
+template <Fold kFold, class T>
+void fold_loop(void* total, const void* values, int n) {
+  using F = Folder<kFold, T>;
+  constexpr int kLanes = 32;
+  const T* x = static_cast<const T*>(values);
+  T lanes[kLanes];
+  for (T& lane : lanes) lane = F::identity();
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) {
+#pragma omp simd
+    for (int k = 0; k < kLanes; ++k) lanes[k] = F::combine(lanes[k], x[i + k]);
+  }
+  for (int k = 0; i + k < n; ++k) lanes[k] = F::combine(lanes[k], x[i + k]);
+  typename F::Total wide[8];
+  for (int k = 0; k < 8; ++k) {
+    wide[k] = lanes[k];
+    for (int j = 8; j < kLanes; j += 8)
+      wide[k] = F::combine(wide[k], decltype(+wide[k])(lanes[k + j]));
+  }
+  for (int half = 4; half > 0; half /= 2) {
+    for (int k = 0; k < half; ++k) wide[k] = F::combine(wide[k], wide[k + half]);
+  }
+  auto& result = *static_cast<typename F::Total*>(total);
+  result = F::combine(result, wide[0]);
+}
+
+FoldLoop fold(Fold kind, DType type) {
+  return visit_type(type, [&](auto tag) -> FoldLoop {
+    using T = Wide<decltype(tag)>;
+    return kind == Fold::max   ? fold_loop<Fold::max, T>
+           : kind == Fold::min ? fold_loop<Fold::min, T>
+                               : fold_loop<Fold::sum, T>;
+  });
+}
+
+int count_true(const Bool* flags, int n) {
+  uint16_t count = 0;  // a block is far shorter than 2^16
+  for (int i = 0; i < n; ++i) count += flags[i] != 0;
+  return count;
+}
+
+}  // namespace
+
+extern const ElementwiseLoops kElementwise{apply,  cast, convert<true>, convert<false>,
+                                           select, fold, count_true};
+
+}  // namespace ortweld::cpu::ORTWELD_ISA

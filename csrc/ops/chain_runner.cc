@@ -1,0 +1,123 @@
+#include "ops/chain_runner.h"
+
+#include <algorithm>
+
+#include "core/program_shapes.h"
+
+namespace ortweld {
+namespace {
+
+template <class T>
+std::vector<T> pick(std::span<const T> values, std::span<const int> ids) {
+  std::vector<T> picked;
+  picked.reserve(ids.size());
+  for (int id : ids) picked.push_back(values[id]);
+  return picked;
+}
+
+Shape result_shape(const Product& product, std::span<const Tensor> operands) {
+  const Shape &a = operands[0].shape, &b = operands[1].shape;
+  require(a.rank() > 0 && b.rank() == 2 && a.back() == b[product.transpose_b], "cannot multiply ",
+          a, " by ", b, product.transpose_b ? " transposed" : "");
+  Shape shape = a;
+  shape.back() = b[!product.transpose_b];
+  return shape;
+}
+
+Shape result_shape(const Program& program, std::span<const Tensor> operands) {
+  ProgramShapes shapes = infer_shapes(program, operands);
+  if (shapes.problem) fail(*shapes.problem);
+  return std::move(shapes.outputs[0]);
+}
+
+}  // namespace
+
+ChainRunner::ChainRunner(const Node& node, const char* attribute, Device& device)
+    : device_(device),
+      types_(node.input_types()),
+      input_count_(types_.size()),
+      chain_(Chain::parse(node.required_text(attribute), int(input_count_), [&](int number) {
+        return node.required_text(concat("program", number).c_str());
+      })) {
+  const std::vector<DType> output_types = node.output_types();
+  require(output_types.size() == chain_.outputs.size(), "the node has ", output_types.size(),
+          " outputs, but its chain has ", chain_.outputs.size());
+  for (Step& step : chain_.steps) {
+    std::optional<DType> stored;
+    const auto output = std::ranges::find(chain_.outputs, int(types_.size()));
+    if (output != chain_.outputs.end()) stored = output_types[output - chain_.outputs.begin()];
+    const std::vector<DType> operands = pick<DType>(types_, step.operands);
+    types_.push_back(
+        std::visit([&](auto& action) { return prepare(action, operands, stored); }, step.action));
+  }
+}
+
+DType ChainRunner::prepare(Product& product, std::span<const DType> operands,
+                           std::optional<DType> stored) {
+  // ORT may have upcast a float16 node.
+  if (product.type == DType::f16 && operands[0] == DType::f32) product.type = DType::f32;
+  require(stores(operands[0], product.type) && stores(operands[1], product.type), "a matmul of ",
+          product.type, " is given ", operands[0], " and ", operands[1]);
+  require(stored.value_or(DType::f32) == DType::f32, "a matmul gives f32");
+  executables_.emplace_back();
+  return DType::f32;
+}
+
+DType ChainRunner::prepare(Program& program, std::span<const DType> operands,
+                           std::optional<DType> stored) {
+  const DType result = stored.value_or(program[program.outputs[0]].type);
+  program = program.adapt(operands, {&result, 1});
+  executables_.push_back(device_.compile(program));
+  return result;
+}
+
+std::vector<Tensor> ChainRunner::plan(std::span<const Tensor> inputs) const {
+  std::vector<Tensor> values(inputs.begin(), inputs.end());
+  for (const Step& step : chain_.steps) {
+    const std::vector<Tensor> operands = pick<Tensor>(values, step.operands);
+    const auto shape = [&](const auto& action) { return result_shape(action, operands); };
+    values.push_back({nullptr, types_[values.size()], std::visit(shape, step.action)});
+  }
+  return values;
+}
+
+std::vector<Shape> ChainRunner::output_shapes(std::span<const Tensor> values) const {
+  std::vector<Shape> shapes;
+  for (int id : chain_.outputs) shapes.push_back(values[id].shape);
+  return shapes;
+}
+
+std::vector<Tensor> ChainRunner::allocate_outputs(Call& call,
+                                                  std::span<const Tensor> values) const {
+  std::vector<Tensor> outputs;
+  for (int id : chain_.outputs) {
+    outputs.push_back(call.output(outputs.size(), values[id].type, values[id].shape));
+  }
+  return outputs;
+}
+
+void ChainRunner::place(Context& context, std::span<Tensor> values,
+                        std::span<const Tensor> outputs) const {
+  for (size_t k = 0; k < outputs.size(); ++k) values[chain_.outputs[k]].data = outputs[k].data;
+  for (Tensor& value : values.subspan(input_count_)) {
+    if (value.data == nullptr) value.data = context.scratch(value.bytes());
+  }
+}
+
+void ChainRunner::issue(Context& context, std::span<const Tensor> values, void* workspace) const {
+  for (size_t k = 0; k < chain_.steps.size(); ++k) {
+    const Tensor& result = values[input_count_ + k];
+    if (result.shape.count() == 0) continue;
+    const std::vector<Tensor> operands = pick(values, chain_.steps[k].operands);
+    if (const auto* product = std::get_if<Product>(&chain_.steps[k].action)) {
+      const int64_t n = result.shape.back();
+      device_.matmul(context, {product->type, result.shape.count() / n, n, operands[0].shape.back(),
+                               product->transpose_b, operands[0].data, operands[1].data,
+                               static_cast<float*>(result.data), workspace});
+    } else {
+      executables_[k]->run(context, {operands, {&result, 1}, {}});
+    }
+  }
+}
+
+}  // namespace ortweld

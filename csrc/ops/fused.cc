@@ -1,0 +1,105 @@
+// Fused: runs a program, in one launch whenever the shapes allow it.
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "core/program_shapes.h"
+#include "ops/op.h"
+
+namespace ortweld {
+namespace {
+
+using Allocate = std::function<Tensor(size_t output, const Shape&)>;
+
+// A program and, made when first needed, its relatives for runs that one launch cannot serve.
+class Runner {
+ public:
+  Runner(Program program, Device& device)
+      : program_(std::move(program)), device_(device), executable_(device.compile(program_)) {}
+
+  void run(Context& context, std::span<const Tensor> inputs, const Allocate& allocate) const {
+    const ProgramShapes shapes = infer_shapes(program_, inputs);
+    if (shapes.problem) return run_taken_side(context, inputs, allocate, *shapes.problem);
+    if (std::ranges::count(shapes.outputs, shapes.outputs[0]) != std::ssize(shapes.outputs)) {
+      return run_by_shape(context, inputs, allocate, shapes.outputs);
+    }
+    std::vector<Tensor> outputs;
+    for (const Shape& shape : shapes.outputs) outputs.push_back(allocate(outputs.size(), shape));
+    if (shapes.outputs[0].count() > 0)
+      executable_->run(context, {inputs, outputs, shapes.reductions});
+  }
+
+  const Program& program() const { return program_; }
+
+ private:
+  const Runner& relative(Program program) const {
+    const std::lock_guard lock(mutex_);
+    std::unique_ptr<Runner>& runner = relatives_[program];
+    if (!runner) runner = std::make_unique<Runner>(std::move(program), device_);
+    return *runner;
+  }
+
+  // The last `if` lies under no other, so this run does depend on it.
+  void run_taken_side(Context& context, std::span<const Tensor> inputs, const Allocate& allocate,
+                      const std::string& problem) const {
+    int last = program_.size() - 1;
+    while (last >= 0 && program_[last].kind != Kind::condition) --last;
+    require(last >= 0, problem);
+    Bool* flag = context.scratch_array<Bool>(1);
+    const auto place_flag = [&](size_t, const Shape& shape) {
+      require(shape.count() == 1, "a condition must have one element, but has the shape ", shape);
+      return Tensor{flag, DType::boolean, shape};
+    };
+    relative(program_.slice({&program_[last].operands[0], 1})).run(context, inputs, place_flag);
+    relative(program_.decide(last, device_.read(context, flag))).run(context, inputs, allocate);
+  }
+
+  void run_by_shape(Context& context, std::span<const Tensor> inputs, const Allocate& allocate,
+                    std::span<const Shape> shapes) const {
+    for (size_t first = 0; first < shapes.size(); ++first) {
+      if (std::ranges::find(shapes, shapes[first]) != shapes.begin() + first) continue;
+      std::vector<size_t> positions;
+      std::vector<int> results;
+      for (size_t k = first; k < shapes.size(); ++k) {
+        if (shapes[k] != shapes[first]) continue;
+        positions.push_back(k);
+        results.push_back(program_.outputs[k]);
+      }
+      relative(program_.slice(results)).run(context, inputs, [&](size_t k, const Shape& shape) {
+        return allocate(positions[k], shape);
+      });
+    }
+  }
+
+  Program program_;
+  Device& device_;
+  std::unique_ptr<Executable> executable_;
+  mutable std::mutex mutex_;
+  mutable std::map<Program, std::unique_ptr<Runner>> relatives_;
+};
+
+class Fused : public Kernel {
+ public:
+  Fused(const Node& node, Device& device)
+      : input_types_(node.input_types()),
+        runner_(
+            Program::parse(node.required_text("program")).adapt(input_types_, node.output_types()),
+            device) {}
+
+  void run(Call& call) const override {
+    const Program& program = runner_.program();
+    runner_.run(call, call.inputs(0, input_types_), [&](size_t k, const Shape& shape) {
+      return call.output(k, program[program.outputs[k]].type, shape);
+    });
+  }
+
+ private:
+  std::vector<DType> input_types_;
+  Runner runner_;
+};
+
+}  // namespace
+
+const OpDefinition kFused{"Fused", "*", create_kernel<Fused>};
+
+}  // namespace ortweld

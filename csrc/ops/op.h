@@ -1,0 +1,87 @@
+// The ops of the ai.ortweld domain, free of ORT and of any one processor. See docs/ops.md.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/device.h"
+
+namespace ortweld {
+
+inline constexpr const char* kDomain = "ai.ortweld";
+inline constexpr int kOpsetVersion = 1;
+
+// A node, as seen when the model loads.
+class Node {
+ public:
+  virtual ~Node() = default;
+  virtual std::optional<int64_t> integer(const char* attribute) const = 0;
+  virtual std::optional<float> real(const char* attribute) const = 0;
+  virtual std::optional<std::string> text(const char* attribute) const = 0;
+  virtual size_t output_count() const = 0;
+
+  // Only for nodes without optional inputs.
+  virtual std::vector<DType> input_types() const = 0;
+  virtual std::vector<DType> output_types() const = 0;
+
+  std::string required_text(const char* attribute) const {
+    const std::optional<std::string> value = text(attribute);
+    require(value.has_value(), "the string attribute '", attribute, "' is missing");
+    return *value;
+  }
+};
+
+// One run of a node.
+class Call : public Context {
+ public:
+  virtual std::optional<Tensor> optional_input(size_t position) = 0;
+
+  // Fails unless the model gave the output a type that stores `type`.
+  virtual Tensor output(size_t position, DType type, const Shape& shape) = 0;
+
+  Tensor input(size_t position) {
+    std::optional<Tensor> tensor = optional_input(position);
+    require(tensor.has_value(), "input ", position, " is missing");
+    return std::move(*tensor);
+  }
+
+  // The inputs from `first` on, which must still have the types they had at load.
+  std::vector<Tensor> inputs(size_t first, std::span<const DType> types) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(types.size());
+    for (DType type : types) {
+      tensors.push_back(input(first + tensors.size()));
+      require(tensors.back().type == type, "an input is ", tensors.back().type, ", not ", type);
+    }
+    return tensors;
+  }
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(Call& call) const = 0;
+};
+
+struct OpDefinition {
+  const char* name;
+  // A letter per input: s, an optional shape on the host; t, a tensor; o, an optional tensor;
+  // *, any number of tensors.
+  std::string_view inputs;
+  std::unique_ptr<Kernel> (*create)(const Node&, Device&);
+};
+
+extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSegmentSoftmax, kFused,
+    kDense, kConditional;
+
+inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND,      &kGroup,
+                                               &kAggregate,       &kSegmentSoftmax, &kFused,
+                                               &kDense,           &kConditional};
+
+template <class K>
+std::unique_ptr<Kernel> create_kernel(const Node& node, Device& device) {
+  return std::make_unique<K>(node, device);
+}
+
+}  // namespace ortweld

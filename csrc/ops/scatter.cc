@@ -1,0 +1,146 @@
+// ScatterElements and ScatterND: works out from the shapes what kind of scatter this run is.
+#include <algorithm>
+
+#include "ops/scatter_kernel.h"
+
+namespace ortweld {
+namespace {
+
+void require_same_type(const Tensor& data, const Tensor& updates) {
+  require(data.type == updates.type, "data is ", data.type, ", but updates are ", updates.type);
+}
+
+class ScatterElements : public ScatterKernel {
+ public:
+  ScatterElements(const Node& node, Device& device)
+      : ScatterKernel(node, device),
+        reduction_(choice<Reduction>(node, "reduction", kReductionNames)),
+        axis_(node.integer("axis").value_or(0)),
+        crop_(node.integer("crop").value_or(0) != 0) {}
+
+  void run(Call& call) const override {
+    const Tensor data = call.input(2), indices = call.input(3), updates = call.input(4);
+    const Shape shape = expanded(call, 0, data.shape), space = expanded(call, 1, indices.shape);
+    const int axis = int(normalize(axis_, shape.rank()));
+    require(axis >= 0, "axis ", axis_, " is out of range for data of shape ", shape);
+    require_same_type(data, updates);
+    check_shapes(shape, space, updates.shape, axis);
+
+    ScatterJob job = new_job(data, reduction_);
+    Layout layout{space, {broadcast_strides(indices.shape, space.rank())}};
+    const int rank = rank_without_rows(call, shape, indices, layout, axis);
+    job.width = shape.count(rank);
+    job.rows = Shape(shape.begin(), shape.begin() + rank).count();
+    job.destinations = destinations(shape, indices, layout, axis, rank);
+    if (space.count() == 0) job.destinations.count = 0;
+    job.messages.source = cropped(call, updates, space);
+    job.messages.source_stride = job.width;
+    bind_output(call, data, shape, job);
+    device_.scatter(call, job);
+  }
+
+ private:
+  void check_shapes(const Shape& shape, const Shape& space, const Shape& updates, int axis) const {
+    bool matches = space.rank() == updates.rank(), fits = space.rank() == shape.rank();
+    for (int d = 0; d < space.rank(); ++d) {
+      matches = matches && (crop_ ? space[d] <= updates[d] : space[d] == updates[d]);
+      fits = fits && (d == axis || space[d] <= shape[d]);
+    }
+    require(matches, "indices have the shape ", space, ", but updates ", updates);
+    require(fits, "indices of shape ", space, " do not fit data of shape ", shape);
+  }
+
+  // Trailing dimensions that span the data, and along which the index is constant, move as rows.
+  int rank_without_rows(Call& call, const Shape& shape, const Tensor& indices, const Layout& layout,
+                        int axis) const {
+    int spanning = shape.rank();
+    while (spanning > axis + 1 && layout.sizes[spanning - 1] == shape[spanning - 1]) --spanning;
+    int rank = shape.rank();
+    while (rank > spanning && layout.strides[0][rank - 1] == 0) --rank;
+    if (rank == spanning || layout.sizes.count() == 0) return rank;
+    const int64_t run =
+        indices.shape.count(std::max(spanning - shape.rank() + indices.shape.rank(), 0));
+    const bool repeats =
+        device_.repeats_along_rows(call, index_array(indices), indices.shape.count() / run, run);
+    return repeats ? spanning : rank;
+  }
+
+  static Destinations destinations(const Shape& shape, const Tensor& indices, Layout layout,
+                                   int axis, int rank) {
+    const Shape rows(shape.begin(), shape.begin() + rank);
+    layout.sizes.resize(rank);
+    layout.strides.push_back(broadcast_strides(rows, rank));
+    layout.strides[1][axis] = 0;
+    layout = layout.collapsed();
+    require(layout.sizes.rank() <= kMaxScatterRank, "more than ", kMaxScatterRank, " dimensions");
+
+    Destinations result{
+        .index = index_array(indices), .count = layout.sizes.count(), .rank = layout.sizes.rank()};
+    std::ranges::copy(layout.sizes, result.sizes);
+    std::ranges::copy(layout.strides[0], result.index_strides);
+    std::ranges::copy(layout.strides[1], result.row_strides);
+    result.limits[0] = shape[axis];
+    result.steps[0] = rows.count(axis + 1);
+    return result;
+  }
+
+  const void* cropped(Call& call, const Tensor& updates, const Shape& space) const {
+    if (std::equal(space.begin() + 1, space.end(), updates.shape.begin() + 1)) return updates.data;
+    void* corner = call.scratch(space.count() * size_of(updates.type));
+    const Layout layout{space, {broadcast_strides(updates.shape, space.rank())}};
+    device_.copy(call, updates.type, updates.data, layout.collapsed(), corner);
+    return corner;
+  }
+
+  Reduction reduction_;
+  int64_t axis_;
+  bool crop_;
+};
+
+class ScatterND : public ScatterKernel {
+ public:
+  ScatterND(const Node& node, Device& device)
+      : ScatterKernel(node, device),
+        reduction_(choice<Reduction>(node, "reduction", kReductionNames)) {}
+
+  void run(Call& call) const override {
+    const Tensor data = call.input(1), indices = call.input(2), updates = call.input(3);
+    const Shape shape = expanded(call, 0, data.shape);
+    require_same_type(data, updates);
+    require(
+        indices.shape.rank() > 0 && indices.shape.back() <= std::min(shape.rank(), kMaxScatterRank),
+        "indices of shape ", indices.shape, " do not fit data of shape ", shape);
+    const int components = int(indices.shape.back());
+    const Shape rows(shape.begin(), shape.begin() + components);
+    Shape expected(indices.shape.begin(), indices.shape.end() - 1);
+    const int64_t count = expected.count();
+    expected.insert(expected.end(), shape.begin() + components, shape.end());
+    require(updates.shape == expected, "updates have the shape ", updates.shape, ", not ",
+            expected);
+
+    ScatterJob job = new_job(data, reduction_);
+    job.rows = rows.count();
+    job.width = shape.count(components);
+    job.destinations = row_destinations(indices, count, job.rows);
+    job.destinations.components = components;
+    job.destinations.index_strides[0] = components;
+    for (int c = 0; c < components; ++c) {
+      job.destinations.limits[c] = rows[c];
+      job.destinations.steps[c] = rows.count(c + 1);
+    }
+    job.messages.source = updates.data;
+    job.messages.source_stride = job.width;
+    bind_output(call, data, shape, job);
+    device_.scatter(call, job);
+  }
+
+ private:
+  Reduction reduction_;
+};
+
+}  // namespace
+
+const OpDefinition kScatterElements{"ScatterElements", "ssttt", create_kernel<ScatterElements>};
+const OpDefinition kScatterND{"ScatterND", "sttt", create_kernel<ScatterND>};
+
+}  // namespace ortweld

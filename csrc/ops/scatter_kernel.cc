@@ -1,0 +1,86 @@
+#include "ops/scatter_kernel.h"
+
+namespace ortweld {
+
+IndexArray index_array(const Tensor& indices) {
+  require(indices.type == DType::i32 || indices.type == DType::i64,
+          "indices must be int32 or int64, not ", indices.type);
+  return {indices.data, indices.type == DType::i64};
+}
+
+Destinations row_destinations(const Tensor& index, int64_t count, int64_t rows) {
+  Destinations destinations{.index = index_array(index), .count = count};
+  destinations.sizes[0] = count;
+  destinations.index_strides[0] = index.shape.count() != 1;
+  destinations.limits[0] = rows;
+  destinations.steps[0] = 1;
+  return destinations;
+}
+
+Shape expanded(Call& call, size_t position, const Shape& shape) {
+  const std::optional<Tensor> operand = call.optional_input(position);
+  if (!operand) return shape;
+  require(operand->type == DType::i64 && operand->shape.rank() <= 1, "input ", position,
+          " must be a shape: a vector of int64");
+  const auto* sizes = static_cast<const int64_t*>(operand->data);
+  const Shape target(sizes, sizes + operand->shape.count());
+  const std::optional<Shape> result = broadcast(shape, target);
+  require(result.has_value(), "cannot expand ", shape, " to ", target);
+  result->count();  // rejects negative and absurd sizes
+  return *result;
+}
+
+Plan optional_plan(Call& call, size_t position, int64_t count, int64_t rows) {
+  const std::optional<Tensor> offsets = call.optional_input(position);
+  if (!offsets) return {};
+  const Tensor order = call.input(position + 1);
+  require(offsets->type == DType::i32 && order.type == DType::i32 && offsets->shape.count() > 0,
+          "offsets and order must be the outputs of a Group node");
+  // A one-element index that is broadcast to many positions was planned for one.
+  if (order.shape.count() != count || count > kMaxPlanSize) return {};
+  // A constant index is planned as far as its highest row.
+  const int64_t planned_rows = offsets->shape.count() - 1;
+  if (planned_rows > rows) fail_on_index(planned_rows - 1, rows);
+  return {static_cast<const int32_t*>(offsets->data), static_cast<const int32_t*>(order.data),
+          planned_rows, int32_t(count)};
+}
+
+ScatterKernel::ScatterKernel(const Node& node, Device& device, size_t output_count)
+    : device_(device),
+      policy_{node.integer("check").value_or(1) != 0,
+              node.integer("deterministic").value_or(0) != 0} {
+  require(node.output_count() == output_count, "expected ", output_count, " outputs, not ",
+          node.output_count());
+  if (const auto name = node.text("type")) imitated_type_ = parse_type(*name);
+}
+
+ScatterJob ScatterKernel::new_job(const Tensor& data, Reduction reduction) const {
+  ScatterJob job;
+  job.type = imitated_type_.value_or(data.type);
+  require(stores(data.type, job.type), "a tensor of ", data.type, " cannot hold ", job.type);
+  require(reduction == Reduction::none ? size_of(job.type) > 0 : is_reducible(job.type),
+          "cannot scatter ", job.type, " with the reduction ", kReductionNames[int(reduction)]);
+  job.reduction = reduction;
+  job.policy = policy_;
+  return job;
+}
+
+void ScatterKernel::bind_output(Call& call, const Tensor& data, const Shape& shape,
+                                ScatterJob& job) const {
+  job.output = call.output(0, data.type, shape).data;
+  job.data = data.data;
+  job.data_is_scalar = data.shape.count() == 1;
+  if (!job.data_is_scalar && data.shape.count() != shape.count()) {
+    const Shape* operand = &data.shape;
+    device_.copy(call, data.type, data.data, broadcast_layout(shape, {&operand, 1}), job.output);
+    job.data = job.output;
+  }
+}
+
+const void* ScatterKernel::scalar(const Tensor& tensor, const Tensor& like, const char* name) {
+  require(tensor.type == like.type && tensor.shape.count() == 1, name, " must be one ", like.type,
+          " value");
+  return tensor.data;
+}
+
+}  // namespace ortweld

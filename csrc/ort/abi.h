@@ -1,0 +1,131 @@
+// The part of ONNX Runtime's C ABI that this library uses. No ORT wheel ships the header, but
+// OrtApi is an append-only table of function pointers, so slot numbers are enough.
+// tests/native/abi_check.cc checks all of this against the official header.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+struct OrtStatus;
+struct OrtValue;
+struct OrtKernelInfo;
+struct OrtKernelContext;
+struct OrtTypeInfo;
+struct OrtTensorTypeAndShapeInfo;
+struct OrtMemoryInfo;
+struct OrtCustomOpDomain;
+struct OrtSessionOptions;
+
+namespace ortweld::abi {
+
+inline constexpr uint32_t kApiVersion = 18;
+
+// Values of ORT's enums.
+inline constexpr int kFail = 1, kInvalidArgument = 2;
+inline constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;
+inline constexpr int kDefaultMemory = 0, kHostInputMemory = -2;
+inline constexpr int kAnyElementType = 0;
+inline constexpr int kCudaResourceVersion = 3, kCudaUseTf32Resource = 10011;
+
+using Table = void* const*;
+
+struct ApiBase {
+  Table (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
+};
+
+struct Allocator {
+  uint32_t version;
+  void* (*Alloc)(Allocator*, size_t);
+  void (*Free)(Allocator*, void*);
+};
+
+struct CustomOp {
+  uint32_t version;
+  void* CreateKernel;
+  const char* (*GetName)(const CustomOp*);
+  const char* (*GetExecutionProviderType)(const CustomOp*);
+  int (*GetInputType)(const CustomOp*, size_t);
+  size_t (*GetInputTypeCount)(const CustomOp*);
+  int (*GetOutputType)(const CustomOp*, size_t);
+  size_t (*GetOutputTypeCount)(const CustomOp*);
+  void* KernelCompute;
+  void (*KernelDestroy)(void*);
+  int (*GetInputCharacteristic)(const CustomOp*, size_t);
+  int (*GetOutputCharacteristic)(const CustomOp*, size_t);
+  int (*GetInputMemoryType)(const CustomOp*, size_t);
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
+  OrtStatus* (*CreateKernelV2)(const CustomOp*, Table, const OrtKernelInfo*, void**);
+  OrtStatus* (*KernelComputeV2)(void*, OrtKernelContext*);
+  void* InferOutputShapeFn;
+  int (*GetStartVersion)(const CustomOp*);
+  int (*GetEndVersion)(const CustomOp*);
+  size_t (*GetMayInplace)(int**, int**);
+  void (*ReleaseMayInplace)(int*, int*);
+  void* GetAliasMap;
+  void* ReleaseAliasMap;
+};
+
+using Status = OrtStatus*;
+using Info = const OrtKernelInfo*;
+using Run = const OrtKernelContext*;
+using ShapeInfo = OrtTensorTypeAndShapeInfo;
+
+// X(slot, name, result, parameters...)
+// clang-format off
+#define ORTWELD_ORT_FUNCTIONS(X)                                                                  \
+  X(0,   CreateStatus,                      Status, int, const char*)                             \
+  X(2,   GetErrorMessage,                   const char*, const OrtStatus*)                        \
+  X(26,  CreateCustomOpDomain,              Status, const char*, OrtCustomOpDomain**)             \
+  X(27,  CustomOpDomain_Add,                Status, OrtCustomOpDomain*, const CustomOp*)          \
+  X(28,  AddCustomOpDomain,                 Status, OrtSessionOptions*, OrtCustomOpDomain*)       \
+  X(51,  GetTensorMutableData,              Status, OrtValue*, void**)                            \
+  X(55,  CastTypeInfoToTensorInfo,          Status, const OrtTypeInfo*, const ShapeInfo**)        \
+  X(60,  GetTensorElementType,              Status, const ShapeInfo*, int*)                       \
+  X(61,  GetDimensionsCount,                Status, const ShapeInfo*, size_t*)                    \
+  X(62,  GetDimensions,                     Status, const ShapeInfo*, int64_t*, size_t)           \
+  X(65,  GetTensorTypeAndShape,             Status, const OrtValue*, ShapeInfo**)                 \
+  X(77,  AllocatorGetInfo,                  Status, const Allocator*, const OrtMemoryInfo**)      \
+  X(85,  KernelInfoGetAttribute_float,      Status, Info, const char*, float*)                    \
+  X(86,  KernelInfoGetAttribute_int64,      Status, Info, const char*, int64_t*)                  \
+  X(87,  KernelInfoGetAttribute_string,     Status, Info, const char*, char*, size_t*)            \
+  X(88,  KernelContext_GetInputCount,       Status, Run, size_t*)                                 \
+  X(90,  KernelContext_GetInput,            Status, Run, size_t, const OrtValue**)                \
+  X(91,  KernelContext_GetOutput,           Status, OrtKernelContext*, size_t, const int64_t*,    \
+                                            size_t, OrtValue**)                                   \
+  X(93,  ReleaseStatus,                     void, OrtStatus*)                                     \
+  X(98,  ReleaseTypeInfo,                   void, OrtTypeInfo*)                                   \
+  X(99,  ReleaseTensorTypeAndShapeInfo,     void, ShapeInfo*)                                     \
+  X(130, AddSessionConfigEntry,             Status, OrtSessionOptions*, const char*, const char*) \
+  X(132, ReleaseAllocator,                  void, Allocator*)                                     \
+  X(193, KernelContext_GetGPUComputeStream, Status, Run, void**)                                  \
+  X(230, KernelInfo_GetInputCount,          Status, Info, size_t*)                                \
+  X(231, KernelInfo_GetOutputCount,         Status, Info, size_t*)                                \
+  X(234, KernelInfo_GetInputTypeInfo,       Status, Info, size_t, OrtTypeInfo**)                  \
+  X(235, KernelInfo_GetOutputTypeInfo,      Status, Info, size_t, OrtTypeInfo**)                  \
+  X(237, HasSessionConfigEntry,             Status, const OrtSessionOptions*, const char*, int*)  \
+  X(244, KernelInfo_GetNodeName,            Status, Info, char*, size_t*)                         \
+  X(253, KernelContext_GetAllocator,        Status, Run, const OrtMemoryInfo*, Allocator**)       \
+  X(265, KernelContext_GetResource,         Status, Run, int, int, void**)                        \
+  X(274, KernelContext_ParallelFor,         Status, Run, void (*)(void*, size_t), size_t, size_t, \
+                                            void*)                                                \
+  X(277, KernelContext_GetScratchBuffer,    Status, Run, const OrtMemoryInfo*, size_t, void**)    \
+  X(278, KernelInfoGetAllocator,            Status, Info, int, Allocator**)
+// clang-format on
+
+struct Api {
+  explicit Api(Table table) {
+#define X(slot, name, ...) name = reinterpret_cast<decltype(name)>(table[slot]);
+    ORTWELD_ORT_FUNCTIONS(X)
+#undef X
+  }
+
+#define X(slot, name, Result, ...) Result (*name)(__VA_ARGS__);
+  ORTWELD_ORT_FUNCTIONS(X)
+#undef X
+};
+
+}  // namespace ortweld::abi

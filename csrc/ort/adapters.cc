@@ -1,0 +1,178 @@
+#include "ort/adapters.h"
+
+#include <atomic>
+#include <exception>
+
+namespace ortweld {
+
+void check(const abi::Api& api, OrtStatus* status) {
+  if (status == nullptr) return;
+  const std::unique_ptr<OrtStatus, decltype(api.ReleaseStatus)> owner(status, api.ReleaseStatus);
+  fail(api.GetErrorMessage(status));
+}
+
+bool OrtNode::succeeded(OrtStatus* status) const {
+  if (status != nullptr) api_.ReleaseStatus(status);
+  return status == nullptr;
+}
+
+std::optional<int64_t> OrtNode::integer(const char* attribute) const {
+  int64_t value;
+  if (!succeeded(api_.KernelInfoGetAttribute_int64(info_, attribute, &value))) return std::nullopt;
+  return value;
+}
+
+std::optional<float> OrtNode::real(const char* attribute) const {
+  float value;
+  if (!succeeded(api_.KernelInfoGetAttribute_float(info_, attribute, &value))) return std::nullopt;
+  return value;
+}
+
+std::optional<std::string> OrtNode::text(const char* attribute) const {
+  size_t size = 0;
+  if (!succeeded(api_.KernelInfoGetAttribute_string(info_, attribute, nullptr, &size))) {
+    return std::nullopt;
+  }
+  std::string value(size, '\0');
+  check(api_, api_.KernelInfoGetAttribute_string(info_, attribute, value.data(), &size));
+  value.resize(size - 1);
+  return value;
+}
+
+std::string OrtNode::name() const {
+  size_t size = 0;
+  if (!succeeded(api_.KernelInfo_GetNodeName(info_, nullptr, &size))) return "";
+  std::string value(size, '\0');
+  if (!succeeded(api_.KernelInfo_GetNodeName(info_, value.data(), &size))) return "";
+  return value.c_str();
+}
+
+size_t OrtNode::output_count() const {
+  size_t count;
+  check(api_, api_.KernelInfo_GetOutputCount(info_, &count));
+  return count;
+}
+
+std::vector<DType> OrtNode::input_types() const {
+  size_t count;
+  check(api_, api_.KernelInfo_GetInputCount(info_, &count));
+  return types(count, api_.KernelInfo_GetInputTypeInfo);
+}
+
+std::vector<DType> OrtNode::output_types() const {
+  return types(output_count(), api_.KernelInfo_GetOutputTypeInfo);
+}
+
+std::vector<DType> OrtNode::types(size_t count,
+                                  decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const {
+  std::vector<DType> result;
+  for (size_t k = 0; k < count; ++k) {
+    OrtTypeInfo* info;
+    check(api_, get(info_, k, &info));
+    const std::unique_ptr<OrtTypeInfo, decltype(api_.ReleaseTypeInfo)> owner(info,
+                                                                             api_.ReleaseTypeInfo);
+    const abi::ShapeInfo* tensor = nullptr;
+    check(api_, api_.CastTypeInfoToTensorInfo(info, &tensor));
+    require(tensor != nullptr, "inputs and outputs must be tensors");
+    int type;
+    check(api_, api_.GetTensorElementType(tensor, &type));
+    result.push_back(DType(type));
+  }
+  return result;
+}
+
+OrtCall::~OrtCall() {
+  for (void* buffer : buffers_) allocator_->Free(allocator_, buffer);
+  if (allocator_ != nullptr) api_.ReleaseAllocator(allocator_);
+}
+
+Tensor OrtCall::view(const OrtValue* value) const {
+  abi::ShapeInfo* info;
+  check(api_, api_.GetTensorTypeAndShape(value, &info));
+  const std::unique_ptr<abi::ShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)> owner(
+      info, api_.ReleaseTensorTypeAndShapeInfo);
+  int type;
+  size_t rank;
+  check(api_, api_.GetTensorElementType(info, &type));
+  check(api_, api_.GetDimensionsCount(info, &rank));
+  Tensor tensor{nullptr, DType(type), Shape(rank)};
+  check(api_, api_.GetDimensions(info, tensor.shape.data(), rank));
+  check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &tensor.data));
+  return tensor;
+}
+
+std::optional<Tensor> OrtCall::optional_input(size_t position) {
+  size_t count;
+  check(api_, api_.KernelContext_GetInputCount(context_, &count));
+  const OrtValue* value = nullptr;
+  if (position < count) check(api_, api_.KernelContext_GetInput(context_, position, &value));
+  if (value == nullptr) return std::nullopt;
+  return view(value);
+}
+
+Tensor OrtCall::output(size_t position, DType type, const Shape& shape) {
+  shape.count();  // rejects absurd sizes
+  OrtValue* value = nullptr;
+  check(api_, api_.KernelContext_GetOutput(context_, position, shape.data(), shape.size(), &value));
+  require(value != nullptr, "output ", position, " is missing");
+  Tensor tensor = view(value);
+  require(stores(tensor.type, type) && tensor.shape == shape, "output ", position,
+          " is declared as ", tensor.type, tensor.shape, ", but is ", type, shape);
+  return tensor;
+}
+
+void* OrtCall::scratch(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (allocator_ == nullptr) {
+    check(api_, api_.KernelContext_GetAllocator(context_, memory_, &allocator_));
+  }
+  void*& buffer = buffers_.emplace_back(nullptr);
+  if (on_gpu_) {
+    // Ties the memory to this stream, so that it may be freed while kernels still use it.
+    check(api_, api_.KernelContext_GetScratchBuffer(context_, memory_, bytes, &buffer));
+  } else {
+    buffer = allocator_->Alloc(allocator_, bytes);
+  }
+  require(buffer != nullptr, "cannot allocate ", bytes, " bytes");
+  return buffer;
+}
+
+void OrtCall::parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+  if (count <= 1) {
+    if (count == 1) task(0);
+    return;
+  }
+  // An exception must not unwind through ORT's threads.
+  struct Loop {
+    const std::function<void(int64_t)>& task;
+    std::atomic_flag failed = ATOMIC_FLAG_INIT;
+    std::exception_ptr error = nullptr;
+  } loop{task};
+  const auto step = [](void* state, size_t k) {
+    Loop& self = *static_cast<Loop*>(state);
+    try {
+      self.task(int64_t(k));
+    } catch (...) {
+      if (!self.failed.test_and_set()) self.error = std::current_exception();
+    }
+  };
+  check(api_, api_.KernelContext_ParallelFor(context_, step, count, 0, &loop));
+  if (loop.error) std::rethrow_exception(loop.error);
+}
+
+void* OrtCall::cuda_stream() {
+  void* stream = nullptr;
+  check(api_, api_.KernelContext_GetGPUComputeStream(context_, &stream));
+  return stream;
+}
+
+// The flag comes back in the pointer's bits. A provider that does not answer gets full float32.
+bool OrtCall::allows_tf32() {
+  void* flag = nullptr;
+  OrtStatus* status = api_.KernelContext_GetResource(context_, abi::kCudaResourceVersion,
+                                                     abi::kCudaUseTf32Resource, &flag);
+  if (status != nullptr) api_.ReleaseStatus(status);
+  return status == nullptr && (reinterpret_cast<uintptr_t>(flag) & 0xff) != 0;
+}
+
+}  // namespace ortweld

@@ -1,0 +1,59 @@
+// Node and Call, implemented over ORT's C API.
+#pragma once
+
+#include "ops/op.h"
+#include "ort/abi.h"
+
+namespace ortweld {
+
+// Throws ORT's message, if the status holds one.
+void check(const abi::Api& api, OrtStatus* status);
+
+class OrtNode final : public Node {
+ public:
+  OrtNode(const abi::Api& api, const OrtKernelInfo* info) : api_(api), info_(info) {}
+
+  std::optional<int64_t> integer(const char* attribute) const override;
+  std::optional<float> real(const char* attribute) const override;
+  std::optional<std::string> text(const char* attribute) const override;
+  size_t output_count() const override;
+  std::vector<DType> input_types() const override;
+  std::vector<DType> output_types() const override;
+
+  std::string name() const;
+
+ private:
+  bool succeeded(OrtStatus* status) const;
+  std::vector<DType> types(size_t count, decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const;
+
+  const abi::Api& api_;
+  const OrtKernelInfo* info_;
+};
+
+class OrtCall final : public Call {
+ public:
+  // `memory` describes the device that scratch memory comes from.
+  OrtCall(const abi::Api& api, OrtKernelContext* context, const OrtMemoryInfo* memory, bool on_gpu)
+      : api_(api), context_(context), memory_(memory), on_gpu_(on_gpu) {}
+  OrtCall(const OrtCall&) = delete;
+  ~OrtCall() override;
+
+  std::optional<Tensor> optional_input(size_t position) override;
+  Tensor output(size_t position, DType type, const Shape& shape) override;
+  void* scratch(int64_t bytes) override;
+  void parallel_for(int64_t count, const std::function<void(int64_t)>& task) override;
+  void* cuda_stream() override;
+  bool allows_tf32() override;
+
+ private:
+  Tensor view(const OrtValue* value) const;
+
+  const abi::Api& api_;
+  OrtKernelContext* context_;
+  const OrtMemoryInfo* memory_;
+  bool on_gpu_;
+  abi::Allocator* allocator_ = nullptr;
+  std::vector<void*> buffers_;
+};
+
+}  // namespace ortweld

@@ -1,0 +1,166 @@
+// The library's entry point: registers every op for every provider that was built.
+#include <deque>
+
+#include "cpu/cpu_device.h"
+#include "ort/adapters.h"
+#ifdef ORTWELD_WITH_CUDA
+#include "cuda/cuda_device.h"
+#endif
+
+namespace ortweld {
+namespace {
+
+struct Provider {
+  const char* name;
+  bool is_gpu;
+  std::unique_ptr<Device> (*make_device)();
+};
+
+constexpr Provider kProviders[] = {
+    {"CPUExecutionProvider", false, cpu::make_device},
+#ifdef ORTWELD_WITH_CUDA
+    {"CUDAExecutionProvider", true, cuda::make_device},
+#endif
+};
+
+template <class Action>
+OrtStatus* to_status(const abi::Api& api, Action&& action) {
+  try {
+    action();
+    return nullptr;
+  } catch (const Error& error) {
+    return api.CreateStatus(abi::kInvalidArgument, error.what());
+  } catch (const std::exception& error) {
+    return api.CreateStatus(abi::kFail, error.what());
+  }
+}
+
+struct Registration : abi::CustomOp {
+  const abi::Api& api;
+  const OpDefinition& definition;
+  const Provider& provider;
+};
+
+const Registration& self(const abi::CustomOp* op) { return *static_cast<const Registration*>(op); }
+
+class NodeState {
+ public:
+  NodeState(const Registration& op, const OrtKernelInfo* info)
+      : op_(op), allocator_(nullptr, op.api.ReleaseAllocator) {
+    const OrtNode node(op.api, info);
+    try {
+      abi::Allocator* allocator;
+      check(op.api, op.api.KernelInfoGetAllocator(info, abi::kDefaultMemory, &allocator));
+      allocator_.reset(allocator);
+      check(op.api, op.api.AllocatorGetInfo(allocator, &memory_));
+      device_ = op.provider.make_device();
+      kernel_ = op.definition.create(node, *device_);
+    } catch (const Error& error) {
+      // ORT names the node when a run fails, but not when a load does.
+      fail(kDomain, ".", op.definition.name, " node ", excerpt(node.name()), ": ", error.what());
+    }
+  }
+
+  OrtStatus* run(OrtKernelContext* context) const {
+    return to_status(op_.api, [&] {
+      OrtCall call(op_.api, context, memory_, op_.provider.is_gpu);
+      kernel_->run(call);
+    });
+  }
+
+ private:
+  const Registration& op_;
+  std::unique_ptr<abi::Allocator, decltype(abi::Api::ReleaseAllocator)> allocator_;
+  const OrtMemoryInfo* memory_ = nullptr;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Kernel> kernel_;
+};
+
+// Lets a scatter overwrite its data when nothing else reads it.
+template <int kDataInput>
+size_t data_may_become_output(int** inputs, int** outputs) {
+  static int input = kDataInput, output = 0;
+  *inputs = &input;
+  *outputs = &output;
+  return 1;
+}
+
+// Every input takes any type, and the outputs are variadic and mixed. ORT then takes output types
+// from the model's value_info, and the kernels check types themselves.
+abi::CustomOp callbacks(const OpDefinition& definition) {
+  using Op = const abi::CustomOp*;
+  abi::CustomOp op{};
+  op.version = abi::kApiVersion;
+  op.GetName = [](Op o) { return self(o).definition.name; };
+  op.GetExecutionProviderType = [](Op o) { return self(o).provider.name; };
+  op.GetStartVersion = [](Op) { return kOpsetVersion; };
+  op.GetInputTypeCount = [](Op o) { return self(o).definition.inputs.size(); };
+  op.GetOutputTypeCount = [](Op) { return size_t(1); };
+  op.GetInputType = op.GetOutputType = [](Op, size_t) { return abi::kAnyElementType; };
+  op.GetInputCharacteristic = [](Op o, size_t k) {
+    const char kind = self(o).definition.inputs[k];
+    return kind == 't' ? abi::kRequired : kind == '*' ? abi::kVariadic : abi::kOptional;
+  };
+  op.GetOutputCharacteristic = [](Op, size_t) { return abi::kVariadic; };
+  op.GetInputMemoryType = [](Op o, size_t k) {
+    return self(o).definition.inputs[k] == 's' ? abi::kHostInputMemory : abi::kDefaultMemory;
+  };
+  op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](Op) { return 1; };
+  op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 0; };
+  op.CreateKernelV2 = [](Op o, abi::Table, const OrtKernelInfo* info, void** state) {
+    return to_status(self(o).api, [&] { *state = new NodeState(self(o), info); });
+  };
+  op.KernelComputeV2 = [](void* state, OrtKernelContext* context) {
+    return static_cast<const NodeState*>(state)->run(context);
+  };
+  op.KernelDestroy = [](void* state) { delete static_cast<NodeState*>(state); };
+  if (&definition == &kScatterElements) op.GetMayInplace = data_may_become_output<2>;
+  if (&definition == &kScatterND) op.GetMayInplace = data_may_become_output<1>;
+  op.ReleaseMayInplace = [](int*, int*) {};
+  return op;
+}
+
+struct Domain {
+  explicit Domain(abi::Table table) : api(table) {
+    check(api, api.CreateCustomOpDomain(kDomain, &handle));
+    for (const Provider& provider : kProviders) {
+      for (const OpDefinition* definition : kOps) {
+        ops.push_back({callbacks(*definition), api, *definition, provider});
+        check(api, api.CustomOpDomain_Add(handle, &ops.back()));
+      }
+    }
+  }
+
+  abi::Api api;
+  OrtCustomOpDomain* handle = nullptr;
+  std::deque<Registration> ops;
+};
+
+OrtStatus* register_ops(OrtSessionOptions* options, const abi::ApiBase& base) {
+  const abi::Table table = base.GetApi(abi::kApiVersion);
+  if (table == nullptr) {
+    const auto create_status =
+        reinterpret_cast<decltype(abi::Api::CreateStatus)>(base.GetApi(1)[0]);
+    return create_status(abi::kFail, "ortweld needs ONNX Runtime 1.30 or newer");
+  }
+  return to_status(abi::Api(table), [&] {
+    // Never freed: it must outlive every session, and the library is never unloaded.
+    static const Domain& domain = *new Domain(table);
+    const abi::Api& api = domain.api;
+    // ORT refuses options that hold a domain twice.
+    constexpr const char* kMark = "ortweld.registered";
+    int registered = 0;
+    check(api, api.HasSessionConfigEntry(options, kMark, &registered));
+    if (registered) return;
+    check(api, api.AddCustomOpDomain(options, domain.handle));
+    check(api, api.AddSessionConfigEntry(options, kMark, "1"));
+  });
+}
+
+}  // namespace
+}  // namespace ortweld
+
+extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
+    OrtSessionOptions* options, const ortweld::abi::ApiBase* base) {
+  return ortweld::register_ops(options, *base);
+}
