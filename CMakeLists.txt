@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.26)
+project(ortweld LANGUAGES CXX)
+
+set(ORTWELD_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
+set(ORTWELD_CUDA_ARCHITECTURES "75-real;80-real;90-real;100-real;120" CACHE STRING
+    "GPU architectures; one without -real also gets PTX")
+option(ORTWELD_PYTHON "Build the Python module" ON)
+option(ORTWELD_WERROR "Treat warnings as errors" OFF)
+option(ORTWELD_SANITIZE "Build the CPU code with ASan and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${ORTWELD_WERROR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include_directories(csrc)
+# Arithmetic must round as separate nodes would, so no contraction and no fast-math. The other two
+# flags change no result; they let loops with sqrt and selects vectorize.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+if(ORTWELD_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc)
+add_library(ortweld_core STATIC ${core_sources} csrc/cuda/render.cc)
+
+file(GLOB library_sources CONFIGURE_DEPENDS csrc/ops/*.cc csrc/cpu/*.cc csrc/ort/*.cc)
+add_library(ortweld SHARED ${library_sources})
+target_link_libraries(ortweld PRIVATE ortweld_core)
+# ORT keeps pointers into the library for the life of the process, hence nodelete.
+target_link_options(ortweld PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map LINKER:-z,nodelete)
+
+function(add_instruction_set name)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/simd/*.cc)
+  add_library(ortweld_${name} OBJECT ${sources})
+  target_compile_definitions(ortweld_${name} PRIVATE ORTWELD_ISA=${name})
+  target_compile_options(ortweld_${name} PRIVATE -fopenmp-simd ${ARGN})
+  target_link_libraries(ortweld PRIVATE ortweld_${name})
+endfunction()
+# Matrix products, like every BLAS, may use fused multiply-adds.
+set_source_files_properties(csrc/cpu/simd/matmul.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+include(cmake/cuda.cmake)
+install(TARGETS ortweld LIBRARY DESTINATION ortweld)
+
+if(ORTWELD_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_native NO_EXTRAS csrc/python/native.cc)
+  target_link_libraries(_native PRIVATE ortweld_core)
+  target_compile_definitions(_native PRIVATE
+    ORTWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+    ORTWELD_CUDA_VERSION="${built_cuda_version}"
+    ORTWELD_CUDA_ARCHITECTURES="${built_cuda_architectures}")
+  install(TARGETS _native LIBRARY DESTINATION ortweld)
+endif()

@@ -1,0 +1,49 @@
+# Adds the CUDA kernels to the ortweld target, and sets built_cuda_version and
+# built_cuda_architectures, if ORTWELD_CUDA and the machine allow.
+
+if(NOT ORTWELD_CUDA)
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+  string(REGEX MATCH "release ([0-9.]+)" _ "${nvcc_banner}")
+endif()
+if(NOT CMAKE_CUDA_COMPILER OR CMAKE_MATCH_1 VERSION_LESS 13.0)
+  if(NOT ORTWELD_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "ORTWELD_CUDA is ON, but no nvcc 13.0 or newer was found")
+  endif()
+  message(STATUS "No nvcc 13.0 or newer: building without CUDA kernels")
+  return()
+endif()
+
+string(REGEX REPLACE "[, ]+" ";" CMAKE_CUDA_ARCHITECTURES "${ORTWELD_CUDA_ARCHITECTURES}")
+enable_language(CUDA)
+
+set(HEADER_NAMES "")
+set(HEADER_TEXTS "")
+foreach(header core/portable.h core/narrow.h core/elementary.h core/arithmetic.h core/fold.h
+               cuda/fused_abi.h cuda/pack.cuh cuda/fused_prelude.cuh)
+  file(READ csrc/${header} text)
+  string(APPEND HEADER_NAMES "\"${header}\",")
+  string(APPEND HEADER_TEXTS "R\"header(${text})header\",")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/${header})
+endforeach()
+configure_file(csrc/cuda/embedded_headers.h.in generated/embedded_headers.h @ONLY)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc csrc/cuda/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "render\\.cc$")
+target_sources(ortweld PRIVATE ${cuda_sources})
+target_include_directories(ortweld PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(ortweld SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(ortweld PRIVATE ORTWELD_WITH_CUDA)
+target_compile_options(ortweld PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0>")
+target_link_libraries(ortweld PRIVATE ${CMAKE_DL_LIBS})
+# Static, so that the library loads on a machine without a driver or a toolkit.
+set_target_properties(ortweld PROPERTIES CUDA_RUNTIME_LIBRARY Static
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+
+set(built_cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+string(REPLACE ";" " " built_cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")

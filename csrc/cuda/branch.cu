@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "cuda/branch.h"
+
+namespace ortweld::cuda {
+namespace {
+
+// Enough for several shapes on several threads.
+constexpr size_t kMaxRecordings = 64;
+
+__global__ void set_condition(cudaGraphConditionalHandle handle, const Bool* predicate) {
+  cudaGraphSetConditional(handle, *predicate != 0);
+}
+
+// IF/ELSE nodes came with driver 12.8.
+bool has_conditional_nodes() {
+  static const bool available = [] {
+    const char* setting = std::getenv("ORTWELD_CONDITIONAL_NODES");
+    int version = 0;
+    check(cudaDriverGetVersion(&version));
+    return version >= 12080 && !(setting != nullptr && std::string_view(setting) == "0");
+  }();
+  return available;
+}
+
+// Sends a side's work to the stream that records it.
+class RecordingContext final : public Context {
+ public:
+  RecordingContext(Context& run, cudaStream_t stream) : run_(run), stream_(stream) {}
+  void* scratch(int64_t) override { fail("a recorded branch cannot allocate"); }
+  void parallel_for(int64_t count, const std::function<void(int64_t)>& task) override {
+    run_.parallel_for(count, task);
+  }
+  void* cuda_stream() override { return stream_; }
+  bool allows_tf32() override { return run_.allows_tf32(); }
+
+ private:
+  Context& run_;
+  cudaStream_t stream_;
+};
+
+// Records into `graph` what `issue` sends to the stream, and leaves the stream usable if it throws.
+template <class Issue>
+void record(cudaStream_t stream, cudaGraph_t graph, Issue&& issue) {
+  check(cudaStreamBeginCaptureToGraph(stream, graph, nullptr, nullptr, 0,
+                                      cudaStreamCaptureModeRelaxed));
+  try {
+    issue();
+  } catch (...) {
+    cudaStreamEndCapture(stream, &graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream, &graph));
+}
+
+}  // namespace
+
+bool read_flag(cudaStream_t stream, const Bool* flag) {
+  require(!is_capturing(stream),
+          "this run needs its condition on the host, which CUDA graph capture forbids");
+  Bool value;
+  check(cudaMemcpyAsync(&value, flag, sizeof(value), cudaMemcpyDeviceToHost, stream));
+  check(cudaStreamSynchronize(stream));
+  return value != 0;
+}
+
+void Brancher::run(Context& context, const BranchJob& job) {
+  const cudaStream_t stream = stream_of(context);
+  if (!has_conditional_nodes()) return job.run_side(context, read_flag(stream, job.predicate));
+  const std::lock_guard lock(mutex_);
+  if (is_capturing(stream)) return capture_node(context, job, stream);
+  check(cudaGraphLaunch(recording(context, job), stream));
+}
+
+cudaGraphExec_t Brancher::recording(Context& context, const BranchJob& job) {
+  const auto found =
+      std::find_if(recordings_.begin(), recordings_.end(),
+                   [&](const Recording& known) { return known.signature == job.signature; });
+  if (found != recordings_.end()) {
+    recordings_.splice(recordings_.begin(), recordings_, found);
+    return found->graph.get();
+  }
+  const RelaxedCapture relaxed;
+  if (!outer_stream_) outer_stream_ = make_stream();
+  cudaGraph_t graph;
+  check(cudaGraphCreate(&graph, 0));
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
+  record(outer_stream_.get(), graph, [&] { capture_node(context, job, outer_stream_.get()); });
+  cudaGraphExec_t executable;
+  check(cudaGraphInstantiate(&executable, graph));
+  recordings_.push_front({job.signature, decltype(Recording::graph)(executable)});
+  if (recordings_.size() > kMaxRecordings) recordings_.pop_back();
+  return executable;
+}
+
+void Brancher::capture_node(Context& context, const BranchJob& job, cudaStream_t capturing) {
+  const RelaxedCapture relaxed;
+  if (!side_stream_) side_stream_ = make_stream();
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph;
+  check(cudaStreamGetCaptureInfo(capturing, &status, nullptr, &graph));
+  cudaGraphNodeParams node_params{};
+  node_params.type = cudaGraphNodeTypeConditional;
+  cudaConditionalNodeParams& conditional = node_params.conditional;
+  conditional.type = cudaGraphCondTypeIf;
+  conditional.size = 2;
+  check(cudaGraphConditionalHandleCreate(&conditional.handle, graph));
+  set_condition<<<1, 1, 0, capturing>>>(conditional.handle, job.predicate);
+  check(cudaGetLastError());
+
+  const cudaGraphNode_t* predecessors;
+  const cudaGraphEdgeData* edges;
+  size_t count;
+  check(
+      cudaStreamGetCaptureInfo(capturing, &status, nullptr, &graph, &predecessors, &edges, &count));
+  cudaGraphNode_t node;
+  check(cudaGraphAddNode(&node, graph, predecessors, edges, count, &node_params));
+  RecordingContext side(context, side_stream_.get());
+  for (int k : {0, 1}) {
+    record(side_stream_.get(), conditional.phGraph_out[k], [&] { job.run_side(side, k == 0); });
+  }
+  check(cudaStreamUpdateCaptureDependencies(capturing, &node, nullptr, 1,
+                                            cudaStreamSetCaptureDependencies));
+}
+
+}  // namespace ortweld::cuda

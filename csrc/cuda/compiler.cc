@@ -1,0 +1,92 @@
+#include "cuda/compiler.h"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/disk_cache.h"
+#include "cuda/shared_library.h"
+#include "embedded_headers.h"
+
+namespace ortweld::cuda {
+namespace {
+
+class Nvrtc {
+ public:
+  std::string version() const {
+    int major = 0, minor = 0;
+    library_.function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
+    return concat(major, ".", minor);
+  }
+
+  std::string compile(const std::string& source, std::span<const char* const> options) const {
+    using Texts = const char* const*;
+    void* program = nullptr;
+    library_.function<int(void**, const char*, const char*, int, Texts, Texts)>(
+        "nvrtcCreateProgram")(&program, source.c_str(), "fused.cu", int(std::size(kHeaderNames)),
+                              kHeaderTexts, kHeaderNames);
+    const std::unique_ptr<void*, int (*)(void**)> owner(
+        &program, library_.function<int(void**)>("nvrtcDestroyProgram"));
+    const auto build = library_.function<int(void*, int, Texts)>("nvrtcCompileProgram");
+    if (build(program, int(options.size()), options.data()) != 0) {
+      fail("NVRTC failed: ", fetch(program, "nvrtcGetProgramLog").c_str());
+    }
+    return fetch(program, "nvrtcGetCUBIN");
+  }
+
+ private:
+  std::string fetch(void* program, const std::string& getter) const {
+    size_t size = 0;
+    library_.function<int(void*, size_t*)>((getter + "Size").c_str())(program, &size);
+    std::string bytes(size, '\0');
+    library_.function<int(void*, char*)>(getter.c_str())(program, bytes.data());
+    return bytes;
+  }
+
+  SharedLibrary library_{"nvrtc", "nvidia-cuda-nvrtc"};
+};
+
+std::string machine_code(const std::string& source, const std::string& architecture) {
+  static const Nvrtc nvrtc;
+  // No contraction: a multiplication and an addition round as two nodes would.
+  const char* options[] = {architecture.c_str(), "--std=c++20", "--fmad=false", "-default-device"};
+  std::string key = nvrtc.version();
+  for (const char* option : options) key += option;
+  for (const char* header : kHeaderTexts) key += header;
+  key += source;
+  if (std::optional<std::string> cached = read_cache(key)) return std::move(*cached);
+  std::string code = nvrtc.compile(source, options);
+  write_cache(key, code);
+  return code;
+}
+
+struct Module {
+  std::mutex mutex;
+  std::string code;  // CUDA may read it at any later time
+  cudaLibrary_t library = nullptr;
+};
+
+Module& module_for(const std::string& key) {
+  static std::mutex mutex;
+  static auto& modules = *new std::map<std::string, Module>;
+  const std::lock_guard lock(mutex);
+  return modules[key];
+}
+
+}  // namespace
+
+cudaLibrary_t compile_source(const std::string& source) {
+  const std::string architecture =
+      concat("--gpu-architecture=sm_", device_attribute(cudaDevAttrComputeCapabilityMajor),
+             device_attribute(cudaDevAttrComputeCapabilityMinor));
+  Module& module = module_for(architecture + source);
+  const std::lock_guard lock(module.mutex);
+  if (module.library == nullptr) {
+    module.code = machine_code(source, architecture);
+    const RelaxedCapture relaxed;
+    check(cudaLibraryLoadData(&module.library, module.code.data(), nullptr, nullptr, 0, nullptr,
+                              nullptr, 0));
+  }
+  return module.library;
+}
+
+}  // namespace ortweld::cuda

@@ -1,0 +1,92 @@
+#include "cuda/cuda_device.h"
+
+#include "cuda/blas.h"
+#include "cuda/branch.h"
+#include "cuda/executable.h"
+#include "cuda/kernels.h"
+
+namespace ortweld::cuda {
+namespace {
+
+// Sorting costs some 50 us before it moves a byte, but then runs at the speed of memory whatever
+// the contention. The thresholds are where benchmarks/scatter.py shows the two ways cross.
+bool prefers_plan(const ScatterJob& job) {
+  if (job.reduction == Reduction::none) return false;
+  if (job.plan.offsets != nullptr || job.needs_owner()) return true;
+  const bool is_float = is_floating(job.type);
+  if (job.policy.deterministic && is_float) return true;
+  const int64_t count = job.destinations.count;
+  if (!is_plannable(count, job.rows)) return false;
+  const bool adds = job.reduction == Reduction::add;
+  const bool large = job.width >= 16 && count * job.width >= (adds ? 1 << 25 : 1 << 23);
+  const bool contended = count / greater<int64_t>(job.rows, 1) >= (adds ? 1 << 14 : 1 << 8);
+  return large || contended;
+}
+
+class CudaDevice final : public Device {
+ public:
+  void copy(Context& context, DType type, const void* source, const Layout& layout,
+            void* target) override {
+    cuda::copy(stream_of(context), type, source, layout, target);
+  }
+
+  // A scan would cost a wait. The atomic kernel finds repeats as it goes.
+  bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { return false; }
+
+  void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
+             int32_t* offsets, int32_t* order) override {
+    cuda::group(context, destinations, rows, policy, offsets, order);
+  }
+
+  void scatter(Context& context, const ScatterJob& job) override {
+    if (prefers_plan(job)) return scatter_with_plan(context, job);
+    const int64_t count = job.rows * job.width;
+    if (job.data == nullptr) {
+      if (count > 0)
+        check(cudaMemsetAsync(job.output, 0, count * size_of(job.type), stream_of(context)));
+    } else if (job.data != job.output) {
+      copy(context, job.type, job.data, {{count}, {{!job.data_is_scalar}}}, job.output);
+    }
+    IndexCheck index_check(stream_of(context), job.policy.check);
+    scatter_atomic(context, job, index_check.reporter());
+    index_check.finish();
+  }
+
+  void normalize(Context& context, const NormalizeJob& job) override {
+    cuda::normalize(stream_of(context), job);
+  }
+
+  std::unique_ptr<Executable> compile(const Program& program) override {
+    return cuda::compile(program);
+  }
+
+  int64_t prepare_matmul() override { return cuda::prepare_matmul(); }
+  void matmul(Context& context, const MatMulJob& job) override { cuda::matmul(context, job); }
+
+  bool read(Context& context, const Bool* flag) override {
+    return read_flag(stream_of(context), flag);
+  }
+  void branch(Context& context, const BranchJob& job) override { brancher_.run(context, job); }
+
+ private:
+  void scatter_with_plan(Context& context, ScatterJob job) {
+    if (job.plan.offsets == nullptr) {
+      require_plannable(job.destinations.count, job.rows);
+      int32_t* offsets = context.scratch_array<int32_t>(job.rows + 1);
+      int32_t* order = context.scratch_array<int32_t>(job.destinations.count);
+      group(context, job.destinations, job.rows, job.policy, offsets, order);
+      job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
+    }
+    IndexCheck index_check(stream_of(context), job.policy.check && job.messages.index.data);
+    scatter_planned(context, job, index_check.reporter());
+    index_check.finish();
+  }
+
+  Brancher brancher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_device() { return std::make_unique<CudaDevice>(); }
+
+}  // namespace ortweld::cuda

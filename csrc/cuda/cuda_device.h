@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace ortweld::cuda {
+
+std::unique_ptr<Device> make_device();
+
+}  // namespace ortweld::cuda

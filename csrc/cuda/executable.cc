@@ -1,0 +1,126 @@
+// Launches a rendered program: one kernel, whatever the program holds.
+#include "cuda/executable.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/schedule.h"
+#include "cuda/compiler.h"
+#include "cuda/render.h"
+
+namespace ortweld::cuda {
+namespace {
+
+// Up to this many tiles, one block finishes sooner than a grid that has to meet.
+constexpr int64_t kMaxTilesForOneBlock = 4;
+
+// A Meeting per stream: launches on one stream never overlap.
+class Meetings {
+ public:
+  Meeting* on(cudaStream_t stream) {
+    const std::lock_guard lock(mutex_);
+    Owned<void*, cudaFree>& meeting = meetings_[stream];
+    if (!meeting) {
+      const RelaxedCapture relaxed;
+      void* memory;
+      check(cudaMalloc(&memory, sizeof(Meeting)));
+      Owned<void*, cudaFree> fresh(memory);
+      const OwnedStream aside = make_stream();
+      check(cudaMemsetAsync(memory, 0, sizeof(Meeting), aside.get()));
+      check(cudaStreamSynchronize(aside.get()));
+      meeting = std::move(fresh);
+    }
+    return static_cast<Meeting*>(meeting.get());
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<cudaStream_t, Owned<void*, cudaFree>> meetings_;
+};
+
+class RenderedProgram : public Executable {
+ public:
+  explicit RenderedProgram(const Program& program)
+      : passes_(schedule(program)), geometry_(geometry_of(program)) {
+    const cudaLibrary_t library = compile_source(render(program));
+    const RelaxedCapture relaxed;
+    for (size_t k = 0; k < std::size(kernels_); ++k) {
+      check(cudaLibraryGetKernel(&kernels_[k], library, kKernelNames[k]));
+      if (passes_.size() == 1) continue;
+      int per_processor;
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+          &per_processor, reinterpret_cast<const void*>(kernels_[k]), geometry_.block_threads, 0));
+      resident_blocks_[k] = std::min(
+          per_processor * device_attribute(cudaDevAttrMultiProcessorCount), kMaxCooperatingBlocks);
+    }
+  }
+
+  void run(Context& context, const Launch& launch) const override {
+    std::vector<int64_t> words;
+    words.reserve(128);
+    Variant variant = Variant::dense;
+    for (std::span<const Tensor> tensors : {launch.inputs, launch.outputs}) {
+      if (tensors.empty()) words.push_back(0);
+      for (const Tensor& tensor : tensors) {
+        words.push_back(reinterpret_cast<intptr_t>(tensor.data));
+        if (!is_aligned(tensor.data) && tensor.shape.count() > 1) variant = Variant::any;
+      }
+    }
+    const size_t meeting_word = words.size();
+    words.push_back(0);
+
+    bool packs_divide = true;
+    int64_t count = 0;
+    for (size_t k = 0; k < passes_.size(); ++k) {
+      const Layout layout = launch.layout(k, passes_[k].inputs);
+      if (layout.sizes.rank() > 1) variant = std::max(variant, Variant::strided);
+      packs_divide &= layout.sizes.back() % geometry_.pack_length == 0;
+      count = std::max(count, layout.sizes.count());
+      append_walk(layout, words);
+    }
+    if (variant == Variant::strided && !packs_divide) variant = Variant::any;
+
+    const int length = variant == Variant::any ? 1 : geometry_.pack_length;
+    int64_t blocks = ceil_div(count, int64_t(geometry_.block_threads) * length);
+    if (passes_.size() > 1) {
+      blocks =
+          blocks <= kMaxTilesForOneBlock ? 1 : std::min(blocks, resident_blocks_[int(variant)]);
+    }
+    const bool meets = passes_.size() > 1 && blocks > 1;
+    const cudaStream_t stream = stream_of(context);
+    if (meets) words[meeting_word] = reinterpret_cast<intptr_t>(meetings_.on(stream));
+    void* arguments[] = {words.data()};
+    const void* kernel = kernels_[int(variant)];
+    const dim3 grid(unsigned(std::min<int64_t>(blocks, INT32_MAX))), block(geometry_.block_threads);
+    check(meets ? cudaLaunchCooperativeKernel(kernel, grid, block, arguments, 0, stream)
+                : cudaLaunchKernel(kernel, grid, block, arguments, 0, stream));
+  }
+
+ private:
+  static void append_walk(const Layout& layout, std::vector<int64_t>& words) {
+    require(layout.sizes.rank() <= kMaxRank, "broadcasting over more than ", kMaxRank,
+            " dimensions is not supported on CUDA");
+    const auto append_padded = [&](const std::vector<int64_t>& values) {
+      words.insert(words.end(), values.begin(), values.end());
+      words.resize(words.size() + kMaxRank - values.size());
+    };
+    words.insert(words.end(), {layout.sizes.count(), layout.sizes.rank()});
+    append_padded(layout.sizes);
+    for (const Strides& strides : layout.strides) append_padded(strides);
+    if (layout.strides.empty()) append_padded({});
+  }
+
+  std::vector<Pass> passes_;
+  Geometry geometry_;
+  cudaKernel_t kernels_[std::size(kKernelNames)];
+  int64_t resident_blocks_[std::size(kKernelNames)] = {};
+  mutable Meetings meetings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> compile(const Program& program) {
+  return std::make_unique<RenderedProgram>(program);
+}
+
+}  // namespace ortweld::cuda

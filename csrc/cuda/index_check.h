@@ -1,0 +1,46 @@
+// How kernels tell the host about indices: through a few bytes of pinned memory, with no copy.
+#pragma once
+
+#include "cuda/runtime.h"
+
+namespace ortweld::cuda {
+
+struct Findings {
+  // Written in one piece, so that the two belong together when many threads report.
+  struct alignas(16) BadIndex {
+    int64_t value, limit_plus_one;
+  } bad;
+  int unsorted;
+};
+
+// What kernels are given. Without findings it does nothing.
+struct Reporter {
+  Findings* findings;
+
+  ORTWELD_INLINE void operator()(int64_t index, int64_t limit) const {
+    if (findings != nullptr) findings->bad = {index, limit + 1};
+  }
+};
+
+class IndexCheck {
+ public:
+  // Inactive if not wanted, or during graph capture, when the host may not wait.
+  IndexCheck(cudaStream_t stream, bool wanted);
+  IndexCheck(const IndexCheck&) = delete;
+  ~IndexCheck();
+
+  Reporter reporter() const { return {findings_}; }
+
+  // Waits for the stream, and throws if an index was out of range.
+  void finish();
+
+  // After finish.
+  bool known_sorted() const { return findings_ != nullptr && !findings_->unsorted; }
+
+ private:
+  cudaStream_t stream_;
+  Findings* findings_ = nullptr;
+  bool finished_ = false;
+};
+
+}  // namespace ortweld::cuda

@@ -1,0 +1,24 @@
+// The kernels that nvcc compiles ahead of time, a file each.
+#pragma once
+
+#include "cuda/index_check.h"
+
+namespace ortweld::cuda {
+
+// copy.cu
+void copy(cudaStream_t, DType, const void* source, const Layout&, void* target);
+
+// group.cu. Positions with a bad index belong to no row.
+void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
+           int32_t* order);
+
+// scatter_planned.cu: one owner per output row. The same inputs give the same bits.
+void scatter_planned(Context&, const ScatterJob&, Reporter);
+
+// scatter_atomic.cu. The output must already hold the data.
+void scatter_atomic(Context&, const ScatterJob&, Reporter);
+
+// normalize.cu
+void normalize(cudaStream_t, const NormalizeJob&);
+
+}  // namespace ortweld::cuda

@@ -1,0 +1,32 @@
+// Launching a thread per item, and moving several elements at once.
+#pragma once
+
+#include "cuda/pack.cuh"
+#include "cuda/runtime.h"
+
+namespace ortweld::cuda {
+
+inline constexpr int kBlockThreads = 256;
+
+__device__ __forceinline__ int64_t thread_number() {
+  return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t threads, cudaStream_t stream,
+            const Arguments&... arguments) {
+  if (threads == 0) return;
+  kernel<<<unsigned(ceil_div(threads, kBlockThreads)), kBlockThreads, 0, stream>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+// Whether a job's rows can be moved `length` elements at a time, in aligned 16-byte accesses.
+inline bool moves_in_packs(const ScatterJob& job, int length) {
+  const Messages& messages = job.messages;
+  const bool operand_fits = messages.operand == nullptr || messages.operand_run % length == 0 ||
+                            (messages.operand_run == 1 && is_aligned(messages.operand));
+  return job.width % length == 0 && is_aligned(job.output) && is_aligned(messages.source) &&
+         (job.data_is_scalar || is_aligned(job.data)) && operand_fits;
+}
+
+}  // namespace ortweld::cuda

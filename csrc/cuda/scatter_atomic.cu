@@ -1,0 +1,165 @@
+// A thread takes 16 bytes of one update and applies them with atomics.
+#include "cuda/kernels.h"
+#include "cuda/launch.cuh"
+#include "cuda/messages.cuh"
+
+namespace ortweld::cuda {
+namespace {
+
+using Claim = unsigned long long;
+
+template <class T>
+__device__ __forceinline__ void apply(Reduction reduction, T* target, T update) {
+  using Word = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
+  Word* word = reinterpret_cast<Word*>(target);
+  if (reduction == Reduction::add) {
+    if constexpr (kFloating<T>) {
+      atomicAdd(target, update);
+    } else {
+      atomicAdd(word, Word(update));
+    }
+    return;
+  }
+  // Most updates leave a maximum or minimum as it is, and then cost only a load.
+  for (Word seen = __ldcg(word), expected;;) {
+    expected = seen;
+    const Word wanted = bit_cast<Word>(reduce(reduction, bit_cast<T>(seen), update));
+    if (wanted == seen && reduction != Reduction::mul) return;
+    seen = atomicCAS(word, expected, wanted);
+    if (seen == expected) return;
+  }
+}
+
+template <class T, int kLength>
+__device__ __forceinline__ void apply(Reduction reduction, T* target,
+                                      const Pack<T, kLength>& update) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (kSame<T, float> && kLength == 4) {
+    if (reduction == Reduction::add) {
+      atomicAdd(reinterpret_cast<float4*>(target),
+                float4{update[0], update[1], update[2], update[3]});
+      return;
+    }
+  }
+#endif
+#pragma unroll
+  for (int k = 0; k < kLength; ++k) apply(reduction, target + k, update[k]);
+}
+
+template <class T, int kLength, Form kForm>
+__global__ void apply_rows(const __grid_constant__ ScatterJob job, Reporter report) {
+  const int64_t packs = job.width / kLength, position[] = {thread_number() / packs};
+  if (position[0] >= job.destinations.count) return;
+  const int64_t column = (thread_number() - position[0] * packs) * kLength;
+  int64_t source[1];
+  source_rows(job.messages, position, source, report);
+  if (source[0] < 0) return;
+  Message<T, kLength, kForm> message;
+  message.load_source(job.messages, source[0], column);
+  message.load_operand(job.messages, position[0], message.operand_column(job.messages, column));
+  const int64_t row = job.destinations.row(job.destinations.locate(position[0]), report);
+  if (row < 0) return;
+  Pack<T, kLength> update;
+#pragma unroll
+  for (int k = 0; k < kLength; ++k) update[k] = message.at(job.messages, k);
+  apply(job.reduction, static_cast<T*>(job.output) + row * job.width + column, update);
+}
+
+// For single elements. Neighbours that land side by side, as under a full-size index that repeats
+// along its rows, still go in one vector atomic.
+template <class T>
+__global__ void apply_elements(const __grid_constant__ ScatterJob job, Reporter report) {
+  constexpr int kLength = 16 / sizeof(T);
+  const Destinations& to = job.destinations;
+  const int64_t position = thread_number() * kLength;
+  if (position >= to.count) return;
+  const auto update = Pack<T, kLength>::load(job.messages.source, position);
+  const Destinations::Place place = to.locate(position);
+  int64_t rows[kLength];
+  bool adjacent = true;
+#pragma unroll
+  for (int k = 0; k < kLength; ++k) {
+    rows[k] = to.row(to.advance(place, k), report);
+    adjacent &= rows[k] == rows[0] + k;
+  }
+  T* output = static_cast<T*>(job.output);
+  if (adjacent && rows[0] % kLength == 0) return apply(job.reduction, output + rows[0], update);
+#pragma unroll
+  for (int k = 0; k < kLength; ++k) {
+    if (rows[k] >= 0) apply(job.reduction, output + rows[k], update[k]);
+  }
+}
+
+// Without a reduction the last update wins: each row is claimed by its highest position.
+__global__ void claim_rows(const __grid_constant__ Destinations to, Claim* claims,
+                           Reporter report) {
+  const int64_t position = thread_number();
+  if (position >= to.count) return;
+  const int64_t row = to.row(to.locate(position), report);
+  if (row >= 0) atomicMax(claims + row, Claim(position));
+}
+
+template <class T, int kLength>
+__global__ void write_claimed(const __grid_constant__ ScatterJob job, const Claim* claims) {
+  const int64_t packs = job.width / kLength, position = thread_number() / packs;
+  if (position >= job.destinations.count) return;
+  const int64_t column = (thread_number() - position * packs) * kLength;
+  const int64_t row = job.destinations.row(job.destinations.locate(position), Reporter{nullptr});
+  if (row < 0 || claims[row] != Claim(position)) return;
+  Pack<T, kLength>::load(job.messages.source, position * job.width + column)
+      .store(job.output, row * job.width + column);
+}
+
+void overwrite(Context& context, const ScatterJob& job, Reporter report) {
+  const cudaStream_t stream = stream_of(context);
+  const int64_t count = job.destinations.count;
+  Claim* claims = context.scratch_array<Claim>(job.rows);
+  if (job.rows > 0) check(cudaMemsetAsync(claims, 0, job.rows * sizeof(Claim), stream));
+  launch(claim_rows, count, stream, job.destinations, claims, report);
+  visit_bits(job.type, [&](auto tag) {
+    using T = decltype(tag);
+    constexpr int kLength = 16 / sizeof(T);
+    moves_in_packs(job, kLength)
+        ? launch(write_claimed<T, kLength>, count * job.width / kLength, stream, job, claims)
+        : launch(write_claimed<T, 1>, count * job.width, stream, job, claims);
+  });
+}
+
+bool has_packed_elements(const ScatterJob& job, int length) {
+  const Destinations& to = job.destinations;
+  const Messages& messages = job.messages;
+  return job.width == 1 && to.sizes[to.rank - 1] % length == 0 && messages.source_stride == 1 &&
+         !messages.transformed() && messages.index.data == nullptr && is_aligned(messages.source) &&
+         is_aligned(job.output);
+}
+
+template <class T>
+struct Launcher {
+  cudaStream_t stream;
+  const ScatterJob& job;
+  Reporter report;
+
+  template <int kLength, Form kForm>
+  void operator()() const {
+    launch(apply_rows<T, kLength, kForm>, job.destinations.count * job.width / kLength, stream, job,
+           report);
+  }
+};
+
+}  // namespace
+
+void scatter_atomic(Context& context, const ScatterJob& job, Reporter report) {
+  if (job.destinations.count == 0) return;
+  if (job.reduction == Reduction::none) return overwrite(context, job, report);
+  const cudaStream_t stream = stream_of(context);
+  visit_reducible(job.type, [&](auto tag) {
+    using T = Wide<decltype(tag)>;  // 16-bit jobs never come here
+    constexpr int kLength = 16 / sizeof(T);
+    if (has_packed_elements(job, kLength)) {
+      return launch(apply_elements<T>, job.destinations.count / kLength, stream, job, report);
+    }
+    visit_access<T>(job.messages, moves_in_packs(job, kLength), Launcher<T>{stream, job, report});
+  });
+}
+
+}  // namespace ortweld::cuda

@@ -1,0 +1,54 @@
+// ortweld._native: lets the rewriter use the opcode table and the parser that the kernels use.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/chain.h"
+#include "cuda/render.h"
+#include "ops/op.h"
+
+namespace py = pybind11;
+using namespace ortweld;
+
+namespace {
+
+std::map<int, std::string_view> program_types() {
+#define X(name, number, Type) {number, name_of(DType::name)},
+  return {ORTWELD_PROGRAM_TYPES(X)};
+#undef X
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_exception<Error>(module, "ProgramError", PyExc_ValueError);
+
+  py::class_<OpcodeInfo>(module, "Opcode")
+      .def_readonly("name", &OpcodeInfo::name)
+      .def_readonly("arity", &OpcodeInfo::arity)
+      .def_readonly("gives_bool", &OpcodeInfo::gives_bool)
+      .def_readonly("cost", &OpcodeInfo::cost)
+      .def_readonly("onnx", &OpcodeInfo::onnx)
+      .def("accepts", [](const OpcodeInfo& info, std::string_view type) {
+        return contains(info.types, parse_type(type));
+      });
+
+  module.attr("OPCODES") = std::vector(std::begin(kOpcodes), std::end(kOpcodes));
+  module.attr("PROGRAM_TYPES") = program_types();
+  module.attr("DOMAIN") = kDomain;
+  module.attr("OPSET_VERSION") = kOpsetVersion;
+  module.attr("PROGRAM_VERSION") = kProgramVersion;
+  module.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
+  module.attr("MAX_INPUTS") = kMaxInputs;
+  module.attr("MAX_OUTPUTS") = kMaxOutputs;
+  module.attr("MAX_REDUCTIONS") = kMaxReductions;
+  module.attr("MAX_CHAIN_STEPS") = kMaxChainSteps;
+  module.attr("MAX_SCATTER_RANK") = kMaxScatterRank;
+  module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
+  module.attr("CUDA_ARCHITECTURES") = ORTWELD_CUDA_ARCHITECTURES;
+  module.attr("CUDA_VERSION") = ORTWELD_CUDA_VERSION;
+  module.attr("COMPILER") = ORTWELD_COMPILER;
+
+  module.def("validate_program", [](std::string_view text) { Program::parse(text); });
+  module.def("render_cuda",
+             [](std::string_view text) { return cuda::render(Program::parse(text)); });
+}
