@@ -1,0 +1,69 @@
+"""Proves that a node runs without error and without side effects, whatever its inputs hold."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands
+from ortweld.rewriter.analysis.shape_rules import BROADCASTING_OPS, slice_bounds
+from ortweld.rewriter.narrow_types import FLOATS
+
+# Safe once their other operands are constants and ONNX's inference has accepted them.
+_ONE_TENSOR_OPS = frozenset(
+    {"Abs", "Neg", "Sign", "Reciprocal", "Sqrt", "Floor", "Ceil", "Round", "Not", "IsNaN", "IsInf"}
+    | {"Exp", "Log", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Erf"}
+    | {"Asinh", "Acosh", "Atanh", "Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "Softplus"}
+    | {"Softsign", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Clip", "Cast", "Softmax"}
+    | {"LogSoftmax", "CumSum", "Transpose", "Trilu", "Shape", "Size", "Constant"}
+    | {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2", "ReduceProd"}
+)
+
+
+def cannot_fail(facts: Facts, node: ir.Node) -> bool:
+    op, inputs = op_of(node), [facts[value] for value in operands(node)]
+    shapes = [fact.shape for fact in inputs if fact.shape is not None]
+    result = facts[node.outputs[0]].shape
+    if (
+        result is None
+        or len(shapes) < len(inputs)
+        or any(f.dtype == ir.DataType.STRING for f in inputs)
+    ):
+        return False
+    if op in _ONE_TENSOR_OPS:
+        return all(fact.constant is not None for fact in inputs[1:])
+    if op in ("Div", "Mod") and inputs[0].dtype not in FLOATS:
+        return False
+    if op in BROADCASTING_OPS:
+        return all(_broadcasts_to(shape, result) for shape in shapes)
+    if op in VIEW_OPS:
+        return dims.product(shapes[0]) == dims.product(result) and all(
+            f.foldable for f in inputs[1:]
+        )
+    if op in ("MatMul", "Gemm"):
+        return _multiplies(node, shapes, result)
+    if op == "LayerNormalization":
+        normalized = shapes[0][attribute(node, "axis", -1) :]
+        return all(shape == normalized for shape in shapes[1:])
+    if op == "Concat":
+        axis = attribute(node, "axis") % len(result)
+        return len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) == 1
+    if op == "Slice":
+        bounds = slice_bounds([facts[value] for value in node.inputs])
+        return bounds is not None and all(step != 0 for *_, step in bounds)
+    return False
+
+
+def _broadcasts_to(shape: dims.Shape, result: dims.Shape) -> bool:
+    return all(a in (1, b) for a, b in zip(reversed(shape), reversed(result), strict=False))
+
+
+def _multiplies(node: ir.Node, shapes: list[dims.Shape], result: dims.Shape) -> bool:
+    a, b, *bias = shapes
+    if len(a) < 2 or len(b) < 2:
+        return False
+    if a[-2 if attribute(node, "transA") else -1] != b[-1 if attribute(node, "transB") else -2]:
+        return False
+    batches_fit = all(_broadcasts_to(shape[:-2], result[:-2]) for shape in (a, b))
+    return batches_fit and all(_broadcasts_to(shape, result) for shape in bias)

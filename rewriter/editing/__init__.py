@@ -1,0 +1,1 @@
+"""Changing a graph while keeping its facts true."""

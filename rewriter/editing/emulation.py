@@ -1,0 +1,96 @@
+"""Computing a node in float32 between a widen and a narrow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ortweld.customops.schemas import TYPE_NAMES
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands, subgraphs
+from ortweld.rewriter.analysis.support import runs_natively
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.narrow_types import NARROW, STORAGE, is_float8
+
+# These only move elements, so they work as well on the integers that imitate a type.
+MOVING_OPS = VIEW_OPS | {
+    *("Shape", "Size", "Transpose", "Concat", "Split", "Slice", "Expand", "Tile"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+}
+# For these the type is their meaning, or there is nothing to compute.
+_KEPT_OPS = frozenset({"Constant", "BitCast", "QuantizeLinear", "DequantizeLinear"})
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "stash_type")
+
+
+def emulate_all(editor: Editor) -> None:
+    for node in editor.nodes():
+        types = {editor.facts[value].dtype for value in (*operands(node), *node.outputs)}
+        narrow = types & NARROW
+        if not narrow or not op_of(node) or subgraphs(node) or node.op_type in _KEPT_OPS:
+            continue
+        if node.op_type in ("Cast", "CastLike"):
+            _simplify_cast(editor, node, types)
+        elif not holds_containers(node) and not all(_can_stay(editor, node, t) for t in narrow):
+            editor.applied(node, f"computed in float32: no kernel for {min(narrow).name.lower()}")
+            _emulate(editor, node)
+
+
+def holds_containers(node: ir.Node) -> bool:
+    """Whether it puts tensors into, or takes them out of, a sequence or an optional."""
+    return op_of(node).startswith(("Sequence", "Optional", "SplitToSequence", "ConcatFromSequence"))
+
+
+def _can_stay(editor: Editor, node: ir.Node, dtype: ir.DataType) -> bool:
+    if dtype in editor.imitated:
+        if node.op_type not in MOVING_OPS:
+            return False
+        dtype = STORAGE[dtype]
+    return runs_natively(node, dtype, editor.options.target, editor.opset)
+
+
+def _emulate(editor: Editor, node: ir.Node) -> None:
+    inputs = [
+        editor.add(node, "Cast", value, to=ir.DataType.FLOAT)
+        if value is not None and editor.facts[value].dtype in NARROW
+        else value
+        for value in node.inputs
+    ]
+    attributes = {name: _widen_attribute(attr) for name, attr in node.attributes.items()}
+    twin = editor.insert(node, node.op_type, inputs, attributes, len(node.outputs))
+    twin.name, twin.doc_string = node.name or twin.name, node.doc_string
+    twin.metadata_props.update(node.metadata_props)
+    olds, news = [], []
+    for old, new in zip(node.outputs, twin.outputs, strict=True):
+        fact = editor.facts[old]
+        if not old.name:
+            new.name = ""
+            continue
+        if fact.dtype in NARROW:
+            editor.facts[new] = replace(fact, dtype=ir.DataType.FLOAT, constant=None)
+            rounding = {"saturate": 0} if is_float8(fact.dtype) else {}
+            new = editor.add(node, "Cast", new, to=fact.dtype, **rounding)
+        olds.append(old)
+        news.append(new)
+    editor.replace(olds, news)
+
+
+def _widen_attribute(attr: ir.Attr) -> ir.Attr:
+    if attr.name in _TYPE_ATTRIBUTES and attr.value in NARROW:
+        return ir.AttrInt64(attr.name, ir.DataType.FLOAT)
+    if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in NARROW:
+        return ir.AttrTensor(attr.name, ir.tensor(attr.value.numpy().astype(np.float32)))
+    return attr
+
+
+def _simplify_cast(editor: Editor, node: ir.Node, types: set[ir.DataType]) -> None:
+    """Leave only Casts that a program can hold: the others go by way of float32."""
+    source, result = operands(node)[0], editor.facts[node.outputs[0]]
+    direct = types <= TYPE_NAMES.keys()
+    if not types & STORAGE.keys() or not result.dtype or (direct and node.op_type == "Cast"):
+        return
+    editor.applied(node, "spelled as plain Casts")
+    if not direct:
+        source = editor.add(node, "Cast", source, to=ir.DataType.FLOAT)
+    rounding = {"saturate": attribute(node, "saturate", 1)} if is_float8(result.dtype) else {}
+    editor.replace(node.outputs, [editor.add(node, "Cast", source, to=result.dtype, **rounding)])

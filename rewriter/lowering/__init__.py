@@ -1,0 +1,1 @@
+"""Turning nodes into the text that the Fused, Dense and Conditional ops carry."""

@@ -1,0 +1,106 @@
+"""Which nodes a program can hold, read from the kernels' own opcode table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ortweld import _native
+from ortweld.customops.schemas import TYPE_NAMES
+from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.onnx_inference import schema_of
+from ortweld.rewriter.narrow_types import FLOATS, wide
+
+OPCODES = {opcode.name: opcode for opcode in _native.OPCODES}
+REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
+# Ops that are spelled with other opcodes, and the opcode whose types they take.
+_DERIVED = {"Sum": "add", "Mean": "sqrt", "Clip": "max", "PRelu": "leaky_relu"}
+_TYPE_BLIND = frozenset({"Where", "Cast", "CastLike", "Identity"})
+MAX_IF_NODES = 96
+
+_BY_ONNX_OP: dict[str, list[_native.Opcode]] = defaultdict(list)
+for _opcode in _native.OPCODES:
+    _BY_ONNX_OP[_opcode.onnx.split()[0]].append(_opcode)
+
+
+def setting(node: ir.Node, name: str) -> Any:
+    """An attribute's value, or its default in the standard."""
+    if name in node.attributes:
+        return graphs.attribute(node, name)
+    schema = schema_of(node.op_type, onnx.defs.onnx_opset_version())
+    assert schema is not None
+    return ir.serde.deserialize_attribute(schema.attributes[name].default_value).value
+
+
+def opcode_of(node: ir.Node) -> _native.Opcode | None:
+    for opcode in _BY_ONNX_OP.get(graphs.op_of(node), ()):
+        required = (word.split("=") for word in opcode.onnx.split() if "=" in word)
+        if all(str(setting(node, name)) == value for name, value in required):
+            return opcode
+    return None
+
+
+def attribute_operands(node: ir.Node, opcode: _native.Opcode) -> list[float]:
+    return [setting(node, word) for word in opcode.onnx.split()[1:] if "=" not in word]
+
+
+def is_elementwise(facts: Facts, node: ir.Node) -> bool:
+    """Whether it is an elementwise node in types that a program has."""
+    op, inputs = graphs.op_of(node), graphs.operands(node)
+    opcode = opcode_of(node) or OPCODES.get(_DERIVED.get(op, ""))
+    if (opcode is None and op not in _TYPE_BLIND) or not inputs or len(node.outputs) != 1:
+        return False
+    types = [facts[value].dtype for value in (*inputs, *node.outputs)]
+    if not all(dtype in TYPE_NAMES for dtype in types):
+        return False
+    if op == "Clip" and not all(facts[bound].rank == 0 for bound in inputs[1:]):
+        return False
+    return opcode is None or opcode.accepts(TYPE_NAMES[wide(types[0])])
+
+
+def is_predicate_step(facts: Facts, node: ir.Node) -> bool:
+    """Whether it reduces a whole tensor to one element, or reshapes one element."""
+    op, inputs = graphs.op_of(node), graphs.operands(node)
+    if not inputs or not all(facts[value].constant is not None for value in inputs[1:]):
+        return False
+    source = facts[inputs[0]]
+    if source.dtype not in TYPE_NAMES or not facts[node.outputs[0]].is_single:
+        return False
+    if op == "ReduceMean":
+        return source.dtype in FLOATS
+    if op == "ReduceSum":
+        return source.dtype != ir.DataType.BOOL
+    return op in REDUCTIONS or (op in graphs.VIEW_OPS and source.is_single)
+
+
+def if_obstacle(facts: Facts, node: ir.Node) -> str | None:
+    """Why an If cannot become part of a program, if it cannot."""
+    then_branch, else_branch = graphs.branches(node)
+    inner = [child for branch in (then_branch, else_branch) for child in graphs.all_nodes(branch)]
+    if len(inner) > MAX_IF_NODES:
+        return f"its branches have more than {MAX_IF_NODES} nodes"
+    for child in inner:
+        if child.op_type in graphs.RANDOM_OPS:
+            return "a branch draws random numbers"
+        if graphs.op_of(child) == "Constant":
+            continue
+        holds = is_elementwise(facts, child) or is_predicate_step(facts, child)
+        if not holds and graphs.op_of(child) != "If":
+            return f"a branch holds {child.op_type}, which is not elementwise in a supported type"
+    for each in (node, *(child for child in inner if graphs.op_of(child) == "If")):
+        if not has_alike_branches(facts, each):
+            return "its branches may differ in shape"
+        if any(facts[value].dtype not in TYPE_NAMES for value in each.outputs):
+            return "its result has a type that programs lack"
+    return None
+
+
+def has_alike_branches(facts: Facts, node: ir.Node) -> bool:
+    yes, no = (branch.outputs for branch in graphs.branches(node))
+    return len(yes) == len(no) == len(node.outputs) and all(
+        dims.alike(facts[a].shape, facts[b].shape) for a, b in zip(yes, no, strict=True)
+    )

@@ -1,0 +1,62 @@
+"""What a caller can ask of a rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ortweld.errors import OptionError
+from ortweld.rewriter.narrow_types import IMITABLE
+
+TARGETS = ("cpu", "cuda")
+STRATEGIES = ("auto", "branch", "predicate", "vote", "compact")
+# In the order they run.
+RULES = (
+    *("known-if", "gather", "segment-softmax", "message-passing", "scatter", "plan"),
+    *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `rewrite`, `rewrite_file` and `InferenceSession`."""
+
+    target: str = "cpu"
+    """The provider that will run the model: "cpu" or "cuda"."""
+    only: Collection[str] = ()
+    """Run just these rules."""
+    skip: Collection[str] = ()
+    """Run all rules but these."""
+    deterministic: bool = False
+    """Have CUDA scatters give the same bits on every run. CPU ones always do."""
+    index_check: bool = True
+    """On CUDA, wait for each index tensor's check, so that a bad index fails the run."""
+    imitate: Collection[str] | None = None
+    """Store this type ("bf16", "e4m3" or "e5m2"), or these, as unsigned integers."""
+    strategy: str = "auto"
+    """How fused kernels treat a per-element condition."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Typical sizes of symbolic dimensions. They steer cost decisions, never results."""
+
+    def __post_init__(self) -> None:
+        _check_choices("target", [self.target], TARGETS)
+        _check_choices("strategy", [self.strategy], STRATEGIES)
+        for name, choices in (("only", RULES), ("skip", RULES), ("imitate", IMITABLE)):
+            given = getattr(self, name) or ()
+            names = (given,) if isinstance(given, str) else tuple(given)
+            _check_choices("type" if name == "imitate" else "rule", names, choices)
+            object.__setattr__(self, name, names)
+        for name, size in self.dims.items():
+            if size < 0:
+                raise OptionError(f"the dimension {name!r} cannot have the size {size}")
+        if self.imitate and not (self.runs("emulate") and self.runs("fuse")):
+            raise OptionError("imitating a type needs the rules emulate and fuse")
+
+    def runs(self, rule: str) -> bool:
+        return rule not in self.skip and (not self.only or rule in self.only)
+
+
+def _check_choices(what: str, given: Collection[str], choices: Collection[str]) -> None:
+    for name in given:
+        if name not in choices:
+            raise OptionError(f"unknown {what} {name!r}: choose from {', '.join(choices)}")

@@ -1,0 +1,93 @@
+"""Runs the rules over a model."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from ortweld.customops.library import NO_CUDA_KERNELS, build_info
+from ortweld.customops.schemas import IMITATED_KEY
+from ortweld.rewriter.analysis.capture import capture_blockers
+from ortweld.rewriter.analysis.exporter_bugs import exporter_warnings
+from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.tidy import tidy
+from ortweld.rewriter.options import RULES, Options
+from ortweld.rewriter.preparation import OLDEST_OPSET, finish, prepare
+from ortweld.rewriter.report import Report
+
+Model = TypeVar("Model", onnx.ModelProto, ir.Model)
+Progress: TypeAlias = Callable[[str], None]
+"""Told the name of each stage as it starts."""
+
+
+@dataclass(frozen=True)
+class Result(Generic[Model]):
+    model: Model
+    report: Report
+
+
+def rewrite(model: Model, target: str = "cpu", **options: Any) -> Result[Model]:
+    """Rewrite a model for a provider. `Options` lists the keyword arguments.
+
+    The result's model has the type that was given, and the argument is left untouched.
+    """
+    settings = Options(target=target, **options)
+    if isinstance(model, ir.Model):
+        return rewrite_ir(model, settings)
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"expected an onnx.ModelProto or onnx_ir.Model, not {type(model).__name__}")
+    # The IR shares tensors with its proto, and names them in place.
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    result = rewrite_ir(ir.from_proto(copy), settings)
+    if result.report.changed:
+        return Result(ir.to_proto(result.model), result.report)
+    copy.CopyFrom(model)
+    return Result(copy, result.report)
+
+
+def rewrite_ir(
+    original: ir.Model, options: Options, progress: Progress = lambda stage: None
+) -> Result[ir.Model]:
+    """A rewritten copy, which shares its weights with the original. A plain copy if no rule applies."""
+    report = Report(options.target, needs_library=IMITATED_KEY in original.metadata_props)
+    if options.target == "cuda" and not build_info().cuda_version:
+        report.warnings.append(NO_CUDA_KERNELS)
+    progress("analysis")
+    model = prepare(original)
+    editor = Editor(model, options, report)
+    if editor.opset >= OLDEST_OPSET:
+        _run_rules(editor, progress)
+    elif editor.opset:
+        report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")
+    if options.target == "cuda":
+        report.capture_blockers = capture_blockers(model.graph, editor.facts)
+    if not report.changed:
+        return Result(original.clone(), report)
+    finish(model, report)
+    return Result(model, report)
+
+
+def _run_rules(editor: Editor, progress: Progress) -> None:
+    def run(rule: str) -> None:
+        progress(rule)
+        editor.rule = rule
+        importlib.import_module(f"{__package__}.rules.{rule.replace('-', '_')}").apply(editor)
+
+    first, *others = RULES
+    if editor.options.runs(first):
+        run(first)
+    # The legacy exporter's scatters show their shape only once its Ifs and no-ops are gone.
+    if any(editor.nodes(*SCATTER_OPS, "GatherElements")):
+        tidy(editor)
+        editor.report.warnings.extend(exporter_warnings(editor.model.graph, editor.facts))
+    for rule in filter(editor.options.runs, others):
+        run(rule)
+    if editor.imitated:
+        run("imitate")

@@ -1,0 +1,130 @@
+"""What a model needs before the rules run, and after."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ortweld.customops.schemas import DOMAIN, TARGET_KEY
+from ortweld.errors import ModelError
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.onnx_inference import schema_of
+from ortweld.rewriter.narrow_types import STORAGE
+from ortweld.rewriter.report import Report
+
+OLDEST_OPSET = 9
+_NEWEST_LOADABLE_OPSET = 28
+_IR_VERSION_WITH_OVERLOADS = 10
+_CANDIDATES = {"ScatterElements": 3, "ScatterND": 3, "GatherElements": 2, "Where": 3, "If": 1}
+# Rules unpack these nodes' operands, so their number is checked first.
+_OPERAND_COUNTS = _CANDIDATES | dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Expand"), 2)
+
+
+def prepare(original: ir.Model) -> ir.Model:
+    """A copy for the rules to work on."""
+    model = original.clone()
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    if model.ir_version < 4:
+        # Then every initializer had to be listed as an input, and none could be overridden.
+        for graph in graphs.all_graphs(model.graph):
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
+    _inline_functions(model)
+    for node in graphs.all_nodes(model.graph):
+        _check_form(node)
+    _sort(model)
+    return model
+
+
+def finish(model: ir.Model, report: Report) -> None:
+    _sort(model)
+    called = {node.op_identifier() for node in graphs.all_nodes(model.graph)}
+    for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
+        del model.functions[identifier]
+    oldest = _IR_VERSION_WITH_OVERLOADS if DOMAIN in model.opset_imports else 4
+    model.ir_version = max(model.ir_version, oldest)
+    model.metadata_props[TARGET_KEY] = report.target
+    _lower_opset(model, report)
+
+
+def _sort(model: ir.Model) -> None:
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError("the graph has a cycle") from error
+
+
+def _check_form(node: ir.Node) -> None:
+    op = graphs.op_of(node)
+    well_formed = not op or bool(node.outputs)
+    if op in _OPERAND_COUNTS:
+        well_formed &= len(graphs.operands(node)) == len(node.inputs) == _OPERAND_COUNTS[op]
+    if op == "If":
+        well_formed &= all(
+            isinstance(branch, ir.Graph) and len(branch.outputs) == len(node.outputs)
+            for branch in graphs.branches(node)
+        )
+    if not well_formed:
+        raise ModelError(
+            f"the {op!r} node {graphs.describe(node)!r} has the wrong inputs, outputs or attributes"
+        )
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """Custom nodes get no types inside a function, so functions that might hold one are inlined."""
+    functions = {key: function for key, function in model.functions.items() if key[0] != DOMAIN}
+    if not functions:
+        return
+    bodies = [model.graph, *(function.graph for function in functions.values())]
+    chosen = set(functions) if any(map(_mentions_narrow_type, bodies)) else set()
+    calls = {key: {node.op_identifier() for node in f.all_nodes()} for key, f in functions.items()}
+    wanted = {("", op, "") for op in _CANDIDATES}
+    while found := {key for key in calls.keys() - chosen if calls[key] & (wanted | chosen)}:
+        chosen |= found
+    for key in chosen:
+        opsets = functions[key].opset_imports
+        # ONNX allows them to differ only where the ops in use mean the same in both.
+        opsets.update(
+            {domain: model.opset_imports.get(domain, opsets[domain]) for domain in opsets}
+        )
+    try:
+        InlinePass(lambda function: function.identifier() in chosen)(model)
+    except (ir.passes.PassError, ir.passes.PreconditionError, ValueError, RuntimeError) as error:
+        raise ModelError(
+            f"cannot inline the model's functions: {error.__cause__ or error}"
+        ) from error
+
+
+def _mentions_narrow_type(graph: ir.Graph) -> bool:
+    attributes = (attr for node in graphs.all_nodes(graph) for attr in node.attributes.values())
+    return any(value.dtype in STORAGE for value in graphs.all_values(graph)) or any(
+        (attr.name == "to" and attr.value in tuple(STORAGE))
+        or getattr(attr.value, "dtype", None) in STORAGE
+        for attr in attributes
+    )
+
+
+def _lower_opset(model: ir.Model, report: Report) -> None:
+    """Opset 29 has the mean reduction, but ONNX Runtime cannot load it yet."""
+    opset = model.opset_imports.get("", 0)
+    if not _NEWEST_LOADABLE_OPSET < opset <= onnx.defs.onnx_opset_version():
+        return
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    if all(_is_unchanged_since(node, opset) for body in bodies for node in graphs.all_nodes(body)):
+        for body in bodies:
+            body.opset_imports[""] = _NEWEST_LOADABLE_OPSET
+        report.warnings.append(
+            f"the opset was lowered from {opset} to {_NEWEST_LOADABLE_OPSET}, which ONNX Runtime "
+            "can load and where these nodes mean the same"
+        )
+
+
+def _is_unchanged_since(node: ir.Node, opset: int) -> bool:
+    if graphs.op_of(node) in ("ScatterElements", "ScatterND"):
+        return bool(graphs.attribute(node, "reduction") != "mean")
+    schema = schema_of(node.op_type, opset)
+    return node.domain != "" or (
+        schema is not None and schema.since_version <= _NEWEST_LOADABLE_OPSET
+    )

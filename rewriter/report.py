@@ -1,0 +1,42 @@
+"""What a rewrite did, and what it chose not to do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One candidate. `node` is the model's own text: escape it before showing it."""
+
+    rule: str
+    node: str
+    op_type: str
+    reason: str
+    figures: dict[str, float] = field(default_factory=dict)
+    """The cost model's estimates in microseconds, where they decided."""
+
+
+@dataclass
+class Report:
+    target: str
+    applied: list[Decision] = field(default_factory=list)
+    declined: list[Decision] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    needs_library: bool = False
+    """Whether the model runs only with ortweld's library loaded."""
+    capture_blockers: list[str] | None = None
+    """For CUDA, the nodes that rule out `enable_cuda_graph`: empty if it can be captured."""
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.applied)
+
+    def counts(self) -> dict[str, int]:
+        """How often each rule was applied."""
+        return dict(Counter(decision.rule for decision in self.applied))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"changed": self.changed, **asdict(self)}

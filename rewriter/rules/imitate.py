@@ -1,0 +1,85 @@
+"""Every tensor of an imitated type becomes the unsigned integer that holds the same bits.
+
+    x: bf16 -> Gather -> Fused   ->   x: uint16 -> Gather -> Fused
+
+By now only ortweld's kernels compute on such tensors, and stock nodes only move them.
+"""
+
+from __future__ import annotations
+
+import json
+
+import onnx_ir as ir
+
+from ortweld.customops.arrays import bits_of
+from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
+from ortweld.errors import ModelError
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.emulation import MOVING_OPS, holds_containers
+from ortweld.rewriter.narrow_types import STORAGE
+from ortweld.rewriter.report import Decision
+
+_TYPE_BLIND_OPS = MOVING_OPS | {"Constant", "BitCast", "If", "Loop", "Scan"}
+
+
+def apply(editor: Editor) -> None:
+    model, types = editor.model, editor.imitated
+    values = [v for v in graphs.all_values(model.graph) if {editor.facts[v].dtype, v.dtype} & types]
+    if not values:
+        return
+    signature = {
+        value.name: value.dtype.numpy().name
+        for value in (*model.graph.inputs, *model.graph.outputs)
+        if value.dtype in types and isinstance(value.type, ir.TensorType)
+    }
+    imitated = set(values)
+    for node in editor.nodes():
+        if not imitated.isdisjoint((*node.inputs, *node.outputs)):
+            _imitate_node(editor, node)
+    for value in values:
+        if value.type is not None and value.type.dtype in types:
+            value.type = _imitate_type(value.type)
+        if value.const_value is not None:
+            value.const_value = _imitate_tensor(value.const_value)
+    earlier = json.loads(model.metadata_props.get(IMITATED_KEY, "{}"))
+    model.metadata_props[IMITATED_KEY] = json.dumps(earlier | signature)
+    reason = f"{len(values)} tensors are stored as unsigned integers"
+    editor.report.applied.append(Decision(editor.rule, model.graph.name or "", "Graph", reason))
+
+
+def _imitate_node(editor: Editor, node: ir.Node) -> None:
+    if node.domain == DOMAIN:
+        # Its definition needs the real type, of which nothing may remain.
+        node.overload = ""
+        editor.report.needs_library = True
+    elif graphs.op_of(node) not in _TYPE_BLIND_OPS and not holds_containers(node):
+        raise ModelError(
+            f"cannot imitate the type: the {node.op_type!r} node {graphs.describe(node)!r} needs it"
+        )
+    for name, attr in list(node.attributes.items()):
+        if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in editor.imitated:
+            node.attributes[name] = ir.AttrTensor(name, _imitate_tensor(attr.value))
+        elif (
+            attr.type == ir.AttributeType.INT
+            and name in ("to", "dtype")
+            and attr.value in editor.imitated
+        ):
+            node.attributes[name] = ir.AttrInt64(name, STORAGE[ir.DataType(attr.value)])
+
+
+def _imitate_type(original: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(original, ir.SequenceType | ir.OptionalType):
+        return type(original)(_imitate_type(original.elem_type))
+    return ir.TensorType(STORAGE[original.dtype])
+
+
+def _imitate_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Weights on disk stay there, and those in memory are not copied until they are written."""
+    dtype, shape = STORAGE[tensor.dtype], ir.Shape(tensor.shape.numpy())
+    if isinstance(tensor, ir.ExternalTensor):
+        return ir.ExternalTensor(
+            tensor.location, tensor.offset, tensor.length, dtype,
+            shape=shape, name=tensor.name or "", base_dir=tensor.base_dir,
+        )  # fmt: skip
+    return ir.LazyTensor(lambda: ir.Tensor(bits_of(tensor.numpy())), dtype, shape, name=tensor.name)

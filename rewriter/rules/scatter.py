@@ -1,0 +1,114 @@
+"""Any ScatterElements, and ScatterND with a reduction, reads its operands unexpanded.
+
+    ScatterElements(ConstantOfShape(s), Expand(index, t), updates)
+        ->   ortweld.ScatterElements(s, t, 0.0, index, updates)
+
+The kernel finds out at run time whether whole rows move.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from ortweld import _native
+from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES, SCATTER_OPS
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.spreading import expanded, filled, unexpanded
+from ortweld.rewriter.editing.welding import weld_scatter
+from ortweld.rewriter.narrow_types import FLOATS, wide
+
+_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
+_COPYABLE_TYPES = (
+    FLOATS
+    | REDUCIBLE_TYPES
+    | {DataType.BOOL, DataType.INT8, DataType.INT16}
+    | {DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64}
+)
+
+
+def apply(editor: Editor) -> None:
+    for node in editor.nodes(*SCATTER_OPS, backwards=True):
+        if reason := _obstacle(editor, node):
+            editor.declined(node, reason)
+        else:
+            _rewrite(editor, node)
+
+
+def _obstacle(editor: Editor, node: ir.Node) -> str | None:
+    reduction, result = attribute(node, "reduction", "none"), editor.facts[node.outputs[0]]
+    if reduction not in _REDUCTIONS:
+        return "its reduction is unknown"
+    if node.op_type == "ScatterND" and reduction == "none":
+        return "without a reduction, stock ScatterND is right and fast"
+    if result.dtype not in (_COPYABLE_TYPES if reduction == "none" else REDUCIBLE_TYPES):
+        return f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}"
+    if (result.rank or 0) > _native.MAX_SCATTER_RANK:
+        return f"it has more than {_native.MAX_SCATTER_RANK} dimensions"
+    if node.op_type == "ScatterND" or reduction == "mean":
+        return None
+    if result.on_host or result.foldable:
+        return "it works on shapes or constants alone"
+    if editor.options.target == "cuda" and reduction == "none" and not editor.options.deterministic:
+        if indexing.as_broadcast(editor.facts, operands(node)[1]).shape is None:
+            return "with a full-size index and no reduction, stock is as fast on CUDA"
+    return None
+
+
+def _rewrite(editor: Editor, node: ir.Node) -> None:
+    data, indices, updates = operands(node)
+    reduction = attribute(node, "reduction", "none")
+    attributes: dict[str, Any] = {} if reduction == "none" else {"reduction": reduction}
+    inputs = dict(zip(("data", "data_shape"), unexpanded(editor, data), strict=True))
+    inputs.update(indices=indices, updates=updates)
+    crop = {}
+    if node.op_type == "ScatterElements":
+        attributes["axis"] = attribute(node, "axis", 0)
+        source, shape = unexpanded(editor, indices)
+        whole = indexing.without_crop(editor.facts, updates, indices)
+        inputs.update(indices=source, indices_shape=shape, updates=whole)
+        indices = expanded(editor, node, source, shape)
+        if whole is not updates:
+            starts = [0] * (editor.facts[updates].rank or 0)
+            updates = editor.add(node, "Slice", whole, starts, editor.add(node, "Shape", indices))
+            crop = {"crop": 1}
+    assert inputs["data"] is not None
+    data = expanded(editor, node, inputs["data"], inputs["data_shape"])
+    if reduction == "mean":
+        definition = _mean(editor, node, data, indices, updates, attributes)
+    else:
+        definition = editor.add(node, node.op_type, data, indices, updates, **attributes)
+    unexpands = inputs.get("indices_shape") is not None
+    editor.applied(node, "reads its index unexpanded" if unexpands else "runs on ortweld's kernel")
+    weld_scatter(editor, node, node.op_type, inputs, definition, attributes | crop)
+
+
+def _mean(
+    editor: Editor,
+    node: ir.Node,
+    data: ir.Value,
+    indices: ir.Value,
+    updates: ir.Value,
+    attributes: dict[str, Any],
+) -> ir.Value:
+    """Opset 29's mean, in ops that ONNX Runtime has."""
+    dtype = editor.facts[data].dtype
+    exact = {DataType.FLOAT: DataType.DOUBLE, DataType.INT32: DataType.INT64}.get(
+        dtype, wide(dtype)
+    )
+
+    def add_up(start: ir.Value, terms: ir.Value) -> ir.Value:
+        return editor.add(
+            node, node.op_type, start, indices, terms, **attributes | {"reduction": "add"}
+        )
+
+    sides = (data, updates)
+    total = add_up(*(editor.add(node, "Cast", value, to=exact) for value in sides))
+    count = add_up(*(filled(editor, node, 1, exact, editor.add(node, "Shape", x)) for x in sides))
+    if dtype not in FLOATS:  # round down, where Div would truncate
+        total = editor.add(node, "Sub", total, editor.add(node, "Mod", total, count))
+    return editor.add(node, "Cast", editor.add(node, "Div", total, count), to=dtype)

@@ -1,0 +1,28 @@
+class ProgramError(ValueError): ...
+
+class Opcode:
+    name: str
+    arity: int
+    gives_bool: bool
+    cost: int
+    onnx: str
+    def accepts(self, type: str, /) -> bool: ...
+
+OPCODES: list[Opcode]
+PROGRAM_TYPES: dict[int, str]
+DOMAIN: str
+OPSET_VERSION: int
+PROGRAM_VERSION: int
+MAX_INSTRUCTIONS: int
+MAX_INPUTS: int
+MAX_OUTPUTS: int
+MAX_REDUCTIONS: int
+MAX_CHAIN_STEPS: int
+MAX_SCATTER_RANK: int
+MAX_PROGRAM_RANK: int
+CUDA_ARCHITECTURES: str
+CUDA_VERSION: str
+COMPILER: str
+
+def validate_program(text: str | bytes, /) -> None: ...
+def render_cuda(text: str, /) -> str: ...

@@ -1,0 +1,138 @@
+"""A one-node model per standard op, to find out which ones stock ONNX Runtime runs in a type.
+
+python tests/op_probes.py cpu|cuda    writes that provider's part of support.json anew
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+from ortweld.customops.arrays import to_array, to_ort_value
+from ortweld.customops.library import PROVIDERS
+from ortweld.rewriter.editing.emulation import MOVING_OPS
+
+TYPES = ("BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "UINT16", "UINT8")
+OPSETS = range(13, 27)
+X, IMAGE = (2, 4), (1, 2, 4, 4)
+
+# op -> (inputs, attributes). A tuple is the shape of an input of the probed type; an array is fed.
+PROBES = {
+    **dict.fromkeys(
+        ["Abs", "Neg", "Sign", "Reciprocal", "Sqrt", "Floor", "Ceil", "Round", "IsNaN", "IsInf", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "Tanh", "Erf", "Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "Softplus", "Softsign", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Swish", "ThresholdedRelu", "Softmax", "LogSoftmax", "Identity", "Transpose", "Flatten", "Shape", "Size", "Squeeze", "Trilu", "ArgMax", "ArgMin", "NonZero", "Dropout", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"],
+        ([X], {}),
+    ),
+    **dict.fromkeys(
+        ["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "PRelu", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"],
+        ([X, X], {}),
+    ),
+    "Mod": ([X, X], {"fmod": 1}),
+    "Clip": ([X, (), ()], {}),
+    "Where": ([np.eye(2, 4, dtype=bool), X, X], {}),
+    "MatMul": ([X, (4, 2)], {}),
+    "Gemm": ([X, (4, 2), (2,)], {}),
+    "Einsum": ([X, X], {"equation": "ij,kj->ik"}),
+    "Reshape": ([X, np.array([4, 2])], {}),
+    "Unsqueeze": ([X, np.array([0])], {}),
+    "Expand": ([X, np.array([2, 2, 4])], {}),
+    "Tile": ([X, np.array([2, 1])], {}),
+    "Concat": ([X, X], {"axis": 0}),
+    "Split": ([X, np.array([2])], {}),
+    "Slice": ([X, np.array([0]), np.array([1])], {}),
+    "Pad": ([X, np.array([0, 1, 0, 1])], {}),
+    "CumSum": ([X, np.array(1)], {}),
+    "Gather": ([X, np.array([1, 0])], {}),
+    "GatherElements": ([X, np.eye(2, 4, dtype=np.int64)], {}),
+    "GatherND": ([X, np.array([[1]])], {}),
+    "ScatterElements": ([X, np.eye(1, 4, dtype=np.int64), (1, 4)], {}),
+    "ScatterND": ([X, np.array([[1]]), (1, 4)], {}),
+    "ConstantOfShape": ([np.array([2, 4])], {"value": (1,)}),
+    "LayerNormalization": ([X, (4,), (4,)], {}),
+    "RMSNormalization": ([X, (4,)], {}),
+    "BatchNormalization": ([IMAGE, (2,), (2,), (2,), (2,)], {}),
+    "InstanceNormalization": ([IMAGE, (2,), (2,)], {}),
+    "Conv": ([IMAGE, (2, 2, 1, 1)], {}),
+    "ConvTranspose": ([IMAGE, (2, 2, 1, 1)], {}),
+    "MaxPool": ([IMAGE], {"kernel_shape": [2, 2]}),
+    "AveragePool": ([IMAGE], {"kernel_shape": [2, 2]}),
+    "GlobalAveragePool": ([IMAGE], {}),
+    "GlobalMaxPool": ([IMAGE], {}),
+    "DepthToSpace": ([(1, 4, 2, 2)], {"blocksize": 2}),
+    "Attention": ([IMAGE, IMAGE, IMAGE], {}),
+    "RotaryEmbedding": ([IMAGE, (1, 4, 2), (1, 4, 2)], {}),
+}
+
+
+def run_probe(op, opset, dtype, provider):
+    inputs, attributes = PROBES[op]
+    rng = np.random.default_rng(0)
+
+    def make(spec):
+        if not isinstance(spec, tuple):
+            return spec
+        return rng.integers(1, 3, spec).astype(helper.tensor_dtype_to_np_dtype(dtype))
+
+    feed = {f"x{k}": make(spec) for k, spec in enumerate(inputs)}
+    if "value" in attributes:
+        attributes = {"value": onnx.numpy_helper.from_array(make(attributes["value"]))}
+    described = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feed.items()
+    ]
+    node = helper.make_node(op, list(feed), ["y"], **attributes)
+    graph = helper.make_graph([node], "probe", described, [onnx.ValueInfoProto(name="y")])
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    if provider == "cuda":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = ort.InferenceSession(
+        model.SerializeToString(), options, [PROVIDERS[provider]], enable_fallback=False
+    )
+    values = {name: to_ort_value(x) for name, x in feed.items()}
+    return to_array(session.run_with_ort_values(["y"], values)[0]).astype(np.float32)
+
+
+def supported(provider, type_name):
+    """op -> the schema versions that load, run and agree with float32 on the CPU."""
+    dtype, found = getattr(TensorProto, type_name), {}
+    for op in sorted(MOVING_OPS if type_name.startswith("UINT") else PROBES):
+        schemas = {
+            opset: onnx.defs.get_schema(op, opset) for opset in OPSETS if onnx.defs.has(op, opset)
+        }
+        for version, opset in {
+            schema.since_version: k for k, schema in reversed(schemas.items())
+        }.items():
+            allowed = {
+                name for c in schemas[opset].type_constraints for name in c.allowed_type_strs
+            }
+            if f"tensor({type_name.lower()})" not in allowed:
+                continue
+            try:
+                result = run_probe(op, opset, dtype, provider)
+            except Exception:  # whatever the reason, stock does not run it
+                continue
+            if np.allclose(
+                result, run_probe(op, opset, TensorProto.FLOAT, "cpu"), rtol=0.05, atol=0.02
+            ):
+                found[op] = sorted([*found.get(op, ()), version])
+    return found
+
+
+def write_table(provider):
+    path = Path(__file__).parents[1] / "rewriter" / "analysis" / "support.json"
+    table = json.loads(path.read_text())
+    table[provider] = {name: supported(provider, name) for name in TYPES}
+    text = json.dumps(table, indent=1)
+    path.write_text(" ".join(text.split("\n    ")).replace("\n   ]", " ]") + "\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "cuda":
+        ort.preload_dlls()
+    write_table(sys.argv[1])
