@@ -1,12 +1,14 @@
-"""Rewrite ONNX models so that ONNX Runtime runs their scatters, conditions and bf16 at full speed."""
+"""Rewrite ONNX models so that ONNX Runtime runs scatters, conditions and bf16 at full speed."""
 
 from typing import TYPE_CHECKING, Any
 
 from ortweld.customops import build_info, library_path, register
 from ortweld.errors import ModelError, OptionError, OrtweldError, SetupError
 from ortweld.rewriter import RULES, Decision, Options, Report, Result, rewrite, rewrite_file
+from ortweld.rewriter.restore import restore, restore_file
 
 if TYPE_CHECKING:
+    from ortweld.checking.verification import verify
     from ortweld.session import InferenceSession
 
 __version__ = "0.1.0"
@@ -25,8 +27,11 @@ __all__ = [
     "build_info",
     "library_path",
     "register",
+    "restore",
+    "restore_file",
     "rewrite",
     "rewrite_file",
+    "verify",
 ]
 
 
@@ -36,4 +41,8 @@ def __getattr__(name: str) -> Any:
         from ortweld.session import InferenceSession
 
         return InferenceSession
+    if name == "verify":
+        from ortweld.checking.verification import verify
+
+        return verify
     raise AttributeError(f"module 'ortweld' has no attribute {name!r}")

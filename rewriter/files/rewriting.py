@@ -1,0 +1,58 @@
+"""Rewriting from file to file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ortweld.errors import ModelError
+from ortweld.rewriter.files import protos
+from ortweld.rewriter.files.loading import LoadedModel, PathLike, first_cause, load
+from ortweld.rewriter.files.saving import save, superseded_weights
+from ortweld.rewriter.options import Options
+from ortweld.rewriter.pipeline import Progress, Result, rewrite_ir
+from ortweld.rewriter.report import Report
+
+
+def rewrite_file(
+    source: PathLike, destination: PathLike, target: str = "cpu", **options: Any
+) -> Report:
+    """Rewrite a model of any size. The destination is replaced whole or not at all."""
+    settings = Options(target=target, **options)
+    loaded = load(source)
+    result = rewrite_loaded(loaded, settings)
+    files = save(result.model, destination, loaded.weight_files)
+    result.report.warnings += leftover_warnings(files)
+    return result.report
+
+
+def rewrite_loaded(
+    loaded: LoadedModel, options: Options, progress: Progress = lambda stage: None
+) -> Result[onnx.ModelProto]:
+    """If no rule applies, the result's model is the loaded proto itself."""
+    if not options.imitate and (what := protos.unrepresentable(loaded.proto)):
+        warning = f"the model holds {what}, which the rewriter would lose, so no rule ran"
+        return Result(loaded.proto, Report(options.target, warnings=[warning]))
+    names = [(tensor, tensor.name) for tensor in protos.tensors(loaded.proto)]
+    try:
+        result = rewrite_ir(loaded.to_ir(), options, progress)
+        changed = result.report.changed
+        return Result(ir.to_proto(result.model) if changed else loaded.proto, result.report)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{loaded.label} is malformed: {first_cause(error)}") from error
+    except RecursionError as error:
+        raise ModelError(f"{loaded.label} is nested too deeply") from error
+    finally:
+        for tensor, name in names:
+            if tensor.name != name:
+                tensor.name = name
+
+
+def leftover_warnings(files: list[Path]) -> list[str]:
+    return [
+        f"the output no longer uses {file.name!r}: delete it unless another model does"
+        for file in superseded_weights(files)
+    ]

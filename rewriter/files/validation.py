@@ -1,0 +1,78 @@
+"""Refuses graphs that no runtime could load. onnx.checker would also refuse some that run."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+
+import onnx
+import onnx_ir as ir
+
+from ortweld.errors import ModelError
+from ortweld.rewriter.files import protos
+
+MAX_NESTING = 30
+_TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+def check_names(model: onnx.ModelProto) -> None:
+    """Every name that is read must be defined, and only once in its graph."""
+    for body in (model.graph, *model.functions):
+        _check_body(body, ChainMap(), 0)
+
+
+def byte_size(tensor: onnx.TensorProto) -> int:
+    """What the tensor's type and shape call for."""
+    try:
+        bits = ir.DataType(tensor.data_type).bitwidth
+    except (ValueError, TypeError) as error:
+        raise ModelError(
+            f"the tensor {tensor.name!r} has the unusable type {tensor.data_type}"
+        ) from error
+    if any(dim < 0 for dim in tensor.dims):
+        raise ModelError(f"the tensor {tensor.name!r} has a negative dimension")
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def check_inline_tensor(tensor: onnx.TensorProto) -> None:
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return
+    needed = byte_size(tensor)
+    if tensor.HasField("raw_data"):
+        complete = len(tensor.raw_data) >= needed
+    else:
+        # Types below 8 bits are packed, a byte to an entry.
+        entries = sum(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
+        complete = entries >= min(needed, math.prod(tensor.dims))
+    if not complete:
+        raise ModelError(f"the tensor {tensor.name!r} has less data than its shape needs")
+
+
+def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ModelError(f"subgraphs are nested too deeply: the limit is {MAX_NESTING} levels")
+    if isinstance(body, onnx.GraphProto):
+        given = [value.name for value in body.input]
+        given += (tensor.name for tensor in body.initializer)
+        given += (sparse.values.name for sparse in body.sparse_initializer)
+        results = [value.name for value in body.output]
+    else:
+        given, results = list(body.input), list(body.output)
+    defined = dict.fromkeys(given)
+    for node in body.node:
+        for name in filter(None, node.output):
+            if name in defined:
+                raise ModelError(f"the value {name!r} is defined twice")
+            defined[name] = None
+    visible = outer.new_child(defined)
+    for node in body.node:
+        for name in filter(None, node.input):
+            if name not in visible:
+                raise ModelError(
+                    f"the node {node.name or node.op_type!r} reads {name!r}, which nothing defines"
+                )
+        for graph in protos.subgraphs(node):
+            _check_body(graph, visible, depth + 1)
+    for name in results:
+        if name not in visible:
+            raise ModelError(f"nothing defines the output {name!r}")

@@ -1,0 +1,76 @@
+"""Turning a rewritten model back into standard ONNX, by inlining each custom node's definition."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import overload
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from ortweld.customops.schemas import DOMAIN, IMITATED_KEY, TARGET_KEY
+from ortweld.errors import ModelError
+from ortweld.rewriter.files import LoadedModel, PathLike, load, protos, save
+from ortweld.rewriter.files.loading import first_cause
+
+
+@overload
+def restore(model: onnx.ModelProto) -> onnx.ModelProto: ...
+@overload
+def restore(model: ir.Model) -> ir.Model: ...
+def restore(model: onnx.ModelProto | ir.Model) -> onnx.ModelProto | ir.Model:
+    """A standard model with the same results, of the type given. The argument is left untouched."""
+    if isinstance(model, ir.Model):
+        return _inline_definitions(model.clone())
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"expected an onnx.ModelProto or onnx_ir.Model, not {type(model).__name__}")
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return _restore_loaded(LoadedModel(copy, "the model", frozenset()))
+
+
+def restore_file(source: PathLike, destination: PathLike) -> int:
+    """Restore a model of any size, and give the number of custom nodes that it had."""
+    return restore_to_files(source, destination)[0]
+
+
+def restore_to_files(source: PathLike, destination: PathLike) -> tuple[int, list[Path]]:
+    """Like `restore_file`, and also gives the files written."""
+    loaded = load(source)
+    count = sum(node.domain == DOMAIN for node in protos.nodes(loaded.proto))
+    return count, save(_restore_loaded(loaded), destination, loaded.weight_files)
+
+
+def _restore_loaded(loaded: LoadedModel) -> onnx.ModelProto:
+    proto = loaded.proto
+    marked = any(entry.key in (TARGET_KEY, IMITATED_KEY) for entry in proto.metadata_props)
+    if not marked and all(opset.domain != DOMAIN for opset in proto.opset_import):
+        return proto
+    return ir.to_proto(_inline_definitions(loaded.to_ir()))
+
+
+def _inline_definitions(model: ir.Model) -> ir.Model:
+    if IMITATED_KEY in model.metadata_props:
+        raise ModelError(
+            "a model made with --imitate cannot be restored, as its real types and its nodes' "
+            "definitions are gone: go back to the original"
+        )
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    for node in (node for body in bodies for node in body.all_nodes()):
+        if node.domain == DOMAIN and node.op_identifier() not in model.functions:
+            raise ModelError(
+                f"the {node.op_type!r} node {node.name!r} has no definition to restore it from"
+            )
+    try:
+        InlinePass(lambda function: function.domain == DOMAIN)(model)
+        # The inliner keeps names apart only from those in the graphs that it has entered so far.
+        NameFixPass()(model)
+    except (ir.passes.PassError, ir.passes.PreconditionError, ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot inline the definitions: {first_cause(error)}") from error
+    for identifier in [key for key in model.functions if key[0] == DOMAIN]:
+        del model.functions[identifier]
+    for body in bodies:
+        body.opset_imports.pop(DOMAIN, None)
+    model.metadata_props.pop(TARGET_KEY, None)
+    return model

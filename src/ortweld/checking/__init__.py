@@ -1,0 +1,1 @@
+"""Comparing two models: their results (verification) and their speed (benchmark)."""

@@ -1,0 +1,156 @@
+"""Times two models in turns."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortweld.checking import measuring, runners
+from ortweld.checking.feeds import Feed, FeedMaker, Recipe, read_feed
+from ortweld.checking.measuring import Footprint
+from ortweld.checking.runners import RunError
+from ortweld.checking.subject import Analysis, target_of
+from ortweld.errors import ModelError
+from ortweld.rewriter.files import PathLike, load
+from ortweld.rewriter.pipeline import Progress
+
+_TURNS = 7
+_SETTLING_SECONDS = 0.05  # for the other session's threads to stop spinning
+Run = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Timing:
+    runs: int
+    median_ms: float
+    p10_ms: float
+    p90_ms: float
+
+
+@dataclass
+class Contender:
+    path: str
+    error: str | None = None
+    """Why it does not run. It may hold the model's own text."""
+    timing: Timing | None = None
+    footprint: Footprint | None = None
+
+
+@dataclass
+class Benchmark:
+    target: str
+    a: Contender
+    b: Contender
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float | None:
+        a, b = self.a.timing, self.b.timing
+        return a.median_ms / b.median_ms if a and b else None
+
+    @property
+    def within_spread(self) -> bool:
+        a, b = self.a.timing, self.b.timing
+        return bool(a and b and a.p10_ms <= b.p90_ms and b.p10_ms <= a.p90_ms)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"speedup": self.speedup, "within_spread": self.within_spread, **asdict(self)}
+
+
+def bench(
+    a: PathLike,
+    b: PathLike,
+    target: str | None = None,
+    *,
+    inputs: PathLike | None = None,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+    seconds: float = 2.0,
+    threads: int = 0,
+    progress: Progress = lambda stage: None,
+) -> Benchmark:
+    """Each model runs as it is. B has to run. If A does not, the result says so."""
+    progress("loading")
+    analysis = Analysis.of(load(a))
+    result = Benchmark(target_of(load(b).proto, target), Contender(str(a)), Contender(str(b)))
+    if inputs is None:
+        maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
+        feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
+        if len(feeds) > 1:
+            result.notes.append("the inputs are tiny: give real sizes with --dim, or --inputs")
+    else:
+        feeds = [read_feed(inputs, analysis.model)]
+
+    feed = _time(result, feeds, seconds, threads, progress)
+    result.shapes = {name: list(array.shape) for name, array in feed.items()}
+    for label, contender in (("A", result.a), ("B", result.b)):
+        if contender.timing is None:
+            continue
+        progress(f"memory and profile of {label}")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            job = pool.submit(measuring.measure, Path(contender.path), feed, result.target, threads)
+            try:
+                contender.footprint = job.result()
+            except (BrokenProcessPool, RunError) as error:
+                result.notes.append(f"the memory and profile of {label} are missing: {error}")
+    return result
+
+
+def _time(
+    result: Benchmark, feeds: list[Feed], seconds: float, threads: int, progress: Progress
+) -> Feed:
+    """Fill in the timings, and give the feed that they were taken on."""
+    try:
+        feed, run = _warm_up(result.b, feeds, result.target, threads)
+    except RunError as error:
+        raise ModelError(f"{result.b.path!r} does not run: {error}") from error
+    contenders = [(result.b, run)]
+    try:
+        contenders.insert(0, (result.a, _warm_up(result.a, [feed], result.target, threads)[1]))
+    except RunError as error:
+        result.a.error = str(error)
+    samples: list[list[float]] = [[] for _ in contenders]
+    for turn in range(_TURNS):
+        progress(f"timing, turn {turn + 1} of {_TURNS}")
+        for (_, run), times in zip(contenders, samples, strict=True):
+            times += _take_turn(run, seconds / _TURNS)
+    for (contender, _), times in zip(contenders, samples, strict=True):
+        contender.timing = Timing(len(times), *np.percentile(times, (50, 10, 90)).tolist())
+    return feed
+
+
+def _warm_up(
+    contender: Contender, feeds: list[Feed], target: str, threads: int
+) -> tuple[Feed, Run]:
+    session = measuring.open_session(Path(contender.path), target, runners.quiet_options(threads))
+    errors = []
+    for feed in feeds:
+        try:
+            with runners.running():
+                run = measuring.repeatable_run(session, feed, target)
+                run()
+                run()  # the second plans its memory from the first
+            return feed, run
+        except RunError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _take_turn(run: Run, seconds: float) -> list[float]:
+    time.sleep(min(_SETTLING_SECONDS, seconds))
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    with runners.running():
+        while (start := time.perf_counter()) < end or not times:
+            run()
+            times.append((time.perf_counter() - start) * 1000)
+    return times

@@ -1,0 +1,64 @@
+"""Finds a trustworthy way to run the original model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import onnx
+
+from ortweld.checking import runners
+from ortweld.checking.feeds import Feed
+from ortweld.checking.runners import RunError, Runner
+from ortweld.customops.schemas import IMITATED_KEY
+from ortweld.rewriter.files import protos
+
+STOCK = "stock ONNX Runtime on one thread"
+REFERENCE = "onnx.reference"
+KERNELS = "ortweld's CPU kernels on one thread"
+# How stock words the lack of a kernel that it only notices in a run.
+_MISSING_KERNEL = ("NOT_IMPLEMENTED", "not supported", "not implemented")
+
+
+class Oracle:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._reference: Callable[[], Runner] = cache(partial(runners.on_reference, model))
+        self._erases_nan = any(
+            attribute.name == "reduction" and attribute.s in (b"max", b"min")
+            for node in protos.nodes(model)
+            for attribute in node.attribute
+        )
+        self.stock_error: str | None = None
+        if any(entry.key == IMITATED_KEY for entry in model.metadata_props):
+            self.name, self._run = KERNELS, runners.with_library(model, "cpu", threads=1)
+            return
+        try:
+            self.name, self._run = STOCK, runners.on_stock(model)
+        except RunError as error:
+            self._use_reference(error)
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        try:
+            return self._run(feed)
+        except RunError as error:
+            if self.name != STOCK or not any(words in str(error) for words in _MISSING_KERNEL):
+                raise
+            self._use_reference(error)
+        return self._run(feed)
+
+    def run_keeping_nan(self, feed: Feed) -> dict[str, Any] | None:
+        """A second opinion, where stock's max and min scatters may have erased a NaN."""
+        if self.name != STOCK or not self._erases_nan:
+            return None
+        try:
+            return self._reference()(feed)
+        except RunError:
+            return None
+
+    def _use_reference(self, stock_error: RunError) -> None:
+        try:
+            self.name, self._run = REFERENCE, self._reference()
+        except RunError as error:
+            raise stock_error from error
+        self.stock_error = str(stock_error)

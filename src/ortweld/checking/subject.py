@@ -1,0 +1,58 @@
+"""A model that is to be checked, and what is known about it."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ortweld.checking.runners import running
+from ortweld.customops.library import import_onnxruntime, require_cuda
+from ortweld.customops.schemas import TARGET_KEY
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.files import LoadedModel, protos
+from ortweld.rewriter.options import TARGETS, Options
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A private copy with its functions inlined, to trace indices and conditions in."""
+
+    model: ir.Model
+    facts: Facts
+    whole: bool
+    """If not, the model is one that onnx-ir cannot hold, and this is only its inputs."""
+
+    @staticmethod
+    def of(loaded: LoadedModel) -> Analysis:
+        whole = protos.unrepresentable(loaded.proto) is None
+        proto = copy.deepcopy(loaded.proto) if whole else _inputs_only(loaded.proto)
+        model = LoadedModel(proto, loaded.label, loaded.weight_files).to_ir()
+        for function in model.functions.values():
+            shared = function.opset_imports.keys() & model.opset_imports.keys()
+            function.opset_imports.update({key: model.opset_imports[key] for key in shared})
+        with running():
+            if model.functions:
+                InlinePass()(model)
+            model.graph.sort()
+            return Analysis(model, Facts(model), whole)
+
+
+def target_of(model: onnx.ModelProto, requested: str | None) -> str:
+    """Where to run: as asked, else on the provider that the model was rewritten for."""
+    stated = next((e.value for e in model.metadata_props if e.key == TARGET_KEY), "cpu")
+    target = Options(target=requested or (stated if stated in TARGETS else "cpu")).target
+    import_onnxruntime()
+    if target == "cuda":
+        require_cuda()
+    return target
+
+
+def _inputs_only(model: onnx.ModelProto) -> onnx.ModelProto:
+    graph = model.graph
+    defaults = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    inputs = [value for value in graph.input if value.name not in defaults]
+    return onnx.helper.make_model(onnx.helper.make_graph([], "inputs", inputs, []))

@@ -1,0 +1,82 @@
+"""Finds what a model's inputs are used for: which are indices, and what they are compared with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.dims import Dim
+from ortweld.rewriter.analysis.facts import Facts
+
+_ALONG_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
+_FROM_FIRST_INPUT = graphs.VIEW_OPS | {
+    *("Gather", "GatherElements", "GatherND", "Slice", "Split", "Compress", "Pad"),
+    *("Expand", "Tile", "Transpose", "Cast", "CastLike", "Abs", "Unique"),
+}
+_FROM_ANY_INPUT = frozenset({"Concat", "Where", "Add", "Sub", "Min", "Max"})
+_COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
+
+
+def index_bounds(model: ir.Model, facts: Facts) -> dict[ir.Value, list[Dim | None]]:
+    """For each input that is an index, the sizes of the axes that it indexes."""
+    bounds: dict[ir.Value, list[Dim | None]] = {}
+    seen: set[tuple[ir.Value, Dim | None]] = set()
+    inputs = set(model.graph.inputs)
+    pending = [use for node in graphs.all_nodes(model.graph) for use in _index_uses(node, facts)]
+    while pending:
+        value, bound = pending.pop()
+        if value is None or (value, bound) in seen:
+            continue
+        seen.add((value, bound))
+        if value in inputs:
+            bounds.setdefault(value, []).append(bound)
+        pending.extend((source, bound) for source in _sources(value))
+    return bounds
+
+
+def thresholds(model: ir.Model, facts: Facts) -> list[float]:
+    """The constants that the model compares data with."""
+    found: dict[float, None] = {}
+    for node in graphs.all_nodes(model.graph):
+        if graphs.op_of(node) not in _COMPARISONS or facts[node.outputs[0]].on_host:
+            continue
+        for value in node.inputs:
+            scalar = facts[value].scalar
+            if scalar is not None and math.isfinite(number := float(scalar.real)):
+                found[number] = None
+    return list(found)
+
+
+def _index_uses(node: ir.Node, facts: Facts) -> Iterator[tuple[ir.Value | None, Dim | None]]:
+    op, index = graphs.op_of(node), graphs.optional_input(node, 1)
+    if index is None:
+        return
+    shape = facts[node.inputs[0]].shape or ()
+    if op in _ALONG_AXIS:
+        axis = graphs.attribute(node, "axis", 0)
+        known = isinstance(axis, int) and -len(shape) <= axis < len(shape)
+        yield index, shape[axis] if known else None
+    elif op in ("GatherND", "ScatterND"):
+        first = graphs.attribute(node, "batch_dims", 0)
+        depth = (facts[index].shape or (None,))[-1]
+        known = isinstance(first, int) and isinstance(depth, int)
+        axes = shape[first : first + depth] if known else shape
+        yield from ((index, dim) for dim in axes or (None,))
+
+
+def _sources(value: ir.Value) -> list[ir.Value]:
+    """The values whose elements this one's are, more or less."""
+    node = value.producer()
+    op = graphs.op_of(node)
+    if node is None:
+        return []
+    if op == "If":
+        position = node.outputs.index(value)
+        return [out for g in graphs.subgraphs(node) for out in g.outputs[position : position + 1]]
+    operands = graphs.operands(node)
+    if op in _FROM_ANY_INPUT:
+        return operands[op == "Where" :]
+    return operands[:1] if op in _FROM_FIRST_INPUT else []

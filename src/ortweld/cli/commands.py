@@ -1,0 +1,199 @@
+"""The commands. Those that run models import what they need late, so the others start sooner."""
+
+from typing import Annotated, Any
+
+import typer
+
+import ortweld
+from ortweld.cli import check_view, rewrite_view, terminal
+from ortweld.cli import parameters as p
+from ortweld.cli.installation import describe_installation, show_installation
+from ortweld.cli.terminal import ExitCode, one_line_errors, progress_line, show_json
+from ortweld.errors import OptionError
+from ortweld.rewriter import Options
+from ortweld.rewriter.files import load, rewrite_loaded, staged
+from ortweld.rewriter.files.rewriting import leftover_warnings
+from ortweld.rewriter.restore import restore_to_files
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        terminal.say(f"ortweld {ortweld.__version__}")
+        raise typer.Exit
+
+
+@app.callback(
+    epilog="Exit codes: 0 done, 1 the results differ, 2 bad usage, 3 bad model, "
+    "4 something is missing or cannot be written, 5 a bug, 130 interrupted."
+)
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Rewrite ONNX models so that ONNX Runtime runs scatters, conditions and bf16 at full speed."""
+
+
+def _options(no_index_check: bool, dim: list[str] | None, **given: Any) -> Options:
+    settings = {name: value for name, value in given.items() if value is not None}
+    return Options(index_check=not no_index_check, dims=p.parse_dims(dim), **settings)
+
+
+@app.command()
+def rewrite(
+    source: p.Source,
+    output: p.Output,
+    target: p.Target = "cpu",
+    only: p.Only = None,
+    skip: p.Skip = None,
+    deterministic: p.Deterministic = False,
+    no_index_check: p.NoIndexCheck = False,
+    imitate: p.Imitate = None,
+    strategy: p.Strategy = "auto",
+    dim: p.Dims = None,
+    verify: p.Verify = False,
+    inputs: p.Inputs = None,
+    tolerance: p.Tolerance = None,
+    as_json: p.Json = False,
+) -> None:
+    """Rewrite a model, and show what changed."""
+    with one_line_errors(as_json):
+        options = _options(
+            no_index_check, dim, target=target, only=only, skip=skip,
+            deterministic=deterministic, imitate=imitate, strategy=strategy,
+        )  # fmt: skip
+        if not verify and (inputs or tolerance is not None):
+            raise OptionError("--inputs and --tolerance are for --verify")
+        verification, files = None, []
+        with progress_line() as progress:
+            loaded = load(source)
+            result = rewrite_loaded(loaded, options, progress)
+            progress("writing")
+            with staged(result.model, output, loaded.weight_files) as draft:
+                if verify:
+                    verification = ortweld.verify(
+                        source, draft.path, target, dims=options.dims,
+                        inputs=inputs, tolerance=tolerance, progress=progress,
+                    )  # fmt: skip
+                if verification is None or verification.passed:
+                    files = draft.commit()
+                    result.report.warnings += leftover_warnings(files)
+        if as_json:
+            checked = verification and verification.to_dict()
+            written = list(map(str, files))
+            show_json({**result.report.to_dict(), "written": written, "verification": checked})
+        else:
+            rewrite_view.show_summary(result.report)
+            if verification:
+                check_view.show_verification(verification)
+            rewrite_view.show_written(files)
+        if not files:
+            raise typer.Exit(ExitCode.MISMATCH)
+
+
+@app.command()
+def explain(
+    source: p.Source,
+    target: p.Target = "cpu",
+    only: p.Only = None,
+    skip: p.Skip = None,
+    deterministic: p.Deterministic = False,
+    no_index_check: p.NoIndexCheck = False,
+    imitate: p.Imitate = None,
+    strategy: p.Strategy = "auto",
+    dim: p.Dims = None,
+    as_json: p.Json = False,
+) -> None:
+    """List every candidate, taken or declined, with the reason. Writes nothing."""
+    with one_line_errors(as_json):
+        options = _options(
+            no_index_check, dim, target=target, only=only, skip=skip,
+            deterministic=deterministic, imitate=imitate, strategy=strategy,
+        )  # fmt: skip
+        with progress_line() as progress:
+            report = rewrite_loaded(load(source), options, progress).report
+        if as_json:
+            show_json(report.to_dict())
+        else:
+            rewrite_view.show_decisions(report)
+
+
+@app.command()
+def verify(
+    a: p.Original,
+    b: p.Rewritten,
+    target: p.RunTarget = None,
+    inputs: p.Inputs = None,
+    dim: p.Dims = None,
+    seed: p.Seed = 0,
+    tolerance: p.Tolerance = None,
+    as_json: p.Json = False,
+) -> None:
+    """Check that B gives A's results."""
+    with one_line_errors(as_json):
+        with progress_line() as progress:
+            result = ortweld.verify(
+                a, b, target, inputs=inputs, dims=p.parse_dims(dim),
+                seed=seed, tolerance=tolerance, progress=progress,
+            )  # fmt: skip
+        if as_json:
+            show_json(result.to_dict())
+        else:
+            check_view.show_verification(result)
+        if not result.passed:
+            raise typer.Exit(ExitCode.MISMATCH)
+
+
+@app.command()
+def bench(
+    a: p.Original,
+    b: p.Rewritten,
+    target: p.RunTarget = None,
+    inputs: p.Inputs = None,
+    dim: p.Dims = None,
+    seed: p.Seed = 0,
+    seconds: p.Seconds = 2.0,
+    threads: p.Threads = 0,
+    as_json: p.Json = False,
+) -> None:
+    """Time A and B in turns, and show their memory and their slowest ops."""
+    from ortweld.checking import benchmark
+
+    with one_line_errors(as_json):
+        with progress_line() as progress:
+            result = benchmark.bench(
+                a, b, target, inputs=inputs, dims=p.parse_dims(dim),
+                seed=seed, seconds=seconds, threads=threads, progress=progress,
+            )  # fmt: skip
+        if as_json:
+            show_json(result.to_dict())
+        else:
+            check_view.show_benchmark(result)
+
+
+@app.command()
+def restore(source: p.Source, output: p.Output, as_json: p.Json = False) -> None:
+    """Turn a rewritten model back into standard ONNX."""
+    with one_line_errors(as_json):
+        with progress_line() as progress:
+            progress("restoring")
+            inlined, files = restore_to_files(source, output)
+        warnings = leftover_warnings(files)
+        if as_json:
+            show_json({"inlined": inlined, "written": list(map(str, files)), "warnings": warnings})
+        else:
+            terminal.say(f"Inlined {terminal.count(inlined, 'ortweld node')}.")
+            rewrite_view.show_warnings(warnings)
+            rewrite_view.show_written(files)
+
+
+@app.command()
+def info(as_json: p.Json = False) -> None:
+    """Show the versions, what was built, the library's path and the providers."""
+    with one_line_errors(as_json):
+        (show_json if as_json else show_installation)(describe_installation())

@@ -1,0 +1,69 @@
+"""The arguments and options that commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ortweld.errors import OptionError
+from ortweld.rewriter.options import RULES, STRATEGIES
+
+
+def _file(metavar: str, text: str) -> Any:
+    # The loader has the better message for a file that cannot be read.
+    return typer.Argument(metavar=metavar, help=text, readable=False, show_default=False)
+
+
+def _option(name: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, help=text, metavar=metavar)
+
+
+Source = Annotated[Path, _file("IN", "The model to read.")]
+Original = Annotated[Path, _file("A", "The original model.")]
+Rewritten = Annotated[Path, _file("B", "The model to compare with it.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")]
+Json = Annotated[bool, _option("--json", "Print one JSON object.")]
+
+Target = Annotated[str, _option("--target", "The provider that will run the model.", "cpu|cuda")]
+Only = Annotated[list[str] | None, _option("--only", f"Run just: {', '.join(RULES)}.", "RULE")]
+Skip = Annotated[list[str] | None, _option("--skip", "Do not run this rule.", "RULE")]
+Deterministic = Annotated[bool, _option("--deterministic", "The same bits on every CUDA run.")]
+NoIndexCheck = Annotated[
+    bool, _option("--no-index-check", "On CUDA, skip a bad index and do not fail the run.")
+]
+Imitate = Annotated[
+    list[str] | None, _option("--imitate", "Store bf16, e4m3 or e5m2 as unsigned integers.", "TYPE")
+]
+Strategy = Annotated[
+    str, _option("--strategy", f"For per-element conditions: {', '.join(STRATEGIES)}.", "NAME")
+]
+Dims = Annotated[
+    list[str] | None, _option("--dim", "The size of a symbolic dimension.", "NAME=SIZE")
+]
+Verify = Annotated[bool, _option("--verify", "Write the output only if it gives the same results.")]
+
+RunTarget = Annotated[
+    str | None,
+    _option("--target", "Where to run. By default, what B is rewritten for.", "cpu|cuda"),
+]
+Inputs = Annotated[
+    Path | None, _option("--inputs", "Run on these inputs, not on generated ones.", "FEED.npz")
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="For the generated inputs.")]
+Tolerance = Annotated[
+    float | None, _option("--tolerance", "The error allowed. By default, set by the float types.")
+]
+Seconds = Annotated[float, typer.Option("--seconds", min=0, help="How long to time each model.")]
+Threads = Annotated[
+    int, typer.Option("--threads", min=0, help="Intra-op threads; 0 for all cores.")
+]
+
+
+def parse_dims(given: list[str] | None) -> dict[str, int]:
+    dims = {}
+    for text in given or ():
+        name, _, size = text.rpartition("=")
+        if not name or not size.isdecimal() or len(size) > 18:
+            raise OptionError(f"--dim takes NAME=SIZE, such as N=1000, not {text!r}")
+        dims[name] = int(size)
+    return dims

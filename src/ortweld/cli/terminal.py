@@ -1,0 +1,110 @@
+"""All that reaches the terminal goes through here, since much of it is a model's own text."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ortweld.errors import ModelError, OptionError, OrtweldError
+from ortweld.rewriter.files.loading import first_cause
+from ortweld.rewriter.pipeline import Progress
+
+_MAX_LENGTH = 1000
+_PIPE_WIDTH = 160
+
+
+class ExitCode(IntEnum):
+    MISMATCH = 1
+    USAGE = 2
+    MODEL = 3
+    SETUP = 4
+    INTERNAL = 5
+    INTERRUPTED = 130
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Neither markup nor control characters take effect."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:_MAX_LENGTH])
+    encoding = sys.stdout.encoding or "utf-8"
+    shown = shown.encode(encoding, "backslashreplace").decode(encoding)
+    return Text(shown + "..." * (len(whole) > _MAX_LENGTH), style)
+
+
+def say(text: object, style: str = "", *, stderr: bool = False) -> None:
+    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
+    for heading in headings:
+        table.add_column(plain(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(table)
+
+
+def show_json(content: Mapping[str, Any]) -> None:
+    # Strict JSON has no NaN or inf.
+    strict = json.loads(json.dumps(content), parse_constant=lambda name: None)
+    print(json.dumps(strict, indent=2))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+@contextmanager
+def progress_line() -> Iterator[Progress]:
+    """A spinner that names the current stage, on a terminal only."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda stage: None
+        return
+    with console.status("loading") as status:
+        yield lambda stage: status.update(plain(stage))
+
+
+@contextmanager
+def one_line_errors(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get("ORTWELD_TRACEBACK"):
+            raise
+        code, message = _classify(error)
+        if as_json:
+            show_json({"error": message, "exit_code": code})
+        say(f"error: {message}", "red", stderr=True)
+        raise typer.Exit(code) from error
+
+
+def _classify(error: BaseException) -> tuple[ExitCode, str]:
+    match error:
+        case KeyboardInterrupt():
+            return ExitCode.INTERRUPTED, "interrupted"
+        case OptionError():
+            return ExitCode.USAGE, str(error)
+        case ModelError():
+            return ExitCode.MODEL, str(error)
+        case OrtweldError() | OSError():
+            return ExitCode.SETUP, str(error)
+        case MemoryError():
+            return ExitCode.SETUP, "out of memory"
+    return ExitCode.INTERNAL, (
+        f"a bug in ortweld, perhaps set off by an invalid model ({type(error).__name__}: "
+        f"{first_cause(error)}); ORTWELD_TRACEBACK=1 shows where"
+    )
