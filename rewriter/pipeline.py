@@ -80,6 +80,7 @@ def _run_rules(editor: Editor, progress: Progress) -> None:
         editor.rule = rule
         importlib.import_module(f"{__package__}.rules.{rule.replace('-', '_')}").apply(editor)
 
+    editor.remove_dead_nodes()
     first, *others = RULES
     if editor.options.runs(first):
         run(first)

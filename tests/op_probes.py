@@ -20,16 +20,18 @@ TYPES = ("BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "UINT16", "UINT8")
 OPSETS = range(13, 27)
 X, IMAGE = (2, 4), (1, 2, 4, 4)
 
+UNARY = """Abs Neg Sign Reciprocal Sqrt Floor Ceil Round IsNaN IsInf Exp Log Sin Cos Tan Atan Tanh
+    Erf Relu LeakyRelu Elu Selu Celu Sigmoid Softplus Softsign Gelu HardSigmoid HardSwish Mish
+    Swish ThresholdedRelu Softmax LogSoftmax Identity Transpose Flatten Shape Size Squeeze Trilu
+    ArgMax ArgMin NonZero Dropout ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1
+    ReduceL2 ReduceSumSquare ReduceLogSumExp"""
+BINARY = """Add Sub Mul Div Pow Max Min Sum Mean PRelu Equal Less LessOrEqual Greater
+    GreaterOrEqual"""
+
 # op -> (inputs, attributes). A tuple is the shape of an input of the probed type; an array is fed.
 PROBES = {
-    **dict.fromkeys(
-        ["Abs", "Neg", "Sign", "Reciprocal", "Sqrt", "Floor", "Ceil", "Round", "IsNaN", "IsInf", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "Tanh", "Erf", "Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "Softplus", "Softsign", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Swish", "ThresholdedRelu", "Softmax", "LogSoftmax", "Identity", "Transpose", "Flatten", "Shape", "Size", "Squeeze", "Trilu", "ArgMax", "ArgMin", "NonZero", "Dropout", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"],
-        ([X], {}),
-    ),
-    **dict.fromkeys(
-        ["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "PRelu", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"],
-        ([X, X], {}),
-    ),
+    **dict.fromkeys(UNARY.split(), ([X], {})),
+    **dict.fromkeys(BINARY.split(), ([X, X], {})),
     "Mod": ([X, X], {"fmod": 1}),
     "Clip": ([X, (), ()], {}),
     "Where": ([np.eye(2, 4, dtype=bool), X, X], {}),

@@ -12,6 +12,13 @@ namespace {
 
 class Nvrtc {
  public:
+  // NVRTC opens its built-ins by name alone, which fails in a wheel unless they are already loaded.
+  Nvrtc() {
+    const auto folder =
+        folder_of(reinterpret_cast<void*>(library_.function<int()>("nvrtcVersion")));
+    dlopen((folder / concat("libnvrtc-builtins.so.", version())).c_str(), RTLD_NOW);
+  }
+
   std::string version() const {
     int major = 0, minor = 0;
     library_.function<int(int*, int*)>("nvrtcVersion")(&major, &minor);

@@ -9,6 +9,12 @@
 
 namespace ortweld::cuda {
 
+// The folder of the shared object that holds a function.
+inline std::filesystem::path folder_of(void* function) {
+  Dl_info info;
+  return std::filesystem::path(dladdr(function, &info) != 0 ? info.dli_fname : "").parent_path();
+}
+
 class SharedLibrary {
  public:
   // `stem` is as in "nvrtc"; `package` is what to install for it.
@@ -16,10 +22,9 @@ class SharedLibrary {
     constexpr int major = CUDART_VERSION / 1000;
     const std::string soname = concat("lib", stem, ".so.", major);
     handle_ = dlopen(soname.c_str(), RTLD_NOW);
-    Dl_info self;
-    if (handle_ == nullptr && dladdr(reinterpret_cast<void*>(&current_device), &self) != 0) {
+    if (handle_ == nullptr) {
       // Where NVIDIA's wheels put it, seen from site-packages/ortweld.
-      const auto site = std::filesystem::path(self.dli_fname).parent_path().parent_path();
+      const auto site = folder_of(reinterpret_cast<void*>(&current_device)).parent_path();
       handle_ = dlopen((site / "nvidia" / concat("cu", major) / "lib" / soname).c_str(), RTLD_NOW);
     }
     require(handle_ != nullptr, "cannot find ", soname, ", which this node needs on CUDA. Install ",

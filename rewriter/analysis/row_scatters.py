@@ -72,8 +72,9 @@ def as_row_scatter(facts: Facts, value: ir.Value) -> RowScatter | None:
             return None
         count = dims.product(sizes)
         uncropped = indexing.without_crop(facts, updates, indices)
-        if _is_within(facts[uncropped].shape, space):
-            updates = uncropped
+        if uncropped is not updates and not _is_within(facts[uncropped].shape, space):
+            return None  # the general kernel checks the crop at run time
+        updates = uncropped
     if (facts[updates].shape or ())[1:] != shape[1:] or facts[updates].rank != len(shape):
         return None
     if isinstance(index, ir.Value):

@@ -144,12 +144,16 @@ class Editor:
         self.release(old)
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
-        if position >= len(node.inputs):
-            node.resize_inputs(position + 1)
         old = node.inputs[position]
         node.replace_input_with(position, value)
         if old is not None:
             self.release(old)
+
+    def remove_dead_nodes(self) -> None:
+        """Those of other domains stay, since they may have side effects."""
+        for node in self.nodes(backwards=True):
+            if graphs.op_of(node) and not any(map(is_read, node.outputs)):
+                self.release(*node.outputs)
 
     def release(self, *values: ir.Value) -> None:
         """Remove what only these values needed, if nothing reads more of them than their shapes."""

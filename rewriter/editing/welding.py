@@ -30,10 +30,7 @@ def weld(
     The nodes between the two become its definition. They may read nothing else but constants.
     """
     overload = _define(editor, op_type, inputs, results)
-    given = list(inputs)
-    while given[-1] is None:
-        given.pop()
-    node = editor.insert(anchor, op_type, given, attributes, len(results), DOMAIN)
+    node = editor.insert(anchor, op_type, inputs, attributes, len(results), DOMAIN)
     node.overload = overload
     for result, output in zip(results, node.outputs, strict=True):
         editor.facts[output] = replace(editor.facts[result], foldable=False)

@@ -1,0 +1,279 @@
+"""Aggregate, SegmentSoftmax and Group, from the graphs that they replace."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from harness import (
+    CapturedRun,
+    assert_all_same,
+    assert_same,
+    check_parity,
+    floats,
+    indices,
+    parse,
+    run_kernels,
+    session,
+    standard_ops,
+    stock,
+    sum_tolerance,
+    type_name,
+    weld,
+)
+
+pytestmark = pytest.mark.kernel
+ROWS, EDGES = 60, 2500
+CONSTANTS = """<int64[3] column = {-1, 1, 1}, int64[1] last = {-1}, int64[1] first = {0},
+    float one = {1}, float low = {-1e30}, float tiny = {1e-16}>"""
+INDEX = (
+    "c = Reshape(dst, column) s = Shape(m) ix = Expand(c, s) sx = Shape(x) z = ConstantOfShape(sx)"
+)
+SUM = f'{INDEX} y = ScatterElements<reduction = "add">(z, ix, m)'
+MEAN = f"""{INDEX} total = ScatterElements<reduction = "add">(z, ix, m)
+    n = Shape<end = 1>(x) e = Shape(dst) zn = ConstantOfShape(n) ones = Expand(one, e)
+    count = ScatterElements<reduction = "add">(zn, dst, ones)
+    safe = Max(count, one) by = Reshape(safe, column) y = Div(total, by)"""
+
+
+def graph_feed(heads, width, operand=(1, 1)):
+    """Row 3 is a hub, and the last rows have no edges."""
+    dst = indices(ROWS - 5, EDGES)
+    dst[::3] = 3
+    dst[1::7] -= ROWS
+    return {
+        "x": floats(ROWS, heads, width),
+        "src": indices(2 * ROWS, EDGES, seed=2) - ROWS,
+        "dst": dst,
+        "w": floats(EDGES, *operand, seed=3),
+    }
+
+
+def layer(feed, body, outputs="float[N,?,?] y"):
+    x, w = (",".join(map(str, feed[name].shape[1:])) for name in "xw")
+    inputs = f"float[N,{x}] x, int64[E] src, int64[E] dst, float[E,{w}] w"
+    return parse(f"({inputs}) => ({outputs}) {CONSTANTS} {{ {body} }}")
+
+
+def assert_no_edge_tensors(welded):
+    assert not standard_ops(welded).keys() & {
+        "Expand",
+        "Mul",
+        "Add",
+        "Relu",
+        "Exp",
+        "Div",
+        "GatherND",
+    }
+    readers = [node for node in welded.graph.node if "x" in node.input and node.domain == ""]
+    assert {node.op_type for node in readers} <= {"Shape"}
+
+
+MESSAGES = {
+    "gather": ("m = Gather(x, src)", "edge"),
+    "gather_nd": ("k = Unsqueeze(src, last) m = GatherND(x, k)", "edge"),
+    "per_edge": ("g = Gather<axis = -3>(x, src) m = Mul(w, g)", "edge"),
+    "per_head": ("g = Gather(x, src) m = Mul(g, w)", "head"),
+    "full_width": ("g = Gather(x, src) m = Mul(g, w)", "full"),
+    "gine": ("g = Gather(x, src) a = Add(g, w) m = Relu(a)", "full"),
+    "leaky": ("g = Gather(x, src) a = Add(w, g) m = LeakyRelu<alpha = 0.2>(a)", "head"),
+    "activation_only": ("g = Gather(x, src) m = Relu(g)", "edge"),
+}
+
+
+def message_feed(name, heads, width):
+    operand = {"edge": (1, 1), "head": (heads, 1), "full": (heads, width)}[MESSAGES[name][1]]
+    return graph_feed(heads, width, operand)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (1, 47), (4, 25), (8, 128), (2, 6)])
+@pytest.mark.parametrize("name", MESSAGES)
+def test_messages_are_made_inside_the_sum(provider, name, heads, width, deterministic):
+    feed = message_feed(name, heads, width)
+    model = layer(feed, f"{MESSAGES[name][0]} {SUM}")
+    tolerance = 5 * sum_tolerance(provider)
+    assert_no_edge_tensors(
+        check_parity(
+            model,
+            feed,
+            provider,
+            {"Aggregate": 1},
+            tolerance=tolerance,
+            deterministic=deterministic,
+        )
+    )
+
+
+def test_mean_takes_in_its_count(provider):
+    feed = graph_feed(2, 20)
+    model = layer(feed, f"m = Gather(x, src) {MEAN}")
+    assert_no_edge_tensors(
+        check_parity(model, feed, provider, {"Aggregate": 1}, tolerance=sum_tolerance(provider))
+    )
+
+
+def test_count_of_another_index_is_no_mean(provider):
+    feed = graph_feed(2, 20)
+    model = layer(
+        feed,
+        "m = Gather(x, src)"
+        + MEAN.replace("(zn, dst, ones)", "(zn, src, ones)").replace("Shape(dst)", "Shape(src)"),
+    )
+    welded = check_parity(
+        model, feed, provider, {"Aggregate": 2}, tolerance=sum_tolerance(provider)
+    )
+    assert "Div" in standard_ops(welded)
+
+
+@pytest.mark.parametrize(
+    ("reset", "value", "reduction"),
+    [("min", -3e38, "max"), ("max", 3e38, "min"), ("none", 0, "add"), ("none", 1, "mul")],
+)
+def test_include_self_false(provider, reset, value, reduction):
+    feed = graph_feed(1, 36)
+    feed["x"] = feed["x"] * 0.01 + 1
+    body = f"""m = Gather(x, src) {INDEX} fill = ConstantOfShape<value = float[1] {{{value}}}>(s)
+        start = ScatterElements<reduction = "{reset}">(x, ix, fill)
+        y = ScatterElements<reduction = "{reduction}">(start, ix, m)"""
+    assert_no_edge_tensors(
+        check_parity(
+            layer(feed, body), feed, provider, {"Aggregate": 1}, tolerance=sum_tolerance(provider)
+        )
+    )
+
+
+def test_intermediates_that_others_read_stay(provider):
+    feed = graph_feed(1, 8)
+    model = layer(feed, f"g = Gather(x, src) m = Mul(g, w) {SUM}", "float[N,1,8] y, float[E,1,8] g")
+    welded = check_parity(
+        model, feed, provider, {"Aggregate": 1}, tolerance=sum_tolerance(provider)
+    )
+    assert "Mul" not in standard_ops(welded)
+
+
+@pytest.mark.parametrize("short", ["src", "dst", "w"])
+def test_a_single_edge_operand_still_broadcasts(provider, short):
+    feed = graph_feed(1, 8)
+    model = layer(feed, f"g = Gather(x, src) m = Mul(g, w) {SUM}")
+    for k, value in enumerate(model.graph.input[1:]):
+        value.type.tensor_type.shape.dim[0].dim_param = f"E{k}"
+    feed[short] = feed[short][:1]
+    check_parity(model, feed, provider, {"Aggregate": 1}, tolerance=5 * sum_tolerance(provider))
+
+
+SOFTMAX = """c = Reshape(dst, column) s = Shape(w) ix = Expand(c, s)
+    n = Shape<end = 1>(x) rest = Shape<start = 1>(w) sz = Concat<axis = 0>(n, rest)
+    z = ConstantOfShape(sz) fill = Expand(low, s)
+    start = ScatterElements<reduction = "min">(z, ix, fill)
+    top = ScatterElements<reduction = "max">(start, ix, w)
+    shift = Gather(top, dst) centred = Sub(w, shift) e = Exp(centred)
+    total = ScatterElements<reduction = "add">(z, ix, e) safe = Add(total, tiny)
+    by = Gather(safe, dst) y = Div(e, by)"""
+
+
+@pytest.mark.parametrize("heads", [1, 3, 4, 700])
+def test_segment_softmax(provider, heads):
+    feed = graph_feed(1, 1, (heads, 1))
+    feed["w"] = feed["w"] * 30 - 200
+    model = layer(feed, SOFTMAX, "float[E,?,1] y")
+    ops = {"Group": 1, "SegmentSoftmax": 1}
+    assert_no_edge_tensors(check_parity(model, feed, provider, ops, tolerance=2e-6))
+
+
+def two_layers(feed):
+    first = f"m = Gather(x, src) {SUM}".replace(" y =", " h =")
+    second = """m2 = Gather(h, src) flat = Reshape(dst, last) c2 = Reshape(flat, column) s2 = Shape(m2)
+        ix2 = Expand(c2, s2) sh = Shape(h) z2 = ConstantOfShape(sh)
+        y = ScatterElements<reduction = "max">(z2, ix2, m2)"""
+    return layer(feed, f"{first} {second}")
+
+
+SHARED = {"Group": 1, "Aggregate": 2}
+
+
+@pytest.mark.parametrize("edges", [0, 1, EDGES])
+def test_layers_share_one_plan(provider, edges):
+    feed = graph_feed(2, 16)
+    model = two_layers(feed)
+    feed |= {name: feed[name][:edges] for name in ("src", "dst", "w")}
+    check_parity(model, feed, provider, SHARED, tolerance=sum_tolerance(provider))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_group_is_a_stable_sort_and_equals_its_definition(provider, is_sorted):
+    feed = graph_feed(1, 4)
+    if is_sorted:
+        feed["dst"] = np.sort(feed["dst"] % ROWS)
+    welded = weld(two_layers(feed), provider, SHARED)
+    (group,) = (node for node in welded.graph.node if node.op_type == "Group")
+    welded.graph.output.extend(v for v in welded.graph.value_info if v.name in group.output)
+    rows = feed["dst"] % ROWS
+    expected = [
+        np.searchsorted(np.sort(rows), np.arange(ROWS + 1)),
+        np.argsort(rows, kind="stable"),
+    ]
+    for outputs in (run_kernels(welded, feed, provider), stock(welded, feed)):
+        assert_all_same(outputs[1:], [x.astype(np.int32) for x in expected])
+
+
+def test_a_changed_index_in_the_same_buffer_is_planned_again(provider):
+    feed = graph_feed(1, 16)
+    model = two_layers(feed)
+    runner = session(weld(model, provider, SHARED), provider)
+    for seed in range(3):
+        feed["dst"][:] = indices(ROWS, EDGES, seed=seed)
+        assert_all_same(runner.run(None, feed), stock(model, feed), sum_tolerance(provider))
+
+
+def test_constant_index_is_planned_in_advance(provider):
+    feed = graph_feed(1, 16)
+    model = two_layers(feed)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop("dst") % 50, "dst"))
+    del model.graph.input[2]
+    welded = check_parity(
+        model, feed, provider, {"Aggregate": 2}, tolerance=sum_tolerance(provider)
+    )
+    assert all(node.input[-1] for node in welded.graph.node if node.op_type == "Aggregate")
+    with pytest.raises(Exception, match=r"index 49 is out of range \[-40, 39\]"):
+        run_kernels(welded, feed | {"x": feed["x"][:40], "src": feed["src"] % 40}, provider)
+
+
+@pytest.mark.parametrize("name", ["src", "dst"])
+def test_bad_edge_fails_the_run(provider, name):
+    feed = graph_feed(1, 16)
+    feed[name][1234] = ROWS
+    with pytest.raises(Exception, match=rf"index {ROWS} is out of range \[-{ROWS}, {ROWS - 1}\]"):
+        run_kernels(weld(two_layers(feed), provider, SHARED), feed, provider)
+
+
+def test_cuda_graph_replays_plan_again(cuda):
+    feed = graph_feed(1, 16)
+    model = two_layers(feed)
+    replay = CapturedRun(weld(model, cuda, SHARED), feed, [feed["x"]])
+    for seed in range(5):
+        feed["dst"] = indices(ROWS, EDGES, seed=seed)
+        assert_all_same(replay(feed), stock(model, feed), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float64])
+@pytest.mark.parametrize("width", [5, 80])
+@pytest.mark.parametrize("mean", [False, True])
+def test_products_round_and_sums_round_once(provider, dtype, width, mean):
+    feed = graph_feed(1, width)
+    # Sums of these are exact in float32, so only the roundings to `dtype` show.
+    feed |= {name: (np.round(feed[name] * 16) / 16).astype(dtype) for name in "xw"}
+    text = onnx.printer.to_text(
+        layer(feed, f"g = Gather(x, src) m = Mul(g, w) {MEAN if mean else SUM}")
+    )
+    model = onnx.parser.parse_model(text.replace("float[", f"{type_name(dtype)}["))
+    model.graph.initializer.extend([onnx.numpy_helper.from_array(np.ones((), dtype), "unit")])
+    zero = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1, dtype)))
+    for node in model.graph.node:
+        node.input[:] = ["unit" if name == "one" else name for name in node.input]
+        node.attribute.extend([zero] * (node.op_type == "ConstantOfShape"))
+
+    total = np.zeros(feed["x"].shape)
+    np.add.at(total, feed["dst"], (feed["x"][feed["src"]] * feed["w"]).astype(np.float64))
+    count = np.maximum(np.bincount(feed["dst"] % ROWS, minlength=ROWS), 1)[:, None, None]
+    expected = total.astype(dtype) / count.astype(dtype) if mean else total.astype(dtype)
+    assert_same(run_kernels(weld(model, provider, {"Aggregate": 1}), feed, provider)[0], expected)
