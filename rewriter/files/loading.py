@@ -41,9 +41,16 @@ class LoadedModel:
         if what := protos.unrepresentable(self.proto):
             raise ModelError(f"{self.label} holds {what}, which ortweld cannot edit")
         try:
-            return ir.from_proto(self.proto)
+            model = ir.from_proto(self.proto)
         except (ir.serde.SerdeError, ValueError, TypeError) as error:
             raise ModelError(f"{self.label} is malformed: {first_cause(error)}") from error
+        try:
+            # ONNX Runtime takes nodes in any order, and onnx-ir can copy only sorted ones.
+            for body in (model.graph, *model.functions.values()):
+                body.sort()
+        except ValueError as error:
+            raise ModelError(f"{self.label} has a cycle in its graph") from error
+        return model
 
 
 def load(source: PathLike | bytes, weights_folder: PathLike | None = None) -> LoadedModel:

@@ -138,7 +138,7 @@ def _write(model: onnx.ModelProto, path: Path) -> Path | None:
 def _as_text(model: onnx.ModelProto, form: str) -> bytes:
     if form == "onnxtxt":
         raise OptionError("ONNX's own text syntax cannot hold all of a model: write .textproto")
-    return onnx.serialization.registry.get(form).serialize_proto(model)
+    return bytes(onnx.serialization.registry.get(form).serialize_proto(model))
 
 
 def _is_big(tensor: onnx.TensorProto) -> bool:

@@ -31,6 +31,7 @@ Feed = dict[str, Array]
 LAYOUTS = ("distinct", "equal", "large", "ones")
 _UNIFORM_SIZES = {"equal": 16, "large": 64, "ones": 1}
 _ROW_SIZES, _INDEX_SIZES = (19, 7, 11, 5, 13), (67, 23, 29)
+_BULKY_ROW, _BULKY_DIVISOR = 2**16, 8
 _SMALL_INTEGERS = 8
 _MAX_ELEMENTS = 2**31
 _MAX_THRESHOLDS = 6
@@ -164,6 +165,10 @@ class FeedMaker:
             key: _UNIFORM_SIZES.get(layout) or next(choices[counts_indices])
             for key, counts_indices in self._free.items()
         }
+        shapes = (self._facts[value].shape or () for value in self._inputs.values())
+        if any(math.prod(d for d in shape if isinstance(d, int)) > _BULKY_ROW for shape in shapes):
+            # Such as a batch of images, where a few are enough.
+            sizes = {key: -(-size // _BULKY_DIVISOR) for key, size in sizes.items()}
         sizes.update(self._dims.items())
         return sizes
 

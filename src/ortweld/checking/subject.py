@@ -37,7 +37,6 @@ class Analysis:
         with running():
             if model.functions:
                 InlinePass()(model)
-            model.graph.sort()
             return Analysis(model, Facts(model), whole)
 
 

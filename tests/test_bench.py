@@ -1,0 +1,63 @@
+"""What `bench` reports. Nothing here depends on how fast anything is."""
+
+import tempfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+from model_files import BF16, MESSAGES, parse, snapshot, write
+
+import ortweld
+from ortweld.checking import measuring, runners
+from ortweld.checking.benchmark import bench
+from ortweld.cli.check_view import show_benchmark
+
+
+def pair(folder, text, target="cpu"):
+    ortweld.rewrite_file(write(folder / "a.onnx", text), folder / "b.onnx", target)
+    return folder / "a.onnx", folder / "b.onnx"
+
+
+def test_times_memory_and_ops(tmp_path, monkeypatch, provider, capsys):
+    models = pair(tmp_path, MESSAGES, provider)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    before = snapshot(tmp_path)
+    result = bench(*models, dims={"N": 100, "E": 100_000}, seconds=0, threads=1)
+    assert {path for path in snapshot(tmp_path) if "ortweld" in path.name} == set()
+    assert not list(tmp_path.rglob("*.json"))
+    assert before.items() <= snapshot(tmp_path).items()
+    assert (result.target, result.shapes["edges"]) == (provider, [2, 100_000])
+    assert result.speedup == result.a.timing.median_ms / result.b.timing.median_ms
+    a, b = result.a.footprint, result.b.footprint
+    assert "ScatterElements" in {op.op_type for op in a.ops}
+    assert {op.op_type: op.calls for op in b.ops}["Aggregate"] >= 1
+    # A makes the edges x features tensors that B does without.
+    size = "device_bytes" if provider == "cuda" else "peak_bytes"
+    assert getattr(a, size) > getattr(b, size) + 100_000 * 32 * 4
+    show_benchmark(result)
+    assert "as fast as A" in capsys.readouterr().out
+
+
+def test_original_that_stock_cannot_run(tmp_path, capsys):
+    result = bench(*pair(tmp_path, BF16), seconds=0)
+    assert result.to_dict()["speedup"] is None
+    assert result.b.timing.runs > 0
+    show_benchmark(result)
+    assert "A cannot run on stock ONNX Runtime" in capsys.readouterr().out
+
+
+def test_second_model_has_to_run(tmp_path):
+    with pytest.raises(ortweld.ModelError, match=r"a\.onnx' does not run"):
+        bench(*reversed(pair(tmp_path, BF16)), seconds=0)
+
+
+@pytest.mark.parametrize("imitate", [None, "bf16"])
+def test_bound_run_reads_its_inputs(provider, imitate):
+    model = ortweld.rewrite(parse(BF16), provider, imitate=imitate).model
+    session = runners.welded_session(model, runners.quiet_options(), provider)
+    feed = {"x": np.ones((2, 32), ml_dtypes.bfloat16), "i": np.ones((2, 32), np.int64)}
+    measuring.bound_run(session, feed, provider)()
+    with pytest.raises(RuntimeError, match="77"):
+        measuring.bound_run(session, feed | {"i": feed["i"] * 77}, provider)()

@@ -1,0 +1,143 @@
+"""The commands, their output and their exit codes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from model_files import BF16, MESSAGES, PLAIN, parse, snapshot, write
+from typer.testing import CliRunner
+
+import ortweld
+from ortweld.cli import commands
+
+HEAVY_SIDES = """
+g (float[N, 32] x, bool c) => (float[N, 32] y) {
+    a = MatMul(x, w)  t = Tanh(x)  b = MatMul(t, w)  y = Where(c, a, b)
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "in.onnx")
+
+
+def run(line, code=0):
+    result = CliRunner().invoke(commands.app, line.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def run_json(line, code=0):
+    return json.loads(run(f"{line} --json", code).stdout)
+
+
+def test_rewrite_verify_restore():
+    output = run("rewrite in.onnx -o out.onnx --verify").stdout
+    assert all(words in output for words in ("message-passing", "Passed", "Wrote out.onnx"))
+    checked = run_json("verify in.onnx out.onnx --dim N=5 --seed 3")
+    assert checked["passed"]
+    assert checked["data_sets"][0]["x"] == [5, 32]
+    assert run_json("restore out.onnx -o back.onnx")["inlined"] == 1
+    assert "Inlined 0" in run("restore back.onnx -o back.onnx").stdout
+
+
+def test_options_reach_the_rewriter(monkeypatch):
+    seen, real = [], commands.rewrite_loaded
+    monkeypatch.setattr(commands, "rewrite_loaded", lambda *a: seen.append(a[1]) or real(*a))
+    options = "--target cuda --skip plan --skip gather --deterministic --no-index-check"
+    options += " --imitate bf16 --strategy vote --dim N=4"
+    run(f"rewrite in.onnx -o out.onnx {options}")
+    run(f"explain in.onnx {options}")
+    expected = ortweld.Options(
+        target="cuda", skip=["plan", "gather"], deterministic=True, index_check=False,
+        imitate="bf16", strategy="vote", dims={"N": 4},
+    )  # fmt: skip
+    assert seen == [expected, expected]
+    applied = run_json("explain in.onnx --only scatter")["applied"]
+    assert {decision["rule"] for decision in applied} == {"scatter"}
+
+
+def test_report_in_words(tmp_path):
+    for name, text in {"plain": PLAIN, "bf16": BF16, "heavy": HEAVY_SIDES}.items():
+        write(tmp_path / f"{name}.onnx", text)
+    assert "Nothing to gain" in run("rewrite plain.onnx -o out.onnx").stdout
+    assert "only with ortweld's library" in run("explain bf16.onnx --imitate bf16").stdout
+    assert "can be captured" in run("explain plain.onnx --target cuda").stdout
+    assert "estimates:" in run("explain heavy.onnx --dim N=100000").stdout
+    text = "g (float[N] x) => (int64[1, M] y) { y = NonZero(x) }"
+    write(tmp_path / "dynamic.onnx", text)
+    assert "y (NonZero)" in run("explain dynamic.onnx --target cuda").stdout
+
+
+def test_failed_verification_writes_nothing(tmp_path, monkeypatch):
+    wrong = write(tmp_path / "wrong.onnx", MESSAGES.replace('"add"', '"max"'))
+    assert "Failed" in run("verify in.onnx wrong.onnx", 1).stdout
+    real = commands.load
+    monkeypatch.setattr(commands, "load", lambda source: real(wrong))
+    before = snapshot(tmp_path)
+    result = run_json("rewrite in.onnx -o in.onnx --verify", 1)
+    assert (result["written"], result["verification"]["passed"]) == ([], False)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "cause"),
+    [
+        ("explain in.onnx --target tpu", 2, "unknown target"),
+        ("explain in.onnx --only everything", 2, "unknown rule"),
+        ("verify in.onnx in.onnx --dim N", 2, "NAME=SIZE"),
+        ("verify in.onnx in.onnx --tolerance nan", 2, "tolerance"),
+        ("rewrite in.onnx -o out.onnx --inputs feed.npz", 2, "--verify"),
+        ("rewrite absent.onnx -o out.onnx", 3, "does not exist"),
+        ("restore . -o out.onnx", 3, "directory"),
+        ("bench in.onnx absent.onnx", 3, "does not exist"),
+    ],
+)
+def test_error_is_one_line(line, code, cause):
+    (message,) = run(line, code).stderr.splitlines()
+    assert cause in message
+    assert cause in run_json(line, code)["error"]
+
+
+@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (KeyError, 5)])
+def test_unplanned_errors(monkeypatch, error, code):
+    def fail(source):
+        raise error
+
+    monkeypatch.setattr(commands, "load", fail)
+    assert len(run("explain in.onnx", code).stderr.splitlines()) == 1
+
+
+def test_model_text_is_inert(tmp_path):
+    model = parse(MESSAGES)
+    model.graph.node[-1].name = "[/bold]:smile:\x1b[2J\u202e"
+    write(tmp_path / "in.onnx", model)
+    assert r"[/bold]:smile:\x1b[2J\u202e" in run("explain in.onnx").stdout
+    assert "\x1b" not in run("explain in.onnx --json").stdout
+    model.graph.node[-1].input[0] = "ghost"
+    write(tmp_path / "in.onnx", model)
+    assert "\x1b" not in run("explain in.onnx", 3).stderr
+
+
+def test_info_and_version():
+    facts = run_json("info")
+    assert facts["library"] == ortweld.library_path()
+    assert "CPUExecutionProvider" in facts["providers"]
+    assert ortweld.library_path() in run("info").stdout
+    assert run("--version").stdout == f"ortweld {ortweld.__version__}\n"
+
+
+def test_without_onnxruntime():
+    script = "import sys; sys.modules['onnxruntime'] = None; import ortweld.cli; ortweld.cli.main()"
+
+    def launch(line):
+        command = [sys.executable, "-c", script, *line.split()]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert launch("rewrite in.onnx -o out.onnx").returncode == 0
+    result = launch("verify in.onnx out.onnx")
+    assert result.returncode == 4
+    assert "pip install onnxruntime" in result.stderr

@@ -1,0 +1,156 @@
+"""Verification passes right rewrites and catches wrong ones."""
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+from model_files import BF16, MESSAGES, parse
+
+import ortweld
+from ortweld.checking.comparison import compare
+from ortweld.checking.feeds import FeedMaker, Recipe
+from ortweld.rewriter.analysis.facts import Facts
+
+# Ordinary data never takes the then side, nor the inner Where's true side.
+RARE = """
+g (float[N] x) => (float[N] y) <float limit = {250}, float big = {4000}> {
+    mean = ReduceMean<keepdims = 0>(x)
+    high = Greater(mean, limit)
+    y = If(high) <
+        then_branch = yes () => (float[N] a) {
+            huge = Greater(x, big)  s = Sqrt(x)  a = Where(huge, s, x) },
+        else_branch = no () => (float[N] b) { b = Neg(x) }>
+}
+"""
+SELECT = """
+g (float[N] x, float[N] z, bool c) => (float[N] y) { l = Log(x)  y = Where(c, l, z) }
+"""
+PLANTED = {
+    "duplicates dropped": (MESSAGES, '"add"', '"none"'),
+    "wrong reduction": (MESSAGES, '"add"', '"max"'),
+    "edges reversed": (MESSAGES, "zero = {0}, int64 one = {1}", "zero = {1}, int64 one = {0}"),
+    "rare branch": (RARE, "Where(huge, s, x)", "Where(huge, s, s)"),
+    "rare side in a rare branch": (RARE, "Sqrt", "Log"),
+    "moved threshold": (RARE, "{250}", "{600}"),
+    "NaN leaks": (SELECT, "y = Where(c, l, z)", "o = Sub(l, l) p = Add(z, o) y = Where(c, l, p)"),
+    "renamed output": (SELECT, "y", "other"),
+    "renamed input": (SELECT, "z", "other"),
+    "does not load": (SELECT, "Log", "NoSuchOp"),
+    "bf16": (BF16, "Tanh", "Sin"),
+}
+
+
+def serialized(text):
+    return parse(text).SerializeToString()
+
+
+def rewritten(text, target="cpu", **options):
+    return ortweld.rewrite(parse(text), target, **options).model.SerializeToString()
+
+
+@pytest.mark.parametrize("text", [MESSAGES, RARE, SELECT, BF16], ids=range(4))
+def test_right_rewrite_passes_with_every_side_run(text, provider):
+    result = ortweld.verify(serialized(text), rewritten(text, provider), provider)
+    assert result.problems == []
+    assert result.oracle.startswith("onnx.reference" if text is BF16 else "stock")
+    expected = text.count("Where(") + text.count("If(")
+    assert [condition.sides for condition in result.conditions] == [{False, True}] * expected
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_planted_fault_is_caught(fault):
+    text, right, wrong = PLANTED[fault]
+    assert not ortweld.verify(serialized(text), rewritten(text.replace(right, wrong))).passed
+
+
+def test_side_that_cannot_run_is_reported():
+    text = SELECT.replace("y = Where(c", "never = Less(x, x) y = Where(never")
+    (condition,) = ortweld.verify(serialized(text), serialized(text)).conditions
+    assert condition.sides == {False}
+
+
+def test_imitated_model_on_either_side():
+    imitated = rewritten(BF16, imitate="bf16")
+    assert ortweld.verify(serialized(BF16), imitated).passed
+    assert ortweld.verify(imitated, rewritten(BF16)).passed
+    assert not ortweld.verify(imitated, rewritten(BF16.replace("Tanh", "Neg"))).passed
+
+
+def test_long_bf16_sums_are_rounded_once():
+    feed = {"x": np.ones((600, 32), ml_dtypes.bfloat16), "i": np.zeros((600, 32), np.int64)}
+    assert ortweld.verify(serialized(BF16), rewritten(BF16), inputs=feed, tolerance=0.01).passed
+
+
+def test_nan_that_stock_erases_is_no_fault():
+    text = """g (float[N] x, int64[E] i, float[E] u) => (float[N] y) {
+        y = ScatterElements<reduction = "max">(x, i, u) }"""
+    feed = {"x": np.zeros(2, "f4"), "i": np.zeros(2, "i8"), "u": np.array([np.nan, 1], "f4")}
+    result = ortweld.verify(serialized(text), rewritten(text), inputs=feed)
+    assert result.passed
+    assert "erase NaN" in result.notes[0]
+
+
+def test_generated_indices_are_valid_and_repeat():
+    model = ir.from_proto(parse(MESSAGES))
+
+    def edges(seed):
+        maker = FeedMaker(model, Facts(model), {"N": 500, "E": 100}, seed)
+        return maker.make("distinct", Recipe())["edges"]
+
+    assert edges(0).shape == (2, 100)
+    assert (edges(0).min(), edges(0).max()) == (0, 499)
+    assert len(set(edges(0)[1])) < 80
+    assert (edges(0) == edges(0)).all()
+    assert (edges(0) != edges(1)).any()
+
+
+def test_dimensions_that_must_match_under_two_names():
+    text = "g (float[A] x, float[B] z) => (float[A] y) { y = Add(x, z) }"
+    assert ortweld.verify(serialized(text), serialized(text)).passed
+    with pytest.raises(ortweld.ModelError, match="does not run on generated inputs"):
+        ortweld.verify(serialized(text), serialized(text), dims={"A": 2, "B": 3})
+    with pytest.raises(ortweld.OptionError, match="no dimension 'C'"):
+        ortweld.verify(serialized(text), serialized(text), dims={"C": 2})
+
+
+@pytest.mark.parametrize("stored", [ml_dtypes.bfloat16, np.float32])
+def test_inputs_from_a_file(tmp_path, stored):
+    np.savez(tmp_path / "feed.npz", x=np.ones((3, 32), stored), i=np.zeros((3, 32), np.int64))
+    result = ortweld.verify(serialized(BF16), rewritten(BF16), inputs=tmp_path / "feed.npz")
+    assert result.passed
+    assert result.data_sets == [{"x": [3, 32], "i": [3, 32]}]
+
+
+def test_bad_inputs(tmp_path):
+    model, x = serialized(MESSAGES), np.ones((2, 32), "f4")
+    (tmp_path / "feed.npz").write_text("not an archive")
+    for inputs, cause in [
+        (tmp_path / "feed.npz", "cannot read"),
+        ({"x": x}, "lack 'edges'"),
+        ({"x": x, "edges": np.ones((2, 1))}, "must be int64"),
+        ({"x": x, "edges": np.full((2, 1), 2)}, "does not run on these inputs"),
+    ]:
+        with pytest.raises(ortweld.OrtweldError, match=cause):
+            ortweld.verify(model, model, inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "problem"),
+    [
+        ([1.0, np.nan, np.inf, 0.0], [1.00001, np.nan, np.inf, -0.0], None),
+        ([1.0, 2.0, 1e-9], [1.0, 2.0, 1e-7], None),
+        ([], [], None),
+        ([1.0, 2.0], [1.0, np.nan], "NaN or inf"),
+        ([np.inf], [-np.inf], "NaN or inf"),
+        ([1e-9, 2e-9], [1e-9, 3e-9], "differ"),
+        ([-1e9, -1e9, -1e9, 1.0], [-1e9, -1e9, -1e9, 2.0], "differ"),
+        ([0.0], [1e-3], "differ"),
+        (1.0, 2.0, "differ"),
+        ([2**60], [2**60 + 1], "differ"),
+        ([1.0], [[1.0]], "shape"),
+        ([1.0], [1], "type"),
+    ],
+)
+def test_comparison(a, b, problem):
+    found = compare(np.array(a), np.array(b), 1e-4).problem
+    assert found is None if problem is None else problem in found
