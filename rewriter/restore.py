@@ -47,7 +47,10 @@ def _restore_loaded(loaded: LoadedModel) -> onnx.ModelProto:
     marked = any(entry.key in (TARGET_KEY, IMITATED_KEY) for entry in proto.metadata_props)
     if not marked and all(opset.domain != DOMAIN for opset in proto.opset_import):
         return proto
-    return ir.to_proto(_inline_definitions(loaded.to_ir()))
+    try:
+        return ir.to_proto(_inline_definitions(loaded.to_ir()))
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{loaded.label} is malformed: {first_cause(error)}") from error
 
 
 def _inline_definitions(model: ir.Model) -> ir.Model:

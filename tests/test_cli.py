@@ -1,9 +1,12 @@
 """The commands, their output and their exit codes."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import onnx
 import pytest
 from model_files import BF16, MESSAGES, PLAIN, parse, snapshot, write
 from typer.testing import CliRunner
@@ -42,6 +45,15 @@ def test_rewrite_verify_restore():
     assert checked["data_sets"][0]["x"] == [5, 32]
     assert run_json("restore out.onnx -o back.onnx")["inlined"] == 1
     assert "Inlined 0" in run("restore back.onnx -o back.onnx").stdout
+
+
+@pytest.mark.parametrize("name", ["gcn_dynamo", "gat_legacy", "bf16_sage_legacy"])
+def test_real_export(tmp_path, name):
+    shutil.copy(Path(__file__).parents[1] / "models" / f"{name}.onnx", tmp_path / "in.onnx")
+    assert run_json("rewrite in.onnx -o out.onnx --verify")["changed"]
+    run("restore out.onnx -o back.onnx")
+    onnx.checker.check_model("back.onnx")
+    assert run_json("verify in.onnx back.onnx")["passed"]
 
 
 def test_options_reach_the_rewriter(monkeypatch):

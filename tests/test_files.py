@@ -202,7 +202,8 @@ BAD_FILES = {
     "defines the output 'y'": parse(PLAIN.replace("y =", "z =")).SerializeToString(),
     "defined twice": parse(PLAIN.replace("y =", "y = Neg(x) y =")).SerializeToString(),
     "cycle": parse(PLAIN.replace("y = MatMul(x", "z = Neg(y) y = MatMul(z")).SerializeToString(),
-    "less data": with_short_tensor(),
+    "does not fit": with_short_tensor(),
+    "not UTF-8": WHOLE.replace(b"MatMul", b"Mat\xfful"),
 }
 
 

@@ -46,7 +46,7 @@ class LoadedModel:
             raise ModelError(f"{self.label} is malformed: {first_cause(error)}") from error
         try:
             # ONNX Runtime takes nodes in any order, and onnx-ir can copy only sorted ones.
-            for body in (model.graph, *model.functions.values()):
+            for body in (model.graph, *(function.graph for function in model.functions.values())):
                 body.sort()
         except ValueError as error:
             raise ModelError(f"{self.label} has a cycle in its graph") from error

@@ -12,7 +12,7 @@ from ortweld.errors import ModelError
 from ortweld.rewriter.files import protos
 
 MAX_NESTING = 30
-_TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+_COMPLEX_TYPES = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 
 
 def check_names(model: onnx.ModelProto) -> None:
@@ -39,13 +39,14 @@ def check_inline_tensor(tensor: onnx.TensorProto) -> None:
         return
     needed = byte_size(tensor)
     if tensor.HasField("raw_data"):
-        complete = len(tensor.raw_data) >= needed
+        fits = len(tensor.raw_data) == needed
     else:
-        # Types below 8 bits are packed, a byte to an entry.
-        entries = sum(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
-        complete = entries >= min(needed, math.prod(tensor.dims))
-    if not complete:
-        raise ModelError(f"the tensor {tensor.name!r} has less data than its shape needs")
+        entries = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+        count = math.prod(tensor.dims) * (2 if tensor.data_type in _COMPLEX_TYPES else 1)
+        # Types below 8 bits may be packed, a byte to an entry.
+        fits = min(needed, count) <= entries <= count
+    if not fits:
+        raise ModelError(f"the data of the tensor {tensor.name!r} does not fit its type and shape")
 
 
 def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> None:
@@ -58,8 +59,11 @@ def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> No
         results = [value.name for value in body.output]
     else:
         given, results = list(body.input), list(body.output)
+    _check_text([body.name, *given])
     defined = dict.fromkeys(given)
     for node in body.node:
+        _check_text([node.name, node.op_type, node.domain, node.overload, *node.output])
+        _check_text([attribute.name for attribute in node.attribute])
         for name in filter(None, node.output):
             if name in defined:
                 raise ModelError(f"the value {name!r} is defined twice")
@@ -76,3 +80,10 @@ def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> No
     for name in results:
         if name not in visible:
             raise ModelError(f"nothing defines the output {name!r}")
+
+
+def _check_text(names: list[str | bytes]) -> None:
+    """Protobuf hands out bytes for a string that does not decode."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(f"the name {name!r} is not UTF-8")
