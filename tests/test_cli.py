@@ -47,7 +47,7 @@ def test_rewrite_verify_restore():
     assert "Inlined 0" in run("restore back.onnx -o back.onnx").stdout
 
 
-@pytest.mark.parametrize("name", ["gcn_dynamo", "gat_legacy", "bf16_sage_legacy"])
+@pytest.mark.parametrize("name", ["gcn_dynamo", "gat_legacy", "bf16_gcn_legacy"])
 def test_real_export(tmp_path, name):
     shutil.copy(Path(__file__).parents[1] / "models" / f"{name}.onnx", tmp_path / "in.onnx")
     assert run_json("rewrite in.onnx -o out.onnx --verify")["changed"]

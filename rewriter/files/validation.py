@@ -17,6 +17,7 @@ _COMPLEX_TYPES = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 
 def check_names(model: onnx.ModelProto) -> None:
     """Every name that is read must be defined, and only once in its graph."""
+    _check_text([opset.domain for each in (model, *model.functions) for opset in each.opset_import])
     for body in (model.graph, *model.functions):
         _check_body(body, ChainMap(), 0)
 
