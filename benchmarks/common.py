@@ -125,12 +125,13 @@ def race(
         error = np.linalg.norm(contenders[name].result() - expected) / np.linalg.norm(expected)
         if not error <= tolerance:
             sys.exit(f"{name} is wrong: relative error {error:.2g}")
+    pause = 0 if torch.cuda.is_initialized() else 0.06  # until the last one's threads stop spinning
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(3):
         for name, contender in contenders.items():
-            time.sleep(0.06)  # the last contender's threads stop spinning
+            time.sleep(pause)
             contender.run()
-            deadline = time.perf_counter() + 0.12
+            deadline = time.perf_counter() + (0.15 if pause else 0.05)
             while (start := time.perf_counter()) < deadline:
                 contender.run()
                 samples[name].append(time.perf_counter() - start)

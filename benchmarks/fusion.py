@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 import torch
-from common import MODELS, Table, arguments, memory_floor, normal, on_torch, race, stock_and_welded
+from common import MODELS, Table, arguments, memory_floor, normal, on_ort, on_torch, parse, race, stock_and_welded
 from networks import build
 
 # model -> speed-up over stock
@@ -38,8 +38,11 @@ def measure(name: str, x: np.ndarray, device: str, compiles: bool) -> dict[str, 
     if compiles:
         torch.compiler.reset()
         contenders["torch.compile"] = on_torch(torch.compile(build(name)), {"x": x}, device)
+    if device == "cuda" and x.size <= 2**20:
+        least = parse("(float[R,C] x) => (float[R,C] y) { y = Neg(x) }")
+        contenders["one stock Neg"] = on_ort(least, {"x": x}, device)
     passes = 3 if name.endswith("elementwise") else 2
-    return race(contenders) | (
+    return race(contenders, inexact=["one stock Neg"]) | (
         {"floor": memory_floor(passes * x.nbytes, device)} if x.size > 128 else {}
     )
 

@@ -105,19 +105,21 @@ def other(table: Table, device: str) -> None:
         ("by column", (1024, 256), (4096, 256), 0),
         ("last axis", (4096, 256), (4096, 256), 1),
         ("full-size rows", (1024, 256), (4096, 1), 0),
+        ("full-size rows, large", (16384, 256), (65536, 1), 0),
+        ("by column, large", (16384, 256), (65536, 256), 0),
     ):
         index = np.random.default_rng(0).integers(0, shape[axis], space)
-        index = np.repeat(index, 256, 1) if name == "full-size rows" else index
+        index = np.repeat(index, 256, 1) if name.startswith("full-size") else index
         dims = ",".join("?" * len(shape))
         model = parse(
             f"""(float[{dims}] d, int64[{dims}] i, float[{dims}] u) => (float[{dims}] y) {{
                 y = ScatterElements<axis = {axis}, reduction = "add">(d, i, u) }}"""
         )
-        times = race(
-            stock_and_welded(
-                model, {"d": normal(*shape), "i": index, "u": normal(*index.shape)}, device
-            )
-        )
+        feed = {"d": normal(*shape), "i": index, "u": normal(*index.shape)}
+        contenders = stock_and_welded(model, feed, device)
+        if device == "cuda":
+            contenders["unchecked"] = on_ort(rewritten(model, device, index_check=False), feed, device)
+        times = race(contenders)
         table.add(name, times, {"no slower": times["ortweld"] <= times["stock"]})
 
 

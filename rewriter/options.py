@@ -12,7 +12,7 @@ TARGETS = ("cpu", "cuda")
 STRATEGIES = ("auto", "branch", "predicate", "vote", "compact")
 # In the order they run.
 RULES = (
-    *("known-if", "gather", "segment-softmax", "message-passing", "scatter", "plan"),
+    *("known-if", "gather", "segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse"),
 )
 

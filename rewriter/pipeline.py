@@ -32,26 +32,6 @@ class Result(Generic[Model]):
     report: Report
 
 
-def rewrite(model: Model, target: str = "cpu", **options: Any) -> Result[Model]:
-    """Rewrite a model for a provider. `Options` lists the keyword arguments.
-
-    The result's model has the type that was given, and the argument is left untouched.
-    """
-    settings = Options(target=target, **options)
-    if isinstance(model, ir.Model):
-        return rewrite_ir(model, settings)
-    if not isinstance(model, onnx.ModelProto):
-        raise TypeError(f"expected an onnx.ModelProto or onnx_ir.Model, not {type(model).__name__}")
-    # The IR shares tensors with its proto, and names them in place.
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    result = rewrite_ir(ir.from_proto(copy), settings)
-    if result.report.changed:
-        return Result(ir.to_proto(result.model), result.report)
-    copy.CopyFrom(model)
-    return Result(copy, result.report)
-
-
 def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:

@@ -23,7 +23,10 @@ _OPERAND_COUNTS = _CANDIDATES | dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow"
 
 def prepare(original: ir.Model) -> ir.Model:
     """A copy for the rules to work on."""
-    model = original.clone()
+    try:
+        model = original.clone()
+    except RuntimeError as error:
+        raise ModelError("the graph is out of order, or reads a value that nothing defines") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     if model.ir_version < 4:
@@ -61,6 +64,7 @@ def _check_form(node: ir.Node) -> None:
     well_formed = not op or bool(node.outputs)
     if op in _OPERAND_COUNTS:
         well_formed &= len(graphs.operands(node)) == len(node.inputs) == _OPERAND_COUNTS[op]
+        well_formed &= op == "If" or len(node.outputs) == 1
     if op == "If":
         well_formed &= all(
             isinstance(branch, ir.Graph) and len(branch.outputs) == len(node.outputs)

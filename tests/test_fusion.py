@@ -123,7 +123,7 @@ def test_strategy_follows_the_cost_of_the_sides(provider):
         graph = f"(bool[N] c, float[N] x) => (float[N] y) {{ {yes} {no} y = Where(c, a, b) }}"
         return text_attribute(weld(parse(graph), provider), "Fused", "program").split()[-3]
 
-    assert strategy("a = Neg(x)", "b = Abs(x)") == "predicate"
+    assert strategy("a = Neg(x)", "b = Abs(x)") == {"cpu": "vote", "cuda": "predicate"}[provider]
     heavy = (
         "p = Pow(x, x) q = Sin(p) r = Gelu(q) a = Pow(r, x)",
         "s = Cos(x) t = Erf(s) u = Softplus(t) b = Pow(x, u)",

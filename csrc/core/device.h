@@ -43,6 +43,13 @@ struct Launch {
 
   // How a pass reads the inputs at these positions.
   Layout layout(size_t pass, std::span<const int> positions) const {
+    const int64_t count = space(pass).count();
+    Layout flat{{count}, {}};
+    for (int position : positions) {
+      const int64_t size = inputs[position].shape.count();
+      if (size == count || size == 1) flat.strides.push_back({size != 1});
+    }
+    if (flat.strides.size() == positions.size()) return flat;
     std::vector<const Shape*> shapes;
     for (int position : positions) shapes.push_back(&inputs[position].shape);
     return broadcast_layout(space(pass), shapes);

@@ -131,7 +131,11 @@ ORTWELD_INLINE float weighted_normal_tail(float a) {
   a = lesser(a, 14.6f);
   const float sum = a + 2.5f;
   const float sum_error = lesser(a, 2.5f) - (sum - greater(a, 2.5f));
+#ifdef __CUDA_ARCH__
+  const float inverse = __fdividef(1.0f, sum);  // its error is corrected below
+#else
   const float inverse = 1.0f / sum;
+#endif
   const float rough = a * inverse;
   const float q = mad(mad(-rough, sum_error, mad(-rough, sum, a)), inverse, rough);
   const float t = q - 0.5f;
@@ -198,23 +202,25 @@ ORTWELD_INLINE float shifted_sin(double x, double phase) {
 ORTWELD_INLINE float sin(float x) { return shifted_sin(x, 0.0); }
 ORTWELD_INLINE float cos(float x) { return shifted_sin(x, -0.5); }
 
-// |x|^y as 2^(y log2 |x|), in float64.
+// |x|^y as e^(y log |x|). The exponential magnifies the logarithm's error, so that is carried
+// along: log |x| = n log 2 + 2 atanh(s), where s = (m - 1) / (m + 1) for the mantissa m.
 ORTWELD_INLINE float pow_of_magnitude(float x, float y) {
-  const bool subnormal = magnitude(x) < 0x1p-126f;
-  const uint32_t bits = bit_cast<uint32_t>(magnitude(subnormal ? x * 0x1p23f : x));
+  const float a = magnitude(x);
+  const bool subnormal = a < 0x1p-126f;
+  const uint32_t bits = bit_cast<uint32_t>(subnormal ? a * 0x1p23f : a);
   const int32_t exponent = int32_t(bits - 0x3f3504f3) >> 23;
-  const double mantissa = bit_cast<float>(bits - (uint32_t(exponent) << 23));
-  float whole = float(exponent - (subnormal ? 23 : 0));
-  whole = x == 0 ? -infinity() : whole;
-  whole = magnitude(x) < infinity() ? whole : magnitude(x);
-  const double s = (mantissa - 1) / (mantissa + 1);
-  const double atanh = s * polynomial(s * s, 1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11);
-  const double z = lesser(greater(y * (whole + 2.8853900817779268 * atanh), -200.0), 200.0);
-  const double shifted = z + 0x1.8p52;
-  const double r = (z - (shifted - 0x1.8p52)) * 0.6931471805599453;
-  const double scale = bit_cast<double>((bit_cast<uint64_t>(shifted) + 1023) << 52);
-  return float(scale * polynomial(r, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720,
-                                  1.0 / 5040));
+  const float f = bit_cast<float>(bits - (uint32_t(exponent) << 23)) - 1.0f;
+  const float n = float(exponent) - (subnormal ? 23.0f : 0.0f);
+  const float inverse = 1.0f / (f + 2.0f), s = f * inverse, square = s * s;
+  const float s_error = mad(-s, f, mad(-2.0f, s, f)) * inverse;
+  const float series = polynomial(square, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11);
+  const float head = n * 0x1.62e4p-1f, sum = mad(2.0f, s, head);
+  const float small = mad(n, 1.4286068e-6f, mad(2.0f, s, head - sum));
+  const float rest = mad(square, mad(s, series, 2.0f * s_error), mad(2.0f, s_error, small));
+  const float rough = sum + rest;
+  const float log = a < infinity() ? (a == 0 ? -infinity() : rough) : a;
+  const float z = y * log, z_error = mad(y, (sum - rough) + rest, mad(y, log, -z));
+  return scaled_exp(1.0f, z, magnitude(z) < 120.0f ? z_error : 0.0f);
 }
 
 ORTWELD_INLINE float pow(float x, float y) {

@@ -11,9 +11,15 @@ struct BFloat16 {
   ORTWELD_INLINE float widen() const { return bit_cast<float>(uint32_t(bits) << 16); }
 
   static ORTWELD_INLINE BFloat16 narrow(float x, bool /*saturate*/ = false) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+    return {uint16_t(pair >> 16)};
+#else
     const uint32_t wide = bit_cast<uint32_t>(x);
     const uint32_t rounded = wide + 0x7fff + ((wide >> 16) & 1);
     return {uint16_t((x != x ? wide | 0x400000 : rounded) >> 16)};
+#endif
   }
 };
 

@@ -1,13 +1,13 @@
 #include "core/program_shapes.h"
 
-#include <deque>
+#include <forward_list>
 
 namespace ortweld {
 
 ProgramShapes infer_shapes(const Program& program, std::span<const Tensor> inputs) {
   // Most values share an input's shape, so shapes are passed by pointer and seldom made.
   static const Shape kRankZero;
-  std::deque<Shape> made;
+  std::forward_list<Shape> made;
   std::vector<const Shape*> shapes(program.size(), &kRankZero);
   ProgramShapes result;
   const auto give_up = [&](const auto&... parts) {
@@ -27,7 +27,7 @@ ProgramShapes infer_shapes(const Program& program, std::span<const Tensor> input
         return give_up("a condition must have one element, but has the shape ", operand(0));
       }
       if (instruction.kind == Kind::scalar) {
-        shapes[id] = &made.emplace_back(size_t(instruction.number), int64_t(1));
+        shapes[id] = &made.emplace_front(size_t(instruction.number), int64_t(1));
       } else if (operand(1) == operand(2)) {
         shapes[id] = &operand(1);
       } else {
@@ -39,7 +39,7 @@ ProgramShapes infer_shapes(const Program& program, std::span<const Tensor> input
         if (shapes[k]->empty() || *shapes[k] == *shapes[id]) continue;
         std::optional<Shape> both = broadcast(*shapes[id], *shapes[k]);
         if (!both) return give_up("cannot broadcast ", *shapes[id], " with ", *shapes[k]);
-        shapes[id] = &made.emplace_back(std::move(*both));
+        shapes[id] = &made.emplace_front(std::move(*both));
       }
     }
   }

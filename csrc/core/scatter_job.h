@@ -154,23 +154,17 @@ struct Plan {
   int64_t rows = 0;  // later rows are empty
   int32_t count = 0;
 
-  ORTWELD_INLINE int32_t begin(int64_t row) const {
-    return lesser(greater(offsets[lesser(row, rows)], 0), count);
+  template <class Row>
+  ORTWELD_INLINE int32_t begin(Row row) const {
+    return int32_t(lesser(uint32_t(offsets[lesser(row, Row(rows))]), uint32_t(count)));
   }
   ORTWELD_INLINE int32_t position(int32_t slot) const {
     return int32_t(lesser(uint32_t(order[slot]), uint32_t(count - 1)));
   }
-
-  // The first row that begins at or after the slot; `rows` if there is none.
-  ORTWELD_INLINE int64_t first_row_from(int64_t slot) const {
-    int64_t low = 0, high = rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      begin(middle) < slot ? low = middle + 1 : high = middle;
-    }
-    return low;
-  }
 };
+
+// How messages are made. Kernels have a loop for each, so that the common ones stay lean.
+enum class Form { plain, scaled, shared_operand, own_operands };
 
 struct IndexPolicy {
   bool check = true;  // on CUDA, wait to learn of a bad index
@@ -193,6 +187,14 @@ struct ScatterJob {
   const void* reset_value = nullptr;
   Reduction reset = Reduction::none;
   bool divide_by_count = false;
+
+  ORTWELD_INLINE Form form() const {
+    if (!messages.transformed()) return Form::plain;
+    if (messages.operand != nullptr && messages.operand_run == 1) return Form::own_operands;
+    const bool scaled = reduction == Reduction::add && messages.combine == Combine::mul &&
+                        messages.activation == Activation::none;
+    return scaled ? Form::scaled : Form::shared_operand;
+  }
 
   // Whether a row's result needs all of its updates in one hand.
   ORTWELD_INLINE bool needs_owner() const {

@@ -30,6 +30,18 @@ bool all_ranges(Context& context, int64_t count, int64_t grain, Test&& test) {
 // False if an index is out of range.
 bool find_rows(const Destinations& destinations, Range range, int32_t* rows) {
   bool valid = true;
+  if (destinations.rank == 1 && destinations.components == 1 && destinations.row_strides[0] == 0) {
+    const int64_t stride = destinations.index_strides[0], limit = destinations.limits[0];
+    const int32_t step = int32_t(destinations.steps[0]);
+    visit_index(destinations.index, [&](const auto* values) {
+      for (int64_t k = range.begin; k < range.end; ++k) {
+        const int64_t row = normalize(values[k * stride], limit);
+        if (row < 0) valid = false;
+        rows[k] = int32_t(row) * step;
+      }
+    });
+    return valid;
+  }
   const int64_t line = destinations.sizes[destinations.rank - 1];
   while (range.begin < range.end) {
     const Destinations::Place start = destinations.locate(range.begin);

@@ -1,6 +1,7 @@
 #include "cpu/machine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/strided.h"
 
@@ -14,6 +15,53 @@ char* thread_workspace(size_t bytes) {
   thread_local std::vector<Line> lines;
   if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
   return lines.data()->bytes;
+}
+
+// The positions of a block's true flags, and of its false ones.
+using Members = uint16_t[2][kBlock + 4];
+
+// Gives the number of true flags. It takes them four at a time, through a table.
+int list_members(const char* flags, int n, Members& members) {
+  struct Entry {
+    uint64_t positions = 0, count = 0;
+  };
+  static constexpr auto kTable = [] {
+    std::array<Entry, 16> table;
+    for (unsigned bits = 0; bits < 16; ++bits) {
+      for (uint64_t k = 0; k < 4; ++k) {
+        if (bits >> k & 1) table[bits].positions |= k << (16 * table[bits].count++);
+      }
+    }
+    return table;
+  }();
+  int i = 0, trues = 0;
+  for (uint64_t base = 0; i + 4 <= n; i += 4, base += 0x0004000400040004) {
+    uint32_t four;
+    memcpy(&four, flags + i, 4);
+    const uint32_t nonzero = (((four & 0x7f7f7f7f) + 0x7f7f7f7f) | four) & 0x80808080;
+    const unsigned bits = nonzero * 0x00204081 >> 28;
+    const uint64_t yes = kTable[bits].positions + base, no = kTable[15 - bits].positions + base;
+    memcpy(members[0] + trues, &yes, 8);
+    memcpy(members[1] + i - trues, &no, 8);
+    trues += int(kTable[bits].count);
+  }
+  for (; i < n; ++i) {
+    members[0][trues] = members[1][i - trues] = uint16_t(i);
+    trues += flags[i] != 0;
+  }
+  return trues;
+}
+
+template <size_t kSize>
+void pack(char* packed, const char* all, const uint16_t* members, int count) {
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) memcpy(packed + i * kSize, all + members[i] * kSize, kSize);
+}
+
+template <size_t kSize>
+void unpack(char* all, const char* packed, const uint16_t* members, int count) {
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) memcpy(all + members[i] * kSize, packed + i * kSize, kSize);
 }
 
 // Saves the registers of a side's captures, which the caller then points elsewhere.
@@ -66,6 +114,7 @@ Machine::Machine(const Sweep& sweep, int longest)
 
 char* Machine::destination(int id) const {
   const Routine::Value& value = routine_.values[id];
+  if (id == redirection_.id) return redirection_.place;
   if (value.output < 0) return workspace_ + value.buffer;
   return static_cast<char*>(sweep_.launch.outputs[value.output].data) + start_ * value.size;
 }
@@ -128,29 +177,32 @@ void Machine::load(int id, int n) {
 
 void Machine::select(int id, int n) {
   const Instruction& instruction = program_[id];
-  const auto& sides = routine_.pass.sides.at(id);
   const int condition = instruction.operands[0];
   const auto* flags = reinterpret_cast<const Bool*>(registers_[condition]);
   char* out = destination(id);
 
-  int trues = -1;
-  if (routine_.uniform[condition]) {
-    trues = flags[0] ? n : 0;
-  } else if (instruction.strategy != Strategy::predicate) {
-    trues = simd().elementwise.count_true(flags, n);
-  }
-  if (trues == 0 || trues == n) {
-    run(sides[trues == 0].steps, n);
-    memcpy(out, registers_[instruction.operands[trues == 0 ? 2 : 1]], n * routine_.values[id].size);
+  const bool agrees = routine_.uniform[condition] ||
+                      (instruction.strategy != Strategy::predicate && memcmp(flags, flags + 1, n - 1) == 0);
+  if (agrees) {
+    run_side(id, flags[0] == 0, n, out);
   } else if (instruction.strategy == Strategy::branch) {
     select_by_runs(id, n, out);
   } else if (instruction.strategy == Strategy::compact) {
     select_compacted(id, n, out);
   } else {
-    for (const Side& side : sides) run(side.steps, n);
+    for (const Side& side : routine_.pass.sides.at(id)) run(side.steps, n);
     return evaluate(id, n);
   }
   registers_[id] = out;
+}
+
+// Runs one side on the whole block, with its result going to `out`.
+void Machine::run_side(int id, int side, int n, char* out) {
+  const int result = program_[id].operands[side + 1];
+  const Redirection outer = std::exchange(redirection_, {result, out});
+  run(routine_.pass.sides.at(id)[side].steps, n);
+  redirection_ = outer;
+  if (registers_[result] != out) memcpy(out, registers_[result], n * routine_.values[id].size);
 }
 
 // A plain if/else per element, with neighbours that agree taken together.
@@ -177,31 +229,27 @@ void Machine::select_by_runs(int id, int n, char* out) {
 void Machine::select_compacted(int id, int n, char* out) {
   const std::vector<int>& operands = program_[id].operands;
   const char* flags = registers_[operands[0]];
-  uint16_t members[2][kBlock];
-  int trues = 0;
-  for (int i = 0; i < n; ++i) {
-    members[0][trues] = members[1][i - trues] = uint16_t(i);
-    trues += flags[i] != 0;
-  }
-  for (int k : {0, 1}) {
+  Members members;
+  const int trues = list_members(flags, n, members);
+  const int larger = 2 * trues < n;
+  for (int k : {larger, 1 - larger}) {
     const Side& side = routine_.pass.sides.at(id)[k];
     const int count = k == 0 ? trues : n - trues;
+    // Packing nearly everything would cost more than the few results that it spares.
+    if (8 * count >= 7 * n) {
+      run_side(id, k, n, out);
+      continue;
+    }
     const uint16_t* member = members[k];
     Rebinding captures(registers_, side);
     captures.point([&](int read, const char* all) -> const char* {
       if (routine_.uniform[read]) return all;
       char* packed = workspace_ + routine_.packed.at({id, read});
-      visit_bits(wide_type(program_[read].type), [=](auto tag) {
-        constexpr size_t size = sizeof(tag);
-        for (int i = 0; i < count; ++i) memcpy(packed + i * size, all + member[i] * size, size);
-      });
+      visit_bits(wide_type(program_[read].type), [&](auto tag) { pack<sizeof(tag)>(packed, all, member, count); });
       return packed;
     });
     run(side.steps, count);
-    visit_bits(wide_type(program_[id].type), [=, result = registers_[operands[k + 1]]](auto tag) {
-      constexpr size_t size = sizeof(tag);
-      for (int i = 0; i < count; ++i) memcpy(out + member[i] * size, result + i * size, size);
-    });
+    visit_bits(wide_type(program_[id].type), [&](auto tag) { unpack<sizeof(tag)>(out, registers_[operands[k + 1]], member, count); });
   }
 }
 

@@ -28,6 +28,7 @@ class Machine {
   void evaluate(int id, int n);
   void load(int id, int n);
   void select(int id, int n);
+  void run_side(int id, int side, int n, char* out);
   void select_by_runs(int id, int n, char* out);
   void select_compacted(int id, int n, char* out);
   char* destination(int id) const;
@@ -37,6 +38,11 @@ class Machine {
   const Program& program_;
   char* workspace_;
   int64_t start_ = 0;
+  // When a block takes one side of a select, that side's result is computed in the select's place.
+  struct Redirection {
+    int id;
+    char* place;
+  } redirection_{-1, nullptr};
   // Where each value's elements are: in its buffer, or in place in an input or output.
   const char* registers_[2 * kMaxInstructions];
 };

@@ -43,6 +43,22 @@ std::vector<Block> balance(const ScatterJob& job) {
   return blocks;
 }
 
+// Looking them all up at once lets the loads overlap, and keeps the inner loops free of branches.
+SourceRows find_source_rows(Context& context, const ScatterJob& job) {
+  const Messages& messages = job.messages;
+  const Plan& plan = job.plan;
+  if (messages.index.data == nullptr) return {plan.order, uint32_t(plan.count - 1)};
+  require(is_plannable(0, messages.source_rows), "the source has too many rows");
+  int32_t* rows = context.scratch_array<int32_t>(plan.count);
+  parallel_ranges(context, plan.count, kElementsPerTask / 2, [=](Range slots) {
+    for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+      const int64_t row = messages.index[plan.position(int32_t(slot)) * messages.index_stride];
+      rows[slot] = int32_t(row < 0 ? row + messages.source_rows : row);
+    }
+  });
+  return {rows, uint32_t(messages.source_rows - 1)};
+}
+
 void scatter_by_rows(Context& context, ScatterJob job) {
   if (job.plan.offsets == nullptr) {
     require_plannable(job.destinations.count, job.rows);
@@ -52,9 +68,10 @@ void scatter_by_rows(Context& context, ScatterJob job) {
     job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
   }
   if (job.width == 0) return;
+  const SourceRows sources = find_source_rows(context, job);
   const std::vector<Block> blocks = balance(job);
   context.parallel_for(std::ssize(blocks), [&](int64_t k) {
-    simd().rows.reduce(job, blocks[k].outer, blocks[k].inner);
+    simd().rows.reduce(job, sources, blocks[k].outer, blocks[k].inner);
   });
 }
 
@@ -148,6 +165,7 @@ void scatter_in_order(Context& context, const ScatterJob& job) {
 // Grouping costs a few nanoseconds a position, which narrow rows and small jobs do not earn back.
 bool prefers_rows(const ScatterJob& job) {
   if (job.needs_owner() || job.messages.transformed() || job.messages.index.data) return true;
+  if (job.plan.offsets != nullptr && job.width > 1) return true;
   const int64_t count = job.destinations.count;
   return job.width * size_of(job.type) >= 64 && count * job.width >= kElementsPerTask &&
          is_plannable(count, job.rows);

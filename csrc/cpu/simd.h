@@ -22,12 +22,19 @@ struct ElementwiseLoops {
   BlockLoop (*narrow)(DType);
   BlockLoop (*select)(DType wide);
   FoldLoop (*fold)(Fold, DType);
-  int (*count_true)(const Bool*, int n);
+};
+
+// The source row for each slot of a plan. Like a plan, it stays in bounds whatever it holds.
+struct SourceRows {
+  const int32_t* rows;
+  uint32_t last;
+
+  ORTWELD_INLINE int64_t operator[](int32_t slot) const { return lesser(uint32_t(rows[slot]), last); }
 };
 
 struct RowLoops {
-  // Computes these rows and columns of a job that has a plan and valid indices.
-  void (*reduce)(const ScatterJob&, Range rows, Range columns);
+  // Computes these rows and columns of a job that has a plan.
+  void (*reduce)(const ScatterJob&, SourceRows sources, Range rows, Range columns);
   void (*normalize)(const NormalizeJob&, Range positions);
 };
 

@@ -8,7 +8,7 @@
 namespace ortweld::cuda {
 namespace {
 
-// Sorting costs some 50 us before it moves a byte, but then runs at the speed of memory whatever
+// Sorting costs 50 to 100 us before it moves a byte, but then runs at the speed of memory whatever
 // the contention. The thresholds are where benchmarks/scatter.py shows the two ways cross.
 bool prefers_plan(const ScatterJob& job) {
   if (job.reduction == Reduction::none) return false;
@@ -18,8 +18,9 @@ bool prefers_plan(const ScatterJob& job) {
   const int64_t count = job.destinations.count;
   if (!is_plannable(count, job.rows)) return false;
   const bool adds = job.reduction == Reduction::add;
-  const bool large = job.width >= 16 && count * job.width >= (adds ? 1 << 25 : 1 << 23);
-  const bool contended = count / greater<int64_t>(job.rows, 1) >= (adds ? 1 << 14 : 1 << 8);
+  const bool has_vector_atomics = adds && job.type == DType::f32 && job.width % 4 == 0;
+  const bool large = job.width >= 32 && count * job.width >= (has_vector_atomics ? 1 << 26 : 1 << 24);
+  const bool contended = count / greater<int64_t>(job.rows, 1) >= (adds ? 1 << 12 : 1 << 8);
   return large || contended;
 }
 

@@ -50,8 +50,7 @@ class RenderedProgram : public Executable {
       int per_processor;
       check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
           &per_processor, reinterpret_cast<const void*>(kernels_[k]), geometry_.block_threads, 0));
-      resident_blocks_[k] = std::min(
-          per_processor * device_attribute(cudaDevAttrMultiProcessorCount), kMaxCooperatingBlocks);
+      resident_blocks_[k] = per_processor * processors_;
     }
   }
 
@@ -83,8 +82,9 @@ class RenderedProgram : public Executable {
     const int length = variant == Variant::any ? 1 : geometry_.pack_length;
     int64_t blocks = ceil_div(count, int64_t(geometry_.block_threads) * length);
     if (passes_.size() > 1) {
-      blocks =
-          blocks <= kMaxTilesForOneBlock ? 1 : std::min(blocks, resident_blocks_[int(variant)]);
+      // Until memory is the limit, fewer blocks meet sooner.
+      const int64_t most = blocks <= 4 * processors_ ? processors_ : kMaxCooperatingBlocks;
+      blocks = blocks <= kMaxTilesForOneBlock ? 1 : std::min({blocks, most, resident_blocks_[int(variant)]});
     }
     const bool meets = passes_.size() > 1 && blocks > 1;
     const cudaStream_t stream = stream_of(context);
@@ -112,6 +112,7 @@ class RenderedProgram : public Executable {
 
   std::vector<Pass> passes_;
   Geometry geometry_;
+  int64_t processors_ = device_attribute(cudaDevAttrMultiProcessorCount);
   cudaKernel_t kernels_[std::size(kKernelNames)];
   int64_t resident_blocks_[std::size(kKernelNames)] = {};
   mutable Meetings meetings_;

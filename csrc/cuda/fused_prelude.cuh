@@ -1,4 +1,5 @@
-// What rendered programs are built from. Only NVRTC compiles this file.
+// What rendered programs are built from. Only NVRTC compiles this file, after the
+// rendered source has defined kThreads, the size of a block.
 #pragma once
 
 #include "core/fold.h"
@@ -33,18 +34,24 @@ struct Cursor {
   int64_t offsets[kInputs];
 
   ORTWELD_INLINE Cursor(const Walk<kInputs>& walk, int64_t tile)
-      : walk(walk), first((tile * blockDim.x + threadIdx.x) * kLength), offsets{} {
+      : walk(walk), first((tile * kThreads + threadIdx.x) * kLength), offsets{} {
     if constexpr (kStrided) {
-      int64_t rest = first;
-      for (int d = int(walk.space.rank) - 1; d >= 0; --d) {
-        const int64_t outer = d > 0 ? rest / walk.space.sizes[d] : 0;
-#pragma unroll
-        for (int k = 0; k < kInputs; ++k) {
-          offsets[k] += (rest - outer * walk.space.sizes[d]) * walk.strides[k][d];
-        }
-        rest = outer;
-      }
+      walk.space.count <= 0x7fffffff ? find_offsets(uint32_t(first)) : find_offsets(first);
     }
+  }
+
+  template <class Int>
+  ORTWELD_INLINE void find_offsets(Int rest) {
+    Int found[kInputs] = {};
+#pragma unroll 1
+    for (int d = int(walk.space.rank) - 1; d > 0; --d) {
+      const Int size = Int(walk.space.sizes[d]), outer = rest / size;
+#pragma unroll
+      for (int k = 0; k < kInputs; ++k) found[k] += (rest - outer * size) * Int(walk.strides[k][d]);
+      rest = outer;
+    }
+#pragma unroll
+    for (int k = 0; k < kInputs; ++k) offsets[k] = found[k] + rest * Int(walk.strides[k][0]);
   }
 
   ORTWELD_INLINE bool has(int j) const { return first + j < walk.space.count; }
@@ -88,7 +95,7 @@ struct Cursor {
 
 template <int kLength>
 ORTWELD_INLINE int64_t tile_count(const Space& space) {
-  return ceil_div(space.count, int64_t(blockDim.x) * kLength);
+  return int64_t(uint64_t(space.count + kThreads * kLength - 1) / (kThreads * kLength));
 }
 
 // Whether any element of the warp has the value `wanted`.
@@ -103,9 +110,16 @@ ORTWELD_INLINE bool warp_has(const Flags& flags, bool wanted) {
 template <int kLength>
 struct Buckets {
   int base, trues = 0, places[kLength];
+  bool mixed;  // if not, the elements stay in their registers
 
   template <class Flags>
   ORTWELD_INLINE explicit Buckets(const Flags& flags) : base(threadIdx.x / 32 * 32 * kLength) {
+    const bool any_true = warp_has<kLength>(flags, true);
+    mixed = any_true && warp_has<kLength>(flags, false);
+    if (!mixed) {
+      trues = any_true ? 32 * kLength : 0;
+      return;
+    }
     const int lane = threadIdx.x % 32;
     EACH (j) {
       const unsigned votes = __ballot_sync(kWholeWarp, flags[j] != 0);
@@ -133,7 +147,7 @@ ORTWELD_INLINE typename F::Total fold_block(typename F::Total total) {
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = total;
   __syncthreads();
-  total = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : F::identity();
+  total = threadIdx.x % 32 < kThreads / 32 ? of_warp[threadIdx.x % 32] : F::identity();
   fold_warp();
   return __shfl_sync(kWholeWarp, total, 0);
 }
@@ -160,7 +174,7 @@ ORTWELD_INLINE typename F::Total fold_grid(typename F::Total total, Meeting* mee
   }
   __syncthreads();
   total = F::identity();
-  for (unsigned block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
+  for (unsigned block = threadIdx.x; block < gridDim.x; block += kThreads) {
     total = F::combine(total, bit_cast<typename F::Total>(uint64_t(totals[block])));
   }
   return fold_block<F>(total);

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxKeyThreads = 1024 * kBlockThreads;
 
 __global__ void find_keys(const __grid_constant__ Destinations destinations, uint32_t rows,
-                          uint32_t* keys, int32_t* positions, Reporter report, int* unsorted) {
+                          uint32_t* keys, int32_t* positions, Reporter report) {
   const auto key_at = [&](int64_t position) {
     const int64_t row = destinations.row(destinations.locate(position), report);
     return row < 0 ? rows : uint32_t(row);
@@ -23,9 +23,7 @@ __global__ void find_keys(const __grid_constant__ Destinations destinations, uin
     positions[k] = int32_t(k);
     if (report.findings != nullptr && !descends && k > 0) descends = key_at(k - 1) > key;
   }
-  if (__syncthreads_or(descends) && threadIdx.x == 0 && atomicExch(unsorted, 1) == 0) {
-    report.findings->unsorted = 1;
-  }
+    if (__syncthreads_or(descends) && threadIdx.x == 0) report.findings->unsorted = 1;
 }
 
 __global__ void find_offsets(const uint32_t* keys, int32_t count, int64_t rows, int32_t* offsets) {
@@ -46,29 +44,24 @@ void group(Context& context, const Destinations& destinations, int64_t rows, Ind
   require_plannable(destinations.count, rows);
   const cudaStream_t stream = stream_of(context);
   const int32_t count = int32_t(destinations.count);
-  cub::DoubleBuffer<uint32_t> keys(context.scratch_array<uint32_t>(count),
-                                   context.scratch_array<uint32_t>(count));
-  cub::DoubleBuffer<int32_t> positions(order, context.scratch_array<int32_t>(count));
   const int bits = greater(int(std::bit_width(uint64_t(rows))), 1);
+  cub::DoubleBuffer<uint32_t> keys(context.scratch_array<uint32_t>(count), nullptr);
+  cub::DoubleBuffer<int32_t> positions(order, context.scratch_array<int32_t>(count));
+  // Each pass of 8 bits swaps the buffers, and ending in `order` saves a copy.
+  positions.selector = int(ceil_div(bits, 8) % 2);
+  IndexCheck index_check(stream, policy.check && count > 0);
+  launch(find_keys, lesser<int64_t>(count, kMaxKeyThreads), stream, destinations, uint32_t(rows),
+         keys.Current(), positions.Current(), index_check.reporter());
+
+  keys.d_buffers[1] = context.scratch_array<uint32_t>(count);
   size_t bytes = 0;
   check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, keys, positions, count, 0, bits, stream));
   void* workspace = context.scratch(bytes);
-
-  IndexCheck index_check(stream, policy.check && count > 0);
-  int* unsorted = offsets;  // free until the offsets are found
-  if (index_check.reporter().findings != nullptr)
-    check(cudaMemsetAsync(unsorted, 0, sizeof(int), stream));
-  launch(find_keys, lesser<int64_t>(count, kMaxKeyThreads), stream, destinations, uint32_t(rows),
-         keys.Current(), order, index_check.reporter(), unsorted);
   index_check.finish();
-
   if (count > 0 && !index_check.known_sorted()) {
-    check(
-        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, positions, count, 0, bits, stream));
-    if (positions.Current() != order) {
-      copy(stream, DType::i32, positions.Current(), {{count}, {{1}}}, order);
-    }
+    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, positions, count, 0, bits, stream));
   }
+  if (positions.Current() != order) copy(stream, DType::i32, positions.Current(), {{count}, {{1}}}, order);
   launch(find_offsets, rows + 1, stream, keys.Current(), count, rows, offsets);
 }
 

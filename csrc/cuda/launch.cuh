@@ -12,11 +12,12 @@ __device__ __forceinline__ int64_t thread_number() {
   return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
 }
 
-template <class... Parameters, class... Arguments>
+template <int kThreads = kBlockThreads, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t threads, cudaStream_t stream,
             const Arguments&... arguments) {
   if (threads == 0) return;
-  kernel<<<unsigned(ceil_div(threads, kBlockThreads)), kBlockThreads, 0, stream>>>(arguments...);
+  require(ceil_div(threads, kThreads) <= INT32_MAX, "the tensor is too large for one launch");
+  kernel<<<unsigned(ceil_div(threads, kThreads)), kThreads, 0, stream>>>(arguments...);
   check(cudaGetLastError());
 }
 

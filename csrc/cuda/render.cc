@@ -29,6 +29,7 @@ class Renderer {
 
   std::string render() {
     const std::vector<Pass> passes = schedule(program_);
+    line("constexpr int kThreads = ", geometry_.block_threads, ";");
     line(
         "#include \"cuda/fused_prelude.cuh\"\nusing namespace ortweld;\nusing namespace "
         "ortweld::cuda;");
@@ -158,37 +159,35 @@ class Renderer {
   }
 
   void render_branch(int id) {
-    const std::string element = concat("e", id);
-    line("EACH(", element, ") {");
-    render_one_element(id, concat("v", program_[id].operands[0], "[", element, "] != 0"), "v",
-                       element);
+    line("EACH(e", id, ") {");
+    for (int k : captures(id)) line("const Uniform<", wide(k), "> c", id, "_", k, "{v", k, "[e", id, "]};");
+    render_one_element(id, concat("v", program_[id].operands[0], "[e", id, "] != 0"));
     line("}");
   }
 
   void render_compact(int id) {
     std::vector<int> shared = captures(id);
-    line("const Buckets<kLength> buckets(v", program_[id].operands[0], ");");
     shared.push_back(id);
-    for (int k : shared)
-      line("__shared__ ", wide(k), " s", k, "[", geometry_.block_threads, " * kLength];");
+    for (int k : shared) line("__shared__ ", wide(k), " s", k, "[kThreads * kLength];");
+    line("const Buckets<kLength> buckets(v", program_[id].operands[0], ");\nif (buckets.mixed) {");
     for (int k : captures(id)) line("EACH(j) s", k, "[buckets.places[j]] = v", k, "[j];");
-    line("__syncwarp();\nEACH(round) {\nconst int place = buckets.place(round);");
-    render_one_element(id, "buckets.is_true(place)", "s", "place");
-    line("}\n__syncwarp();\nEACH(j) v", id, "[j] = s", id, "[buckets.places[j]];\n__syncwarp();");
+    line("__syncwarp();\n}\nEACH(e", id, ") {\nconst int place = buckets.place(e", id, ");");
+    for (int k : captures(id)) {
+      line("const Uniform<", wide(k), "> c", id, "_", k, "{buckets.mixed ? s", k, "[place] : v", k, "[e", id, "]};");
+    }
+    render_one_element(id, "buckets.is_true(place)");
+    line("}\nif (buckets.mixed) {\nEACH(j) s", id, "[buckets.place(j)] = v", id, "[j];\n__syncwarp();");
+    line("EACH(j) v", id, "[j] = s", id, "[buckets.places[j]];\n__syncwarp();\n}");
   }
 
-  // An if/else over one element, whose captures and result are at `element` of the named arrays.
-  void render_one_element(int id, std::string_view test, std::string_view arrays,
-                          std::string_view element) {
-    for (int k : captures(id)) {
-      line("const Uniform<", wide(k), "> c", id, "_", k, "{", arrays, k, "[", element, "]};");
-    }
+  // An if/else over element `e` of select n, whose captures have been copied to `cn_...`.
+  void render_one_element(int id, std::string_view test) {
     for (int side : {0, 1}) {
       side == 0 ? line("if (", test, ") {") : line("} else {");
       line("constexpr int kLength = 1;");
       for (int k : captures(id)) line("const auto v", k, " = c", id, "_", k, ";");
       render_steps(pass_->sides.at(id)[side].steps, true);
-      line(arrays, id, "[", element, "] = v", program_[id].operands[side + 1], "[0];");
+      line("v", id, "[e", id, "] = v", program_[id].operands[side + 1], "[0];");
     }
     line("}");
   }
@@ -225,7 +224,7 @@ Geometry geometry_of(const Program& program) {
   for (int id : program.outputs) widest = std::max(widest, size_of(program[id].type));
   // Larger blocks mean fewer of them to meet after a reduction.
   const bool reduces = std::ranges::count(program.instructions, Kind::reduce, &Instruction::kind);
-  return {reduces ? 512 : 256, widest <= 2 ? 8 : 4};
+  return {reduces ? 1024 : 256, widest <= 2 ? 8 : 4};
 }
 
 std::string render(const Program& program) { return Renderer(program).render(); }

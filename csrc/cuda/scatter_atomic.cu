@@ -48,16 +48,15 @@ __device__ __forceinline__ void apply(Reduction reduction, T* target,
 
 template <class T, int kLength, Form kForm>
 __global__ void apply_rows(const __grid_constant__ ScatterJob job, Reporter report) {
-  const int64_t packs = job.width / kLength, position[] = {thread_number() / packs};
-  if (position[0] >= job.destinations.count) return;
-  const int64_t column = (thread_number() - position[0] * packs) * kLength;
-  int64_t source[1];
-  source_rows(job.messages, position, source, report);
-  if (source[0] < 0) return;
+  const int64_t packs = job.width / kLength, position = thread_number() / packs;
+  if (position >= job.destinations.count) return;
+  const int64_t column = (thread_number() - position * packs) * kLength;
+  const int64_t source = source_row(job.messages, position, report);
+  if (source < 0) return;
   Message<T, kLength, kForm> message;
-  message.load_source(job.messages, source[0], column);
-  message.load_operand(job.messages, position[0], message.operand_column(job.messages, column));
-  const int64_t row = job.destinations.row(job.destinations.locate(position[0]), report);
+  message.load(job.messages, source, column, position,
+               message.operand_column(job.messages, column));
+  const int64_t row = job.destinations.row(job.destinations.locate(position), report);
   if (row < 0) return;
   Pack<T, kLength> update;
 #pragma unroll
@@ -158,7 +157,7 @@ void scatter_atomic(Context& context, const ScatterJob& job, Reporter report) {
     if (has_packed_elements(job, kLength)) {
       return launch(apply_elements<T>, job.destinations.count / kLength, stream, job, report);
     }
-    visit_access<T>(job.messages, moves_in_packs(job, kLength), Launcher<T>{stream, job, report});
+    visit_access<T>(job, Launcher<T>{stream, job, report});
   });
 }
 

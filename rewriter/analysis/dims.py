@@ -88,7 +88,8 @@ def subtract(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return reduce(multiply, dims, 1)
+    one: Dim = 1
+    return reduce(multiply, dims, one)
 
 
 def divide(a: Dim, b: Dim) -> Dim | None:

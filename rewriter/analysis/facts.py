@@ -18,8 +18,10 @@ from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import (
     RANDOM_OPS,
     VIEW_OPS,
+    attribute,
     branches,
     op_of,
+    reads,
     subgraphs,
 )
 from ortweld.rewriter.analysis.onnx_inference import OnnxInference
@@ -49,7 +51,11 @@ class Facts:
         """The first value, and its axis, to have each symbolic size."""
         self._facts: dict[ir.Value, Fact] = {}
         self._onnx = OnnxInference(model, self.unknowns)
+        self._rejected: list[ir.Node] = []
         self._infer_graph(model.graph)
+        self.fragile = _upstream_of(self._rejected)
+        """Values whose shapes must stay hidden. They lead to a node that ONNX Runtime runs, but
+        would refuse to load if it knew what is proven here."""
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return _NOTHING if value is None else self._facts.get(value, _NOTHING)
@@ -65,6 +71,8 @@ class Facts:
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         """Record that `new` holds what `old` did."""
         self[new] = self[old]
+        if old in self.fragile:
+            self.fragile.add(new)
         for axis, dim in enumerate(self[old].shape or ()):
             if self.origins.get(dim) == (old, axis):
                 self.origins[dim] = (new, axis)
@@ -97,24 +105,33 @@ class Facts:
 
     def _infer_control_flow(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
         bodies = subgraphs(node)
+        known = inputs[0].integers if op_of(node) == "If" else None
         for body in bodies:
+            earlier = len(self._rejected)
             self._infer_graph(body, inputs if op_of(node) in ("Loop", "Scan") else ())
+            if known in ([0], [1]) and body is branches(node)[known == [1]]:
+                del self._rejected[earlier:]  # it never runs, and goes when the If is inlined
         if not bodies:
             return []
         if op_of(node) != "If":
             results = bodies[0].outputs[op_of(node) == "Loop" :] if op_of(node) else ()
             return [Fact(self[value].dtype) for value in results] or [_NOTHING]
         yes, no = ([self[value] for value in branch.outputs] for branch in branches(node))
-        if inputs[0].integers in ([0], [1]):
-            return yes if inputs[0].integers == [1] else no
+        if known in ([0], [1]):
+            return yes if known == [1] else no
         return [_either(*pair) for pair in zip(yes, no, strict=True)]
 
     def _infer_plain(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
         op = op_of(node)
         if op == "Constant" and "sparse_value" not in node.attributes:
-            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            # The helper would rename a tensor that the caller's model shares.
+            tensor = attribute(node, "value")
+            tensor = ir.convenience.get_const_tensor(node.outputs[0]) if tensor is None else tensor
             return [] if tensor is None else [Fact.of_tensor(tensor)]
-        results = self._onnx.infer(node, inputs) or [_NOTHING]
+        inferred = self._onnx.infer(node, inputs)
+        if inferred == [] and op:
+            self._rejected.append(node)
+        results = inferred or [_NOTHING]
         if not op:
             return results
         first = results[0]
@@ -147,6 +164,16 @@ class Facts:
             )
             for f in (first, *results[1:])
         ]
+
+
+def _upstream_of(nodes: Sequence[ir.Node]) -> set[ir.Value]:
+    found: set[ir.Value] = set()
+    pending = [value for node in nodes for value in reads(node)]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending.extend(reads(producer) if (producer := value.producer()) else ())
+    return found
 
 
 def _with_unknown_elements(

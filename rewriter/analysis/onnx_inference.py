@@ -14,10 +14,7 @@ from ortweld.rewriter.analysis.dims import Dim
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.narrow_types import STORAGE
 
-_FAILURES = (
-    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
-    *(ValueError, IndexError, RuntimeError),
-)
+_FAILURES = (onnx.checker.ValidationError, ValueError, IndexError, RuntimeError)
 # Equal input shapes give equal output shapes, whatever the data.
 _SHAPE_DETERMINED = frozenset(
     {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "Flatten", "MatMul", "Einsum"}
@@ -48,7 +45,7 @@ class OnnxInference:
         self._results: dict[Hashable, list[onnx.TypeProto] | None] = {}
 
     def infer(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact] | None:
-        """The outputs' types and shapes, or None if ONNX cannot tell."""
+        """The outputs' types and shapes: None if ONNX cannot tell, and none if it rejects the node."""
         key = (
             node.op_identifier(),
             attribute_key(node),
@@ -57,7 +54,8 @@ class OnnxInference:
             len(node.outputs),
         )
         if key not in self._results:
-            self._results[key] = self._run(node, inputs) or self._run_in_float32(node, inputs)
+            found = self._run(node, inputs)
+            self._results[key] = found or self._run_in_float32(node, inputs) or found
         types = self._results[key]
         if types is None:
             return None
@@ -108,6 +106,8 @@ class OnnxInference:
             found = onnx.shape_inference.infer_node_outputs(
                 schema, proto, types, data, opset_imports=self._opsets
             )
+        except onnx.shape_inference.InferenceError:
+            return []
         except _FAILURES:
             return None
         return [found.get(name, onnx.TypeProto()) for name in outputs]

@@ -169,8 +169,8 @@ def contents_of(node: ir.Node, inputs: Sequence[Fact], result: Fact) -> Sequence
         return [first[position] for position in positions]
     if op == "Slice" and (bounds := slice_bounds(inputs)):
         ((_, start, end, step),) = bounds
-        known = step > 0 and isinstance(start, int) and isinstance(end, int)
-        return first[slice(start, end, step)] if known else None
+        if step > 0 and isinstance(start, int) and isinstance(end, int):
+            return first[start:end:step]
     columns = [fact.contents for fact in inputs if fact.contents is not None]
     if len(columns) == len(inputs) and op == "Concat":
         return [dim for column in columns for dim in column]

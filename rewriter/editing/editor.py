@@ -118,7 +118,7 @@ class Editor:
         """Write a value's fact into the model, where ONNX Runtime needs it for a custom node."""
         fact = self.facts[value]
         value.type = ir.TensorType(fact.dtype)
-        if fact.shape is not None:
+        if fact.shape is not None and value not in self.facts.fragile:
             value.shape = ir.Shape(
                 (dim.unknown.name if dim.unknown else None) if isinstance(dim, Polynomial) else dim
                 for dim in fact.shape
@@ -132,7 +132,12 @@ class Editor:
             new.metadata_props.update(old.metadata_props)
             self.facts.hand_over(old, new)
             if old.is_graph_output():
-                new.shape = old.shape
+                # The legacy exporter declares a wrong rank, which its Ifs hid from ONNX's checker.
+                rank = self.facts[old].rank
+                if old.shape is None or rank in (None, len(old.shape)):
+                    new.shape = old.shape
+                else:
+                    self.declare(new)
                 new.type = old.type or new.type
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.release(*olds)

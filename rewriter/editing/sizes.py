@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
@@ -61,7 +61,7 @@ class SizeBuilder:
         if origin := self._origin(size):
             return self._add("Gather", self._add("Shape", origin[0]), [origin[1]])
         if (unknown := size.unknown) is None:
-            terms = (
+            terms: Iterator[list[Dim]] = (
                 [*map(Polynomial.of, monomial), *([scale] if scale != 1 or not monomial else [])]
                 for monomial, scale in size.terms
             )

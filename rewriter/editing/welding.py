@@ -34,6 +34,8 @@ def weld(
     node.overload = overload
     for result, output in zip(results, node.outputs, strict=True):
         editor.facts[output] = replace(editor.facts[result], foldable=False)
+        if result in editor.facts.fragile:
+            editor.facts.fragile.add(output)
         editor.declare(output)
     return node
 

@@ -173,7 +173,7 @@ class ProgramBuilder:
             return self._options.strategy
         everything = self._cost(outputs)
         costs = (everything - self._cost(outputs, skipping=(select, side)) for side in (1, 2))
-        return choose_strategy(self._options.target, *costs)
+        return choose_strategy(self._options.target, sum(costs))
 
     def _cost(self, outputs: Iterable[int], skipping: tuple[int, int] | None = None) -> int:
         """The cost of all that the outputs need, but for one operand of one instruction."""

@@ -5,13 +5,12 @@ The thresholds come from benchmarks/strategies.py, whose figures are in docs/ben
 
 from __future__ import annotations
 
-# In additions per element, for both sides together.
-_WORTH_A_VOTE = {"cpu": 6, "cuda": 12}
-_WORTH_COMPACTING = {"cpu": 60, "cuda": 80}
+# For each target: (the least cost of both sides together, in additions; the strategy).
+_CHOICES = {
+    "cpu": ((45, "compact"), (0, "vote")),
+    "cuda": ((45, "compact"), (6, "branch"), (0, "predicate")),
+}
 
 
-def choose_strategy(target: str, then_cost: int, else_cost: int) -> str:
-    cost = then_cost + else_cost
-    if cost >= _WORTH_COMPACTING[target]:
-        return "compact"
-    return "vote" if cost >= _WORTH_A_VOTE[target] else "predicate"
+def choose_strategy(target: str, cost: int) -> str:
+    return next(strategy for least, strategy in _CHOICES[target] if cost >= least)

@@ -15,6 +15,9 @@ def apply(editor: Editor) -> None:
         condition = editor.facts[node.inputs[0]].integers
         if condition not in ([0], [1]):
             continue
+        if not editor.facts.fragile.isdisjoint(node.outputs):
+            editor.declined(node, "without it, ONNX Runtime's shape check would reject a later node")
+            continue
         editor.applied(node, f"its condition is always {'true' if condition == [1] else 'false'}")
         results = hoist(editor, branches(node)[condition == [0]], node)
         for old, result in zip(node.outputs, results, strict=True):

@@ -161,15 +161,9 @@ FoldLoop fold(Fold kind, DType type) {
   });
 }
 
-int count_true(const Bool* flags, int n) {
-  uint16_t count = 0;  // a block is far shorter than 2^16
-  for (int i = 0; i < n; ++i) count += flags[i] != 0;
-  return count;
-}
-
 }  // namespace
 
 extern const ElementwiseLoops kElementwise{apply,  cast, convert<true>, convert<false>,
-                                           select, fold, count_true};
+                                           select, fold};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

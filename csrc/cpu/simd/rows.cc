@@ -7,9 +7,6 @@ namespace {
 constexpr int kPrefetchDistance = 12;
 constexpr int kCacheLine = 64;
 
-// How a tile's messages are made. Each form is a loop of its own, so that it stays branch-free.
-enum class Form { plain, scaled, shared_operand, own_operands };
-
 // Narrow values are loaded as bits, which the vectorizer handles better than structs.
 template <class T>
 using Stored = std::conditional_t<kNarrow<T>, BitsOf<T>, T>;
@@ -28,13 +25,9 @@ ORTWELD_INLINE Stored<T> store(Wide<T> x) {
   }
 }
 
-template <class T>
-ORTWELD_INLINE const Stored<T>* source_row(const Messages& messages, int64_t position) {
-  if (messages.index.data != nullptr) {
-    position = messages.index[position * messages.index_stride];
-    position += position < 0 ? messages.source_rows : 0;
-  }
-  return static_cast<const Stored<T>*>(messages.source) + position * messages.source_stride;
+template <int kCount, class T>
+ORTWELD_INLINE void prefetch(const T* values) {
+  for (size_t k = 0; k < kCount; k += kCacheLine / sizeof(T)) __builtin_prefetch(values + k);
 }
 
 // Messages::transform, with selects in place of its branches.
@@ -54,113 +47,143 @@ struct Transform {
   Wide<T> slope;
 };
 
+// The part of a job that one task computes.
+struct Task {
+  const ScatterJob& job;
+  SourceRows sources;
+  Range rows, columns;
+};
+
+// Columns of one row that share an operand value, or have one each.
 struct Cell {
-  int64_t row, column, operand_column;
+  int64_t column, operand_column;
   int32_t first_slot, last_slot;
 };
 
-template <class T, Reduction kReduction, Form kForm, int kTile>
-ORTWELD_INLINE void reduce_tile(const ScatterJob& job, const Cell& cell) {
-  const Messages& messages = job.messages;
-  const int64_t offset = cell.row * job.width + cell.column;
-  const int32_t count = cell.last_slot - cell.first_slot;
-  Wide<T> totals[kTile];
-  if (job.data == nullptr || job.data_is_scalar) {
-    const Wide<T> value = job.start<T>(job.datum<T>(0), count);
-#pragma omp simd
-    for (int k = 0; k < kTile; ++k) totals[k] = value;
-  } else {
-#pragma omp simd
-    for (int k = 0; k < kTile; ++k) {
-      totals[k] = load<T>(static_cast<const Stored<T>*>(job.data), offset + k);
-    }
-    if (job.reset_value != nullptr) {
-      for (int k = 0; k < kTile; ++k) totals[k] = job.start<T>(totals[k], count);
-    }
-  }
-
-  const Transform<T> transform(messages);
-  for (int32_t slot = cell.first_slot; slot < cell.last_slot; ++slot) {
-    if (kTile * sizeof(T) >= kCacheLine / 2 && slot < job.plan.count - kPrefetchDistance) {
-      const auto* ahead = source_row<T>(messages, job.plan.position(slot + kPrefetchDistance));
-      for (int k = 0; k < kTile; k += kCacheLine / sizeof(T))
-        __builtin_prefetch(ahead + cell.column + k);
-    }
-    const int64_t position = job.plan.position(slot);
-    const Stored<T>* x = source_row<T>(messages, position) + cell.column;
-    const Stored<T>* y = nullptr;
-    Wide<T> shared = 1;
-    if (kForm != Form::plain && messages.operand != nullptr) {
-      y = static_cast<const Stored<T>*>(messages.operand) + position * messages.operand_stride +
-          cell.operand_column;
-      shared = load<T>(y, 0);
-    }
-#pragma omp simd
-    for (int k = 0; k < kTile; ++k) {
-      Wide<T> message = load<T>(x, k);
-      if constexpr (kForm == Form::scaled) message = round_to<T>(message * shared);
-      if constexpr (kForm == Form::shared_operand) message = transform(message, shared);
-      if constexpr (kForm == Form::own_operands) message = transform(message, load<T>(y, k));
-      totals[k] = reduce(kReduction, totals[k], message);
-    }
-  }
-
-  if (job.divide_by_count) {
-    const Wide<T> divisor = counted<T>(count);
-#pragma omp simd
-    for (int k = 0; k < kTile; ++k) totals[k] = round_to<T>(totals[k]) / divisor;
-  }
-  Stored<T>* out = static_cast<Stored<T>*>(job.output) + offset;
-#pragma omp simd
-  for (int k = 0; k < kTile; ++k) out[k] = store<T>(totals[k]);
-}
-
+// Adds a cell's messages to `totals`, kTile columns at a time for as long as they fit.
 template <class T, Reduction kReduction, Form kForm, int kTile, int... kSmaller>
-ORTWELD_INLINE void reduce_tiles(const ScatterJob& job, Cell& cell, int64_t end) {
-  for (; cell.column + kTile <= end; cell.column += kTile) {
-    if constexpr (kForm == Form::own_operands) cell.operand_column = cell.column;
-    reduce_tile<T, kReduction, kForm, kTile>(job, cell);
+ORTWELD_INLINE void add_messages(const Task& task, Cell cell, Wide<T>* totals, int width) {
+  const Messages& messages = task.job.messages;
+  const Plan plan = task.job.plan;
+  const SourceRows sources = task.sources;
+  const Transform<T> transform(messages);
+  const int64_t stride = messages.source_stride, operand_stride = messages.operand_stride;
+  for (; width >= kTile; width -= kTile, totals += kTile, cell.column += kTile) {
+    const auto* source = static_cast<const Stored<T>*>(messages.source) + cell.column;
+    const auto* operand = static_cast<const Stored<T>*>(messages.operand);
+    const int64_t operand_column = kForm == Form::own_operands ? cell.column : cell.operand_column;
+    Wide<T> tile[kTile];
+#pragma omp simd
+    for (int k = 0; k < kTile; ++k) tile[k] = totals[k];
+    for (int32_t slot = cell.first_slot; slot < cell.last_slot; ++slot) {
+      if constexpr (kTile >= 16) {
+        const int32_t ahead = lesser(slot + kPrefetchDistance, plan.count - 1);
+        prefetch<kTile>(source + sources[ahead] * stride);
+        if constexpr (kForm == Form::scaled || kForm == Form::own_operands) {
+          prefetch<kForm == Form::scaled ? 1 : kTile>(operand + plan.position(ahead) * operand_stride + operand_column);
+        }
+      }
+      const Stored<T>* x = source + sources[slot] * stride;
+      const int64_t y = plan.position(slot) * operand_stride + operand_column;
+      const bool shares = kForm == Form::scaled || (kForm == Form::shared_operand && operand);
+      const Wide<T> shared = shares ? load<T>(operand, y) : 1;
+#pragma omp simd
+      for (int k = 0; k < kTile; ++k) {
+        Wide<T> message = load<T>(x, k);
+        if constexpr (kForm == Form::scaled) message = round_to<T>(message * shared);
+        if constexpr (kForm == Form::shared_operand) message = transform(message, shared);
+        if constexpr (kForm == Form::own_operands) message = transform(message, load<T>(operand, y + k));
+        tile[k] = reduce(kReduction, tile[k], message);
+      }
+    }
+#pragma omp simd
+    for (int k = 0; k < kTile; ++k) totals[k] = tile[k];
   }
   if constexpr (sizeof...(kSmaller) > 0) {
-    reduce_tiles<T, kReduction, kForm, kSmaller...>(job, cell, end);
+    if (width > 0) add_messages<T, kReduction, kForm, kSmaller...>(task, cell, totals, width);
   }
 }
 
-// By value: the compiler can then tell that stores to the output leave the job alone.
+template <class T>
+using AddMessages = void (*)(const Task&, const Cell&, Wide<T>*, int);
+
+// Only the common cases are worth the compile time of every tile size.
 template <class T, Reduction kReduction, Form kForm>
-void reduce_rows(const ScatterJob job, Range rows, Range columns) {
-  const bool has_heads =
-      kForm != Form::plain && kForm != Form::own_operands && job.messages.operand;
+void add_in_tiles(const Task& task, const Cell& cell, Wide<T>* totals, int width) {
+  if constexpr (kSame<Wide<T>, float> && kReduction != Reduction::mul) {
+    add_messages<T, kReduction, kForm, 64, 32, 16, 4, 1>(task, cell, totals, width);
+  } else {
+    add_messages<T, kReduction, kForm, 16, 1>(task, cell, totals, width);
+  }
+}
+
+template <class T, Reduction kReduction>
+AddMessages<T> loop_for(Form form) {
+  if constexpr (kFloating<Wide<T>>) {
+    if (form == Form::own_operands) return add_in_tiles<T, kReduction, Form::own_operands>;
+    if (form == Form::shared_operand) return add_in_tiles<T, kReduction, Form::shared_operand>;
+    if (form == Form::scaled) return add_in_tiles<T, Reduction::add, Form::scaled>;
+  }
+  return add_in_tiles<T, kReduction, Form::plain>;
+}
+
+template <class T>
+void reduce_rows(const Task& task, AddMessages<T> add) {
+  constexpr int kSpan = 1024;
+  const ScatterJob job = task.job;  // a copy, which stores to the output cannot alias
+  const bool has_heads = job.messages.operand != nullptr && job.form() != Form::own_operands;
   const int64_t run = has_heads ? job.messages.operand_run : job.width;
-  const int64_t first_head = columns.begin / run;
-  const bool keeps_untouched_rows = job.data == job.output && !job.data_is_scalar;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    Cell cell{row, columns.begin, first_head, job.plan.begin(row), job.plan.begin(row + 1)};
-    if (keeps_untouched_rows && cell.first_slot == cell.last_slot) continue;
-    for (int64_t head = first_head; cell.column < columns.end; ++head) {
-      const int64_t end = lesser(columns.end, (head + 1) * run);
-      cell.operand_column = head;
-      // Only the common cases are worth the compile time of every tile size.
-      if constexpr (kSame<Wide<T>, float> && kReduction != Reduction::mul) {
-        reduce_tiles<T, kReduction, kForm, 64, 32, 16, 4, 1>(job, cell, end);
+  const bool is_uniform = job.data == nullptr || job.data_is_scalar;
+  Wide<T> staged[kNarrow<T> ? kSpan : 1];
+  for (int64_t first = task.columns.begin; first < task.columns.end; first += kSpan) {
+    const int width = int(lesser<int64_t>(kSpan, task.columns.end - first));
+    const int64_t first_head = first / run;
+    for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+      Cell cell{first, first_head, job.plan.begin(row), job.plan.begin(row + 1)};
+      const int32_t count = cell.last_slot - cell.first_slot;
+      if (count == 0 && job.data == job.output && !is_uniform) continue;
+      const int64_t offset = row * job.width + first;
+      Stored<T>* out = static_cast<Stored<T>*>(job.output) + offset;
+      Wide<T>* totals = kNarrow<T> ? staged : reinterpret_cast<Wide<T>*>(out);
+
+      if (is_uniform) {
+        const Wide<T> value = job.start<T>(job.datum<T>(0), count);
+        for (int k = 0; k < width; ++k) totals[k] = value;
       } else {
-        reduce_tiles<T, kReduction, kForm, 16, 1>(job, cell, end);
+        const auto* data = static_cast<const Stored<T>*>(job.data) + offset;
+#pragma omp simd
+        for (int k = 0; k < width; ++k) totals[k] = load<T>(data, k);
+        for (int k = 0; job.reset_value != nullptr && k < width; ++k) totals[k] = job.start<T>(totals[k], count);
+      }
+      for (; count > 0 && cell.column < first + width; ++cell.operand_column) {
+        const int64_t end = lesser(first + width, (cell.operand_column + 1) * run);
+        add(task, cell, totals + (cell.column - first), int(end - cell.column));
+        cell.column = end;
+      }
+      if (job.divide_by_count) {
+        const Wide<T> divisor = counted<T>(count);
+        for (int k = 0; k < width; ++k) totals[k] = round_to<T>(totals[k]) / divisor;
+      }
+      if constexpr (kNarrow<T>) {
+        for (int k = 0; k < width; ++k) out[k] = store<T>(totals[k]);
       }
     }
   }
 }
 
 template <class T>
-void mean_rows(const ScatterJob& job, Range rows, Range columns) {
+void mean_rows(const Task& task) {
   constexpr int kTile = 16;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
+  const ScatterJob& job = task.job;
+  const auto* source = static_cast<const Stored<T>*>(job.messages.source);
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
     const int32_t first = job.plan.begin(row), last = greater(first, job.plan.begin(row + 1));
-    for (int64_t column = columns.begin; column < columns.end; column += kTile) {
-      const int64_t n = lesser<int64_t>(kTile, columns.end - column), at = row * job.width + column;
+    for (int64_t column = task.columns.begin; column < task.columns.end; column += kTile) {
+      const int64_t n = lesser<int64_t>(kTile, task.columns.end - column), at = row * job.width + column;
       typename Mean<T>::Total totals[kTile];
       for (int k = 0; k < n; ++k) totals[k] = Mean<T>::promote(job.datum<T>(at + k));
       for (int32_t slot = first; slot < last; ++slot) {
-        const Stored<T>* x = source_row<T>(job.messages, job.plan.position(slot)) + column;
+        const Stored<T>* x = source + task.sources[slot] * job.messages.source_stride + column;
         for (int k = 0; k < n; ++k) totals[k] += Mean<T>::promote(load<T>(x, k));
       }
       T* out = static_cast<T*>(job.output) + at;
@@ -170,15 +193,16 @@ void mean_rows(const ScatterJob& job, Range rows, Range columns) {
 }
 
 template <class T>
-void keep_last(const ScatterJob& job, Range rows, Range columns) {
-  const int64_t n = columns.end - columns.begin;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const int64_t at = row * job.width + columns.begin;
+void keep_last(const Task& task) {
+  const ScatterJob& job = task.job;
+  const int64_t n = task.columns.end - task.columns.begin;
+  const T* source = static_cast<const T*>(job.messages.source) + task.columns.begin;
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+    const int64_t at = row * job.width + task.columns.begin;
     T* out = static_cast<T*>(job.output) + at;
     const int32_t last = job.plan.begin(row + 1);
     if (job.plan.begin(row) < last) {
-      memcpy(out, source_row<T>(job.messages, job.plan.position(last - 1)) + columns.begin,
-             n * sizeof(T));
+      memcpy(out, source + task.sources[last - 1] * job.messages.source_stride, n * sizeof(T));
     } else if (job.data_is_scalar) {
       const T value = job.datum<T>(0);
       for (int64_t k = 0; k < n; ++k) out[k] = value;
@@ -188,41 +212,19 @@ void keep_last(const ScatterJob& job, Range rows, Range columns) {
   }
 }
 
-template <class T, Reduction kReduction>
-void reduce_in_form(const ScatterJob& job, Range rows, Range columns) {
-  const Messages& messages = job.messages;
-  if (!messages.transformed()) return reduce_rows<T, kReduction, Form::plain>(job, rows, columns);
-  if constexpr (kFloating<Wide<T>>) {
-    if (messages.operand != nullptr && messages.operand_run == 1) {
-      return reduce_rows<T, kReduction, Form::own_operands>(job, rows, columns);
-    }
-    if constexpr (kReduction == Reduction::add) {
-      if (messages.combine == Combine::mul && messages.activation == Activation::none) {
-        return reduce_rows<T, kReduction, Form::scaled>(job, rows, columns);
-      }
-    }
-    reduce_rows<T, kReduction, Form::shared_operand>(job, rows, columns);
-  }
-}
-
-void reduce_any(const ScatterJob& job, Range rows, Range columns) {
-  if (job.reduction == Reduction::none) {
-    return visit_bits(job.type, [&](auto tag) { keep_last<decltype(tag)>(job, rows, columns); });
+void reduce_any(const ScatterJob& job, SourceRows sources, Range rows, Range columns) {
+  const Task task{job, sources, rows, columns};
+  using enum Reduction;
+  if (job.reduction == none) {
+    return visit_bits(job.type, [&](auto tag) { keep_last<decltype(tag)>(task); });
   }
   visit_reducible(job.type, [&](auto tag) {
     using T = decltype(tag);
-    switch (job.reduction) {
-      case Reduction::add:
-        return reduce_in_form<T, Reduction::add>(job, rows, columns);
-      case Reduction::mul:
-        return reduce_in_form<T, Reduction::mul>(job, rows, columns);
-      case Reduction::max:
-        return reduce_in_form<T, Reduction::max>(job, rows, columns);
-      case Reduction::min:
-        return reduce_in_form<T, Reduction::min>(job, rows, columns);
-      default:
-        return mean_rows<T>(job, rows, columns);
-    }
+    if (job.reduction == mean) return mean_rows<T>(task);
+    reduce_rows<T>(task, job.reduction == add   ? loop_for<T, add>(job.form())
+                         : job.reduction == mul ? loop_for<T, mul>(job.form())
+                         : job.reduction == max ? loop_for<T, max>(job.form())
+                                                : loop_for<T, min>(job.form()));
   });
 }
 
@@ -237,10 +239,15 @@ void normalize_as(NormalizeJob job, Range positions) {
     const int n = int(lesser<int64_t>(kBlock, end - at));
     Wide<T> entries[kBlock];
     for (int k = 0; k < n;) {
-      const int64_t row = normalize(job.index[position], job.rows);
+      // Only a model with a forged plan gets this far with a bad index.
+      const int64_t row = greater<int64_t>(normalize(job.index[position], job.rows), 0);
       const int length = int(lesser<int64_t>(n - k, job.width - column));
       const auto* entry = static_cast<const Stored<T>*>(job.table) + row * job.width + column;
-      for (int j = 0; j < length; ++j) entries[k + j] = row < 0 ? 0 : load<T>(entry, j);
+      int j = 0;
+      for (; j + 4 <= length; j += 4) {
+        for (int lane = 0; lane < 4; ++lane) entries[k + j + lane] = load<T>(entry, j + lane);
+      }
+      for (; j < length; ++j) entries[k + j] = load<T>(entry, j);
       k += length;
       if ((column += length) == job.width) column = 0, ++position;
     }

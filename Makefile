@@ -1,0 +1,69 @@
+# `make demo` and `make test` set up all they need in .venv. .ci/run runs the other checks too.
+
+PYTHON ?= python3
+# onnxruntime-gpu where there is a GPU and nvcc; the tests then run on CUDA as well.
+RUNTIME ?= $(if $(and $(shell command -v nvcc),$(shell nvidia-smi -L 2>/dev/null)),gpu,cpu)
+# A development build needs only the GPU at hand, or else the oldest and one with vector atomics.
+export ORTWELD_CUDA_ARCHITECTURES ?= $(if $(filter gpu,$(RUNTIME)),native,75-real 90-real)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+NATIVE := $(shell find csrc tests/native -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint format sanitize fuzz abi packages
+
+$(INSTALLED): pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
+	test -d .venv || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable ".[$(RUNTIME),dev]" \
+	  --config-settings=cmake.define.ORTWELD_WERROR=ON --config-settings=build-dir=build/dev
+	touch $@
+
+demo: $(INSTALLED)
+	mkdir -p build
+	ortweld rewrite models/gcn_dynamo.onnx -o build/gcn.welded.onnx
+	ortweld verify models/gcn_dynamo.onnx build/gcn.welded.onnx
+	ortweld bench models/gcn_dynamo.onnx build/gcn.welded.onnx --dim N=20000 --dim E=200000
+
+test: lint
+	ORTWELD_CPU_ISA=portable pytest -q -n auto -m kernel -k "opcodes or narrow or message"
+	pytest -q -n auto
+
+lint: $(INSTALLED)
+	ruff check .
+	ruff format --check .
+	@clang-format --dry-run --Werror $(NATIVE)
+	mypy
+
+format: $(INSTALLED)
+	ruff format .
+	@clang-format -i $(NATIVE)
+
+# The kernels' tests again, with ASan and UBSan. Python itself leaks by design.
+sanitize: $(INSTALLED)
+	cmake -S . -B build/sanitize -G Ninja --log-level=WARNING \
+	  -DORTWELD_SANITIZE=ON -DORTWELD_CUDA=OFF -DORTWELD_PYTHON=OFF
+	cmake --build build/sanitize -- --quiet
+	ORTWELD_LIBRARY=$(CURDIR)/build/sanitize/libortweld.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  pytest -q -n auto -m kernel -k "not cuda and not support_table and not 2_to_the_31 and not ulp"
+
+# Needs clang with libFuzzer.
+FUZZ_SECONDS ?= 20
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang++ -std=c++20 -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Icsrc \
+	  tests/native/fuzz_programs.cc csrc/core/*.cc csrc/cuda/render.cc -o build/fuzz/programs
+	build/fuzz/programs -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/native/seeds
+
+# Needs micromamba, for ONNX Runtime's own header and C library.
+ORT := $(CURDIR)/build/onnxruntime
+ORT_FLAGS := -Wall -Werror -I$(ORT)/include/onnxruntime/core/session
+abi: $(INSTALLED)
+	test -d $(ORT) || micromamba create --yes --quiet --no-deps -c conda-forge -p $(ORT) 'onnxruntime-cpp=*=*cpu'
+	$(CXX) -std=c++20 $(ORT_FLAGS) -Icsrc -fsyntax-only tests/native/abi_check.cc
+	$(CC) $(ORT_FLAGS) tests/native/c_api.c -L$(ORT)/lib -Wl,-rpath,$(ORT)/lib -lonnxruntime -o build/c_api
+	build/c_api tests/frozen/aggregate_sum.onnx "$$(python -c 'import ortweld; print(ortweld.library_path())')"
+
+packages: $(INSTALLED)
+	tests/check_packages.sh

@@ -1,0 +1,61 @@
+"""Adds the models that tests/frozen lacks: python tests/freeze.py
+
+A frozen model is a promise that later releases run it, so this never replaces one.
+"""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+import test_fusion as fusion
+import test_heavy_branches as heavy
+import test_message_passing as passing
+import test_narrow_types as narrow
+import test_scatter_kernels as scatter
+from harness import floats, indices, parse, run_kernels, weld
+
+FROZEN = Path(__file__).with_name("frozen")
+
+
+def originals():
+    """name -> (model, feed, rewrite options)"""
+    rows = {"d": floats(4, 2), "i": indices(4, 9, 1), "u": floats(9, 2)}
+    graph = {name: x if name == "x" else x[:90] for name, x in passing.graph_feed(2, 3, (2, 1)).items()}
+    pair = {"x": floats(9), "w": floats(9, seed=1)}
+    condition = {"x": floats(3, 4), "w": floats(4), "limit": np.array(0, np.float32)}
+    plain = parse(
+        """(float[R,2] d, int64[E,1] i, float[E,2] u) => (float[R,2] y) {
+            s = Shape(u) ix = Expand(i, s) y = ScatterElements<reduction = "add">(d, ix, u)
+        }"""
+    )
+    network, network_feed, _ = narrow.small_network()
+    return {
+        "scatter_elements": (scatter.elements_model(rows, "mean"), rows, {}),
+        "scatter_nd": (scatter.nd_model(rows, "max"), rows, {}),
+        "aggregate_sum": (plain, rows, {}),
+        "aggregate_mean": (passing.layer(graph, f"{passing.MESSAGES['leaky'][0]} {passing.MEAN}"), graph, {}),
+        "group": (passing.two_layers(graph), graph, {}),
+        "segment_softmax": (passing.layer(graph, passing.SOFTMAX, "float[E,2,1] y"), graph, {}),
+        "fused_where": (parse(fusion.NESTED), pair, {}),
+        "fused_if": (fusion.reduced_condition("If", keepdims=1), condition, {}),
+        "conditional": (heavy.branching("uneven", "If", 8), next(heavy.feeds(8)), {"target": "cuda"}),
+        "dense": (network, network_feed, {}),
+        "imitated": (network, network_feed, {"imitate": "bf16"}),
+    }
+
+
+def stored(array):
+    """NumPy's files cannot hold bf16, and float32 holds it exactly."""
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+if __name__ == "__main__":
+    for name, (model, feed, options) in originals().items():
+        if not (FROZEN / f"{name}.onnx").exists():
+            welded = weld(model, options.pop("target", "cpu"), **options)
+            names = [output.name for output in welded.graph.output]
+            results = dict(zip(names, run_kernels(welded, feed, "cpu"), strict=True))
+            onnx.save(welded, FROZEN / f"{name}.onnx")
+            np.savez(FROZEN / f"{name}.npz", **{key: stored(x) for key, x in (feed | results).items()})

@@ -1,0 +1,41 @@
+// libFuzzer's entry point. Text is refused with an Error, or else everything after the parser copes.
+#include "core/chain.h"
+#include "core/program_shapes.h"
+#include "core/schedule.h"
+#include "cuda/render.h"
+
+using namespace ortweld;
+
+namespace {
+
+void exercise(const Program& program) {
+  cuda::render(program);
+  std::vector<Tensor> inputs;
+  for (DType type : program.input_types) {
+    inputs.push_back({nullptr, type, Shape(inputs.size() % 3, int64_t(inputs.size() % 2 + 1))});
+  }
+  infer_shapes(program, inputs);
+  std::vector<DType> outputs;
+  for (int id : program.outputs) outputs.push_back(program[id].type == DType::f16 ? DType::f32 : program[id].type);
+  schedule(program.adapt(program.input_types, outputs));
+  for (int id = 0; id < program.size(); ++id) {
+    if (program[id].kind == Kind::condition) schedule(program.decide(id, id % 2));
+  }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view text(reinterpret_cast<const char*>(data), size);
+  std::optional<Program> program;
+  try {
+    program = Program::parse(text);
+  } catch (const Error&) {
+  }
+  if (program) exercise(*program);
+  try {
+    Chain::parse(text, 3, [](int) { return "ortweld 1\n%0 = input f32\noutput %0"; });
+  } catch (const Error&) {
+  }
+  return 0;
+}
