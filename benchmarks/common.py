@@ -41,9 +41,11 @@ class Contender:
     result: Callable[[], np.ndarray]
 
 
-def arguments(description: str, *cases: str) -> argparse.Namespace:
+def arguments(
+    description: str, *cases: str, devices: Iterable[str] = PROVIDERS
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("device", choices=list(PROVIDERS))
+    parser.add_argument("device", choices=list(devices))
     parser.add_argument("cases", nargs="*", default=list(cases), help=f"default: {' '.join(cases)}")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--save", type=Path, help="write the figures as JSON, for chart.py")

@@ -5,7 +5,18 @@ from __future__ import annotations
 import numpy as np
 import onnx
 import torch
-from common import MODELS, Table, arguments, memory_floor, normal, on_ort, on_torch, parse, race, stock_and_welded
+from common import (
+    MODELS,
+    Table,
+    arguments,
+    memory_floor,
+    normal,
+    on_ort,
+    on_torch,
+    parse,
+    race,
+    stock_and_welded,
+)
 from networks import build
 
 # model -> speed-up over stock

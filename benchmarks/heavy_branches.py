@@ -17,9 +17,11 @@ def model_of(width: int, spelling: str):
     rows = f"float[B,{width}]"
     choice = f"{YES} {NO} y = Where(c, a, b)"
     if spelling == "If":
-        choice = f"y = If(c) <then_branch = t () => ({rows} a) {{ {YES} }}, else_branch = e () => ({rows} b) {{ {NO} }}>"
+        choice = f"""y = If(c) <then_branch = t () => ({rows} a) {{ {YES} }},
+            else_branch = e () => ({rows} b) {{ {NO} }}>"""
     return parse(
-        f"({rows} x) => ({rows} y) <float zero = {{0}}> {{ m = ReduceMean<keepdims = 0>(x) c = Greater(m, zero) {choice} }}",
+        f"""({rows} x) => ({rows} y) <float zero = {{0}}> {{
+            m = ReduceMean<keepdims = 0>(x) c = Greater(m, zero) {choice} }}""",
         **{name: normal(width, width, seed=k) / width**0.5 for k, name in enumerate(("wa", "wb"))},
         **{name: normal(width, seed=k) for k, name in enumerate(("ba", "bb"))},
     )
@@ -61,6 +63,4 @@ if __name__ == "__main__":
                     targets = {f">= {factor}x stock": times["stock"] >= factor * times["ortweld"]}
                 table.add(f"Linear {case}, {spelling}, {side}", times, targets)
     for name, contender in watched.items():  # last, because the profiler slows every later launch
-        print(
-            f"device-to-host copies in a profile of one run, {name}: {copies_to_host(contender.run)}"
-        )
+        print(f"device-to-host copies in one run, {name}: {copies_to_host(contender.run)}")

@@ -65,8 +65,18 @@ if __name__ == "__main__":
     ortweld.rewrite_file(exported(folder, torch.bfloat16), paths["ortweld"])
     for tokens, factor in TARGETS.items():
         feed = {"ids": np.random.default_rng(0).integers(0, 49_000, (1, tokens))}
-        times = race({name: on_ort(path, feed, "cpu") for name, path in paths.items()}, tolerance=0.1)
-        table.add(f"{tokens} tokens", times, {f">= {factor}x": times["stock"] >= factor * times["ortweld"]})
+        times = race(
+            {name: on_ort(path, feed, "cpu") for name, path in paths.items()}, tolerance=0.1
+        )
+        table.add(
+            f"{tokens} tokens",
+            times,
+            {f">= {factor}x": times["stock"] >= factor * times["ortweld"]},
+        )
     for what, wide, narrow in zip(("peak", "final"), *map(megabytes, paths.values()), strict=True):
         targets = verdicts({"<= 0.65x": narrow <= 0.65 * wide})
-        print(f"{what} memory [MB]: stock {wide:.0f}, ortweld {narrow:.0f} ({narrow / wide:.2f}x)", *targets, sep=" | ")
+        print(
+            f"{what} memory [MB]: stock {wide:.0f}, ortweld {narrow:.0f} ({narrow / wide:.2f}x)",
+            *targets,
+            sep=" | ",
+        )

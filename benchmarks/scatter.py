@@ -26,9 +26,8 @@ SCATTER = 's = Shape(u) ix = Expand(i, s) y = ScatterElements<reduction = "add">
 
 
 def model_of(width: int, body: str = SCATTER):
-    return parse(
-        f"(float[R,{width}] d, int64[N,1] i, float[N,{width}] u) => (float[R,{width}] y) {{ {body} }}"
-    )
+    rows = f"float[R,{width}]"
+    return parse(f"({rows} d, int64[N,1] i, float[N,{width}] u) => ({rows} y) {{ {body} }}")
 
 
 def feed_of(count: int, width: int, rows: int) -> dict[str, np.ndarray]:
@@ -85,9 +84,8 @@ def large(table: Table, device: str) -> None:
     table.add(f"{EDGES} x 128 into {NODES}", times, targets)
 
     model = parse(
-        """(float[R,128] x, int64[N] src, int64[N,1] i, float[N,1] w) => (float[R,128] y) {
-            g = Gather(x, src) u = Mul(g, w) sx = Shape(x) d = ConstantOfShape(sx) %s }"""
-        % SCATTER
+        f"""(float[R,128] x, int64[N] src, int64[N,1] i, float[N,1] w) => (float[R,128] y) {{
+            g = Gather(x, src) u = Mul(g, w) sx = Shape(x) d = ConstantOfShape(sx) {SCATTER} }}"""
     )
     ends = np.random.default_rng(0).integers(0, NODES, (2, EDGES))
     feed = {"x": normal(NODES, 128), "src": ends[0], "i": ends[1][:, None], "w": normal(EDGES, 1)}
@@ -118,13 +116,15 @@ def other(table: Table, device: str) -> None:
         feed = {"d": normal(*shape), "i": index, "u": normal(*index.shape)}
         contenders = stock_and_welded(model, feed, device)
         if device == "cuda":
-            contenders["unchecked"] = on_ort(rewritten(model, device, index_check=False), feed, device)
+            contenders["unchecked"] = on_ort(
+                rewritten(model, device, index_check=False), feed, device
+            )
         times = race(contenders)
         table.add(name, times, {"no slower": times["ortweld"] <= times["stock"]})
 
 
 def crossover(table: Table, device: str) -> None:
-    """The default beside the sorted plan, around the sizes where CUDA changes from one to the other."""
+    """The default beside the sorted plan, near where CUDA changes from one to the other."""
     for count, width, rows in (
         (2**17, 128, 2**15),
         (2**18, 127, 2**16),

@@ -28,7 +28,8 @@ def data(count: int) -> dict[str, np.ndarray]:
 
 def model_of(sides: str):
     return parse(
-        f"(float[N] x) => (float[N] y) <float zero = {{0}}> {{ c = Greater(x, zero) {SIDES[sides]} y = Where(c, a, b) }}"
+        f"""(float[N] x) => (float[N] y) <float zero = {{0}}> {{
+            c = Greater(x, zero) {SIDES[sides]} y = Where(c, a, b) }}"""
     )
 
 

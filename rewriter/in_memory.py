@@ -13,7 +13,9 @@ from ortweld.rewriter.pipeline import Result, rewrite_ir
 
 
 @overload
-def rewrite(model: onnx.ModelProto, target: str = ..., **options: Any) -> Result[onnx.ModelProto]: ...
+def rewrite(
+    model: onnx.ModelProto, target: str = ..., **options: Any
+) -> Result[onnx.ModelProto]: ...
 @overload
 def rewrite(model: ir.Model, target: str = ..., **options: Any) -> Result[ir.Model]: ...
 def rewrite(model: onnx.ModelProto | ir.Model, target: str = "cpu", **options: Any) -> Result[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -35,7 +35,7 @@ class Result(Generic[Model]):
 def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
-    """A rewritten copy, which shares its weights with the original. A plain copy if no rule applies."""
+    """A copy, rewritten if any rule applies, which shares its weights with the original."""
     report = Report(options.target, needs_library=IMITATED_KEY in original.metadata_props)
     if options.target == "cuda" and not build_info().cuda_version:
         report.warnings.append(NO_CUDA_KERNELS)

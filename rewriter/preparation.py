@@ -26,7 +26,9 @@ def prepare(original: ir.Model) -> ir.Model:
     try:
         model = original.clone()
     except RuntimeError as error:
-        raise ModelError("the graph is out of order, or reads a value that nothing defines") from error
+        raise ModelError(
+            "the graph is out of order, or reads a value that nothing defines"
+        ) from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     if model.ir_version < 4:

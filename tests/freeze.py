@@ -8,7 +8,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
-
 import test_fusion as fusion
 import test_heavy_branches as heavy
 import test_message_passing as passing
@@ -22,7 +21,9 @@ FROZEN = Path(__file__).with_name("frozen")
 def originals():
     """name -> (model, feed, rewrite options)"""
     rows = {"d": floats(4, 2), "i": indices(4, 9, 1), "u": floats(9, 2)}
-    graph = {name: x if name == "x" else x[:90] for name, x in passing.graph_feed(2, 3, (2, 1)).items()}
+    graph = {
+        name: x if name == "x" else x[:90] for name, x in passing.graph_feed(2, 3, (2, 1)).items()
+    }
     pair = {"x": floats(9), "w": floats(9, seed=1)}
     condition = {"x": floats(3, 4), "w": floats(4), "limit": np.array(0, np.float32)}
     plain = parse(
@@ -35,12 +36,20 @@ def originals():
         "scatter_elements": (scatter.elements_model(rows, "mean"), rows, {}),
         "scatter_nd": (scatter.nd_model(rows, "max"), rows, {}),
         "aggregate_sum": (plain, rows, {}),
-        "aggregate_mean": (passing.layer(graph, f"{passing.MESSAGES['leaky'][0]} {passing.MEAN}"), graph, {}),
+        "aggregate_mean": (
+            passing.layer(graph, f"{passing.MESSAGES['leaky'][0]} {passing.MEAN}"),
+            graph,
+            {},
+        ),
         "group": (passing.two_layers(graph), graph, {}),
         "segment_softmax": (passing.layer(graph, passing.SOFTMAX, "float[E,2,1] y"), graph, {}),
         "fused_where": (parse(fusion.NESTED), pair, {}),
         "fused_if": (fusion.reduced_condition("If", keepdims=1), condition, {}),
-        "conditional": (heavy.branching("uneven", "If", 8), next(heavy.feeds(8)), {"target": "cuda"}),
+        "conditional": (
+            heavy.branching("uneven", "If", 8),
+            next(heavy.feeds(8)),
+            {"target": "cuda"},
+        ),
         "dense": (network, network_feed, {}),
         "imitated": (network, network_feed, {"imitate": "bf16"}),
     }
@@ -58,4 +67,6 @@ if __name__ == "__main__":
             names = [output.name for output in welded.graph.output]
             results = dict(zip(names, run_kernels(welded, feed, "cpu"), strict=True))
             onnx.save(welded, FROZEN / f"{name}.onnx")
-            np.savez(FROZEN / f"{name}.npz", **{key: stored(x) for key, x in (feed | results).items()})
+            np.savez(
+                FROZEN / f"{name}.npz", **{key: stored(x) for key, x in (feed | results).items()}
+            )

@@ -31,6 +31,10 @@ def type_name(dtype):
     return onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
 
 
+def tensor_type(dtype, rank):
+    return type_name(dtype) + (f"[{','.join('?' * rank)}]" if rank else "")
+
+
 def signature(feed):
     """Inputs with the feed's types and ranks, and a name for each dimension."""
 
@@ -137,7 +141,7 @@ def assert_all_same(actual, expected, tolerance=0.0):
 
 
 def weld(model, provider, ops=None, **options):
-    """Rewrites, and asserts which custom nodes came of it and that a second rewrite does nothing."""
+    """Rewrites, and asserts which custom nodes result and that a second rewrite does nothing."""
     result = ortweld.rewrite(model, provider, **options)
     assert result.report.changed
     if ops is not None:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import onnx
 import pytest
-
 from harness import MODELS, assert_all_same, floats, indices, session, stock, weld
 
 
 def graph_feed(nodes, seed=0):
-    return {"x": floats(nodes, 64, seed=seed), "edge_index": indices(nodes, 2, 8 * nodes, seed=seed)}
+    return {
+        "x": floats(nodes, 64, seed=seed),
+        "edge_index": indices(nodes, 2, 8 * nodes, seed=seed),
+    }
 
 
 def welded(name, provider):
@@ -25,7 +27,9 @@ def welded(name, provider):
 def test_eight_threads_share_a_session(provider, name):
     runner = session(welded(name, provider), provider)
     feeds = [
-        {"x": floats(40 * k + 1, 1024, seed=k) + (-1) ** k} if "cond" in name else graph_feed(90 * k + 5, k)
+        {"x": floats(40 * k + 1, 1024, seed=k) + (-1) ** k}
+        if "cond" in name
+        else graph_feed(90 * k + 5, k)
         for k in range(8)
     ]
     with ThreadPoolExecutor(8) as pool:
@@ -68,7 +72,9 @@ print(session.run(None, {"x": numpy.full((1, 1024), 4, "f")})[0].max())
 def run_in_new_processes(cache, count=1):
     command = [sys.executable, "-c", LOAD_AND_RUN, str(MODELS / "where_sqrt_dynamo.onnx")]
     environment = os.environ | {"ORTWELD_CACHE_DIR": str(cache)}
-    processes = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(count)]
+    processes = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(count)
+    ]
     assert [process.communicate()[0].split()[-1] for process in processes] == [b"3.0"] * count
 
 

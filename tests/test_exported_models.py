@@ -6,9 +6,6 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.case import node as node_cases
-
-import ortweld
 from harness import (
     MODELS,
     all_nodes,
@@ -22,22 +19,33 @@ from harness import (
     stock,
     weld,
 )
+from onnx.backend.test.case import node as node_cases
 
-GCN = {"Group": 1, "Aggregate": 3, "Fused": 1}
-SAGE = {"Group": 1, "Aggregate": 2}
-GAT = {"Group": 1, "Aggregate": 2, "SegmentSoftmax": 2}
-FUSED = {"Fused": 1}
-EXPECTED_OPS = {
-    **dict.fromkeys(["gcn_dynamo", "gcn_legacy"], GCN),
-    **{f"sage_{how}_{exporter}": SAGE for how in ("mean", "max") for exporter in ("dynamo", "legacy")},
-    **dict.fromkeys(["gat_legacy", "gat_noloops_dynamo", "gat_noloops_legacy", "transformerconv_dynamo"], GAT),
-    **dict.fromkeys(["fixed_tiny_dynamo", "fixed_tiny_legacy", "gine_dynamo", "index_add_dynamo"], {"Aggregate": 1}),  # noqa: RUF024
-    **dict.fromkeys(["index_add_legacy", "reduce_mean_self_dynamo"], {"ScatterElements": 1}),  # noqa: RUF024
-    **{f"{name}_dynamo": FUSED for name in ("where_sqrt", "huber", "softplus", "srgb", "cond_elementwise")},
-    **dict.fromkeys(["select_elementwise_dynamo", "select_elementwise_legacy"], FUSED),
-    **dict.fromkeys(["select_linear16_dynamo", "select_linear16_legacy"]),
+import ortweld
+
+FAMILIES = {
+    "gcn_dynamo gcn_legacy": {"Group": 1, "Aggregate": 3, "Fused": 1},
+    "sage_mean_dynamo sage_mean_legacy sage_max_dynamo sage_max_legacy": {
+        "Group": 1,
+        "Aggregate": 2,
+    },
+    "gat_legacy gat_noloops_dynamo gat_noloops_legacy transformerconv_dynamo": {
+        "Group": 1,
+        "Aggregate": 2,
+        "SegmentSoftmax": 2,
+    },
+    "fixed_tiny_dynamo fixed_tiny_legacy gine_dynamo index_add_dynamo": {"Aggregate": 1},
+    "index_add_legacy reduce_mean_self_dynamo": {"ScatterElements": 1},
+    "where_sqrt_dynamo huber_dynamo softplus_dynamo srgb_dynamo": {"Fused": 1},
+    "cond_elementwise_dynamo select_elementwise_dynamo select_elementwise_legacy": {"Fused": 1},
+    "select_linear16_dynamo select_linear16_legacy": None,  # it depends on the provider
 }
-EXPORTER_BUGS = {"sage_max_legacy": "starts from 0", "index_add_legacy": "repeated indices", "reduce_mean_self_dynamo": "mean"}
+EXPECTED_OPS = {name: ops for names, ops in FAMILIES.items() for name in names.split()}
+EXPORTER_BUGS = {
+    "sage_max_legacy": "starts from 0",
+    "index_add_legacy": "repeated indices",
+    "reduce_mean_self_dynamo": "mean",
+}
 
 
 def feed_for(model):
@@ -55,7 +63,9 @@ def feed_for(model):
 def test_export_gives_stock_results(provider, name):
     model = onnx.load(MODELS / f"{name}.onnx")
     exact = provider == "cpu" and name.startswith(("sage", "gcn", "gine", "index_add", "huber"))
-    welded = check_parity(model, feed_for(model), provider, EXPECTED_OPS[name], tolerance=0 if exact else 2e-5)
+    welded = check_parity(
+        model, feed_for(model), provider, EXPECTED_OPS[name], tolerance=0 if exact else 2e-5
+    )
     assert not standard_ops(welded).keys() & {"ScatterElements", "ScatterND", "If"}
     onnx.checker.check_model(welded, full_check=True)
 
@@ -63,7 +73,9 @@ def test_export_gives_stock_results(provider, name):
 @pytest.mark.parametrize("name", EXPECTED_OPS)
 def test_warns_of_exporter_bugs_and_only_of_those(name):
     found = ortweld.rewrite(onnx.load(MODELS / f"{name}.onnx")).report.warnings
-    assert [EXPORTER_BUGS.get(name, "no warning") in warning for warning in found] == [True] * (name in EXPORTER_BUGS)
+    assert [EXPORTER_BUGS.get(name, "no warning") in warning for warning in found] == [True] * (
+        name in EXPORTER_BUGS
+    )
 
 
 @pytest.mark.kernel
@@ -72,7 +84,9 @@ def test_warns_of_exporter_bugs_and_only_of_those(name):
 def test_bf16_export_is_as_close_to_float32_as_pytorch(provider, name, imitate):
     feed = dict(np.load(MODELS / f"{name}.npz"))
     from_torch, exact = feed.pop("y"), feed.pop("y_fp32")
-    (y,) = run_kernels(weld(onnx.load(MODELS / f"{name}.onnx"), provider, imitate=imitate), feed, provider)
+    (y,) = run_kernels(
+        weld(onnx.load(MODELS / f"{name}.onnx"), provider, imitate=imitate), feed, provider
+    )
     assert np.linalg.norm(y - exact) <= 1.5 * np.linalg.norm(from_torch - exact)
 
 
@@ -82,15 +96,22 @@ def onnx_node_tests():
         warnings.simplefilter("ignore")
         cases = node_cases.collect_testcases(None)
     wanted = {"ScatterElements", "ScatterND", "GatherElements", "Where", "If"}
-    return [case for case in cases if wanted & {node.op_type for node in all_nodes(case.model.graph)}]
+    return [
+        case for case in cases if wanted & {node.op_type for node in all_nodes(case.model.graph)}
+    ]
 
 
 def passes(case, run):
     names = [value.name for value in case.model.graph.input]
     for inputs, expected in case.data_sets:
-        feed = {name: x if isinstance(x, list | None) else np.asarray(x) for name, x in zip(names, inputs, strict=True)}
+        feed = {
+            name: x if isinstance(x, list | None) else np.asarray(x)
+            for name, x in zip(names, inputs, strict=True)
+        }
         for actual, wanted in zip(run(feed), expected, strict=True):
-            np.testing.assert_allclose(actual, wanted, rtol=case.rtol, atol=case.atol, err_msg=case.name)
+            np.testing.assert_allclose(
+                actual, wanted, rtol=case.rtol, atol=case.atol, err_msg=case.name
+            )
 
 
 def test_onnx_node_tests_pass_wherever_they_pass_on_stock():

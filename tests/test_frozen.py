@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from harness import all_nodes, assert_same, custom_ops, run_kernels, session
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from harness import all_nodes, assert_same, custom_ops, run_kernels, session
 from ortweld.customops.schemas import DOMAIN, INPUTS
 
 pytestmark = pytest.mark.kernel
@@ -44,7 +44,10 @@ def test_every_op_has_a_frozen_model():
 
 
 ODD_TENSORS = [
-    *(np.zeros(shape, np.float32) for shape in ((), (0,), (0, 3), (3, 0), (5,), (9, 7), (2, 2, 2, 2))),
+    *(
+        np.zeros(shape, np.float32)
+        for shape in ((), (0,), (0, 3), (3, 0), (5,), (9, 7), (2, 2, 2, 2))
+    ),
     *(np.array(values) for values in (7, [-1], [0, 0], [3, 2, 1], [2**40, 2**40], [[2**62]] * 9)),
     *(np.full(size, value, np.int32) for size in (1, 61, 90) for value in (-5, 2**31 - 1)),
     np.arange(61, dtype=np.int32)[::-1] * 3,
@@ -57,8 +60,20 @@ ODD_ATTRIBUTES = [
     *(("axis", value) for value in (-9, 1, 2**40)),
     *(("reduction", value) for value in ("none", "mean", "mul", "sum", 3)),
     *(("type", value) for value in ("bf16", "e4m3", "bool", "")),
-    *(("crop", 1), ("combine", "mul"), ("activation", "relu"), ("divide_by_count", 1), ("reset", "add")),
-    *(("deterministic", 1), ("check", 0), ("program", ""), ("program0", "ortweld 1"), ("program", 1.5)),
+    *(
+        ("crop", 1),
+        ("combine", "mul"),
+        ("activation", "relu"),
+        ("divide_by_count", 1),
+        ("reset", "add"),
+    ),
+    *(
+        ("deterministic", 1),
+        ("check", 0),
+        ("program", ""),
+        ("program0", "ortweld 1"),
+        ("program", 1.5),
+    ),
     ("chain", "ortweld 1\n%2 = matmul f32 %0 %0\noutput %2"),
     ("then_chain", "ortweld 1\noutput %0"),
 ]
@@ -66,11 +81,15 @@ ODD_ATTRIBUTES = [
 
 def edit(model, data):
     node = data.draw(st.sampled_from([n for n in all_nodes(model.graph) if n.domain == DOMAIN]))
-    kind = data.draw(st.sampled_from(["tensor", "tensor", "tensor", "swap", "drop", "attribute", "type"]))
+    kind = data.draw(
+        st.sampled_from(["tensor", "tensor", "tensor", "swap", "drop", "attribute", "type"])
+    )
     position = data.draw(st.integers(0, len(node.input) - 1))
     if kind == "tensor":
         node.input[position] = name = f"odd{len(model.graph.initializer)}"
-        model.graph.initializer.append(numpy_helper.from_array(data.draw(st.sampled_from(ODD_TENSORS)), name))
+        model.graph.initializer.append(
+            numpy_helper.from_array(data.draw(st.sampled_from(ODD_TENSORS)), name)
+        )
     elif kind == "swap":
         node.input[position] = data.draw(st.sampled_from(list(node.input)))
     elif kind == "drop":

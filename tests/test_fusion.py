@@ -17,8 +17,8 @@ from harness import (
     signature,
     standard_ops,
     stock,
+    tensor_type,
     text_attribute,
-    type_name,
     weld,
 )
 from hypothesis import given, settings
@@ -78,10 +78,7 @@ def expression_graphs(draw):
         else:
             numbers.append(emit(draw(st.sampled_from(BINARY)), pick(), pick()))
     results = {numbers[-1], *draw(st.lists(st.sampled_from(numbers[3:]), max_size=2))}
-    outputs = ", ".join(
-        f"{type_name(dtype)}{str(['?'] * ranks[name]).replace(chr(39), '') * bool(ranks[name])} {name}"
-        for name in sorted(results)
-    )
+    outputs = ", ".join(f"{tensor_type(dtype, ranks[name])} {name}" for name in sorted(results))
     return parse(f"({signature(feed)}) => ({outputs}) {{ {' '.join(lines)} }}"), feed
 
 
@@ -131,7 +128,8 @@ def test_strategy_follows_the_cost_of_the_sides(provider):
     assert strategy(*heavy) == "compact"
 
 
-SIDES = "then_branch = t () => (float[?,?] a) { a = Mul(x, two) }, else_branch = e () => (float[?,?] b) { b = Sub(one, x) }"
+SIDES = """then_branch = t () => (float[?,?] a) { a = Mul(x, two) },
+    else_branch = e () => (float[?,?] b) { b = Sub(one, x) }"""
 CHOICES = {
     "If": f"y = If(c) <{SIDES}>",
     "Where": "a = Mul(x, two) b = Sub(one, x) y = Where(c, a, b)",
@@ -141,7 +139,8 @@ CHOICES = {
 def reduced_condition(choice, reduction="Mean", keepdims=0):
     return parse(
         f"""(float[R,C] x, float[C] w, float limit) => (float[R,C] y) {NUMBERS} {{
-            e = Mul(x, w) m = Reduce{reduction}<keepdims = {keepdims}>(e) c = Greater(m, limit) {CHOICES[choice]}
+            e = Mul(x, w) m = Reduce{reduction}<keepdims = {keepdims}>(e)
+            c = Greater(m, limit) {CHOICES[choice]}
         }}"""
     )
 
@@ -255,7 +254,8 @@ def test_long_chain_is_cut_into_programs_that_fit(provider):
 
 def test_zeros_like_is_not_materialized(provider):
     model = parse(
-        "(bool[N,1] c, float[N,C] x) => (float[N,C] y) { s = Shape(x) z = ConstantOfShape(s) y = Where(c, x, z) }"
+        """(bool[N,1] c, float[N,C] x) => (float[N,C] y) {
+            s = Shape(x) z = ConstantOfShape(s) y = Where(c, x, z) }"""
     )
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
     welded = check_parity(model, {"c": np.array([[False]]), "x": floats(3, 2)}, provider, FUSED)
@@ -266,7 +266,8 @@ def test_zeros_like_is_not_materialized(provider):
     ("graph", "reason"),
     [
         (
-            "(float[N,M] x) => (int64[2] y) <int64[2] k = {3, 3}> { s = Shape(x) c = Less(s, k) y = Where(c, s, k) }",
+            """(float[N,M] x) => (int64[2] y) <int64[2] k = {3, 3}> {
+            s = Shape(x) c = Less(s, k) y = Where(c, s, k) }""",
             "shape arithmetic",
         ),
         ("(bool[N] c, uint8[N] x) => (uint8[N] y) { y = Where(c, x, x) }", "type"),

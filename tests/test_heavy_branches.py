@@ -195,8 +195,10 @@ def test_if_on_a_rank_is_inlined(provider, rank):
         f"""(float[N,C] x) => (float[N,C] y, float[N,C] z) <int64 rank = {{{rank}}}> {{
             s = Shape(x) r = Size(s) c = Equal(r, rank) tmp = Abs(x)
             y, u = If(c) <
-                then_branch = t () => (float[N,C] a, float[N,C] b) <float k = {{3}}> {{ a = Mul(x, k) b = Neg(a) }},
-                else_branch = e () => (float[N,C] a, float[N,C] b) {{ a = Softmax(tmp) b = Identity(x) }}>
+                then_branch = t () => (float[N,C] a, float[N,C] b) <float k = {{3}}>
+                    {{ a = Mul(x, k) b = Neg(a) }},
+                else_branch = e () => (float[N,C] a, float[N,C] b)
+                    {{ a = Softmax(tmp) b = Identity(x) }}>
             z = Add(u, tmp)
         }}"""
     )

@@ -182,7 +182,8 @@ def test_segment_softmax(provider, heads):
 
 def two_layers(feed):
     first = f"m = Gather(x, src) {SUM}".replace(" y =", " h =")
-    second = """m2 = Gather(h, src) flat = Reshape(dst, last) c2 = Reshape(flat, column) s2 = Shape(m2)
+    second = """m2 = Gather(h, src) flat = Reshape(dst, last) c2 = Reshape(flat, column)
+        s2 = Shape(m2)
         ix2 = Expand(c2, s2) sh = Shape(h) z2 = ConstantOfShape(sh)
         y = ScatterElements<reduction = "max">(z2, ix2, m2)"""
     return layer(feed, f"{first} {second}")

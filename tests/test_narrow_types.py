@@ -90,7 +90,8 @@ def test_float8_cast_honours_saturate(provider, name, saturate):
     dtype = TYPES[name]
     to, x = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), rounding_boundaries(dtype)
     model = parse(
-        f"(float[N] x) => (float[N] y) {{ n = Cast<to = {to}, saturate = {saturate}>(x) y = Cast<to = 1>(n) }}"
+        f"""(float[N] x) => (float[N] y) {{
+            n = Cast<to = {to}, saturate = {saturate}>(x) y = Cast<to = 1>(n) }}"""
     )
     limit = float(ml_dtypes.finfo(dtype).max) if saturate else np.inf
     with np.errstate(invalid="ignore", over="ignore"):
@@ -116,7 +117,8 @@ def test_chains_fuse_and_round_at_every_node(provider, name):
 def test_float16_node_between_upcast_neighbours(provider):
     model = parse(
         """(float[N,4] x, bool[N,4] c) => (float[N,4] y) {
-            h = Cast<to = 10>(x) s = Softmax(h) n = Neg(s) w = Where(c, s, n) t = Softmax(w) y = Cast<to = 1>(t)
+            h = Cast<to = 10>(x) s = Softmax(h) n = Neg(s)
+            w = Where(c, s, n) t = Softmax(w) y = Cast<to = 1>(t)
         }"""
     )
     feed = {"x": floats(5, 4), "c": floats(5, 4, seed=1) > 0}
@@ -152,7 +154,8 @@ def small_network():
         <int64 twice = {2}, int64[2] flat = {-1, 32}> {
             c = Conv(x, kernel) f = Reshape(c, flat) h = MatMul(f, w) e = Gather(table, ids)
             s = Shape(h) half = ConstantOfShape<value = bfloat16[1] {16128}>(s) a = Add(h, half)
-            l = Loop(twice, "", a) <body = b (int64 k, bool go, bfloat16[N,8] v) => (bool on, bfloat16[N,8] next) {
+            l = Loop(twice, "", a) <body = b (int64 k, bool go, bfloat16[N,8] v)
+                    => (bool on, bfloat16[N,8] next) {
                 on = Identity(go) p = Softmax(v) next = Add(p, e)
             }>
             y = local.squash(l)
@@ -197,7 +200,8 @@ def test_whole_model_runs_with_16_bit_weights(provider, imitate):
 def test_emulated_model_runs_without_the_library():
     model = parse(
         """(float[N,4] x, float[4,4] w) => (float[N,4] y) {
-            h = Cast<to = 16>(x) v = Cast<to = 16>(w) m = MatMul(h, v) r = Relu(m) s = Softmax(r) y = Cast<to = 1>(s)
+            h = Cast<to = 16>(x) v = Cast<to = 16>(w) m = MatMul(h, v)
+            r = Relu(m) s = Softmax(r) y = Cast<to = 1>(s)
         }"""
     )
     feed = {"x": floats(3, 4), "w": floats(4, 4)}
@@ -233,7 +237,8 @@ def test_float8_is_imitated_too(provider, name):
 
 def test_imitated_scatter(provider):
     model = parse(
-        '(bfloat16[1] d, int64[4] i, bfloat16[4] u) => (bfloat16[1] y) { y = ScatterElements<reduction = "add">(d, i, u) }'
+        """(bfloat16[1] d, int64[4] i, bfloat16[4] u) => (bfloat16[1] y) {
+            y = ScatterElements<reduction = "add">(d, i, u) }"""
     )
     feed = {"d": np.array([256], BF16), "i": np.zeros(4, np.int64), "u": np.ones(4, BF16)}
     welded = weld(model, provider, {"Aggregate": 1}, imitate="bf16")
@@ -254,7 +259,8 @@ def test_wrong_input_type_is_named():
 
 def test_nodes_that_the_target_runs_are_left_alone():
     model = parse(
-        "(bfloat16[N,4] x, bfloat16[4] g) => (bfloat16[4,N] y) { n = LayerNormalization(x, g) y = Transpose(n) }"
+        """(bfloat16[N,4] x, bfloat16[4] g) => (bfloat16[4,N] y) {
+            n = LayerNormalization(x, g) y = Transpose(n) }"""
     )
     result = ortweld.rewrite(model)
     assert not result.report.changed

@@ -46,7 +46,8 @@ def test_malformed_programs_are_refused(text, message):
 @pytest.mark.kernel
 def test_load_error_names_the_node(provider):
     model = parse(
-        '(float[N] x) => (float[N] y) { [gate] y = ai.ortweld.Fused<program = "ortweld 1\n%0 = nope f32">(x) }'
+        """(float[N] x) => (float[N] y) {
+            [gate] y = ai.ortweld.Fused<program = "ortweld 1\n%0 = nope f32">(x) }"""
     )
     with pytest.raises(
         Exception, match="Fused node 'gate': bad program: line 2: unknown instruction"

@@ -3,9 +3,9 @@
 import onnx
 import onnx_ir as ir
 import pytest
+from harness import MODELS, check_parity, custom_ops, floats, indices, parse
 
 import ortweld
-from harness import MODELS, check_parity, custom_ops, floats, indices, parse
 
 GRAPH = """(float[N,4] d, int64[E,1] i, float[E,4] u, float k) => (float[N,4] y) <float k = {2}> {
     s = Shape(u) ix = Expand(i, s) [pool] t = ScatterElements<reduction = "max">(d, ix, u)
@@ -24,10 +24,18 @@ def test_signature_and_descriptions_survive():
     welded = check_parity(model, FEED, "cpu", {"Aggregate": 1, "Fused": 1})
     assert (welded.graph.input, welded.graph.output) == (model.graph.input, model.graph.output)
     assert welded.graph.initializer == model.graph.initializer
-    assert (welded.doc_string, welded.graph.doc_string, welded.producer_name) == ("model", "graph", "producer")
+    assert (welded.doc_string, welded.graph.doc_string, welded.producer_name) == (
+        "model",
+        "graph",
+        "producer",
+    )
     assert model.metadata_props[0] in welded.metadata_props
     pool = welded.graph.node[0]
-    assert (pool.name, pool.doc_string, pool.metadata_props[0].key) == ("pool", "pools the edges", "layer")
+    assert (pool.name, pool.doc_string, pool.metadata_props[0].key) == (
+        "pool",
+        "pools the edges",
+        "layer",
+    )
 
 
 @pytest.mark.parametrize("name", ["sage_max_legacy", "bf16_gcn_dynamo"])
@@ -54,12 +62,16 @@ def test_nothing_to_gain_changes_nothing():
 def test_only_and_skip_choose_rules():
     model = parse(GRAPH)
     assert custom_ops(ortweld.rewrite(model, only="fuse").model) == {"Fused": 1}
-    assert custom_ops(ortweld.rewrite(model, skip=["fuse", "message-passing"]).model) == {"ScatterElements": 1}
+    assert custom_ops(ortweld.rewrite(model, skip=["fuse", "message-passing"]).model) == {
+        "ScatterElements": 1
+    }
     in_two_steps = ortweld.rewrite(ortweld.rewrite(model, skip=["fuse"]).model).model
     assert custom_ops(in_two_steps) == {"Aggregate": 1, "Fused": 1}
 
 
-@pytest.mark.parametrize("options", [{"target": "tpu"}, {"only": ["fusion"]}, {"imitate": "int4"}, {"strategy": "guess"}])
+@pytest.mark.parametrize(
+    "options", [{"target": "tpu"}, {"only": ["fusion"]}, {"imitate": "int4"}, {"strategy": "guess"}]
+)
 def test_unknown_option_values_list_the_choices(options):
     with pytest.raises(ortweld.OptionError, match="choose from"):
         ortweld.rewrite(parse(GRAPH), **options)
@@ -71,7 +83,15 @@ def test_nodes_in_any_order():
     check_parity(model, FEED, "cpu", {"Aggregate": 1, "Fused": 1})
 
 
-@pytest.mark.parametrize("node", ["y = Where(c, x)", "y, z = ScatterElements(x, i, x)", "y = If(c)", 'y = GatherElements(x, "")'])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = Where(c, x)",
+        "y, z = ScatterElements(x, i, x)",
+        "y = If(c)",
+        'y = GatherElements(x, "")',
+    ],
+)
 def test_malformed_candidates_are_named(node):
     with pytest.raises(ortweld.ModelError, match="wrong inputs, outputs or attributes"):
         ortweld.rewrite(parse(f"(bool c, float[2] x, int64[2] i) => (float[2] y) {{ {node} }}"))
@@ -79,4 +99,8 @@ def test_malformed_candidates_are_named(node):
 
 def test_equal_layers_share_one_definition():
     welded = ortweld.rewrite(onnx.load(MODELS / "gat_legacy.onnx")).model
-    assert sorted(function.name for function in welded.functions) == ["Aggregate", "Group", "SegmentSoftmax"]
+    assert sorted(function.name for function in welded.functions) == [
+        "Aggregate",
+        "Group",
+        "SegmentSoftmax",
+    ]

@@ -18,7 +18,7 @@ from harness import (
     signature,
     stock,
     sum_tolerance,
-    type_name,
+    tensor_type,
     weld,
 )
 from hypothesis import given, settings
@@ -32,7 +32,7 @@ GENERAL = {"only": ["scatter"]}
 
 def elements_model(feed, reduction, axis=0):
     return parse(
-        f"""({signature(feed)}) => ({type_name(feed["d"].dtype)}[{",".join("?" * feed["d"].ndim)}] y) {{
+        f"""({signature(feed)}) => ({tensor_type(feed["d"].dtype, feed["d"].ndim)} y) {{
             s = Shape(u)
             ix = Expand(i, s)
             y = ScatterElements<axis = {axis}, reduction = "{reduction}">(d, ix, u)
@@ -42,7 +42,7 @@ def elements_model(feed, reduction, axis=0):
 
 def nd_model(feed, reduction):
     return parse(
-        f"""({signature(feed)}) => ({type_name(feed["d"].dtype)}[{",".join("?" * feed["d"].ndim)}] y) {{
+        f"""({signature(feed)}) => ({tensor_type(feed["d"].dtype, feed["d"].ndim)} y) {{
             y = ScatterND<reduction = "{reduction}">(d, i, u)
         }}"""
     )
@@ -248,7 +248,8 @@ def test_more_than_2_to_the_31_elements(provider):
     width = 2**20
     model = parse(
         f"""(int64[2] shape, int64[2,1] i, uint8[2,{width}] u) => (uint8[3,1] y)
-        <int64[2] ends = {{1, {width}}}, int64[3,2] probes = {{2050, 9, 2049, {width - 1}, 3, 0}}> {{
+        <int64[2] ends = {{1, {width}}},
+         int64[3,2] probes = {{2050, 9, 2049, {width - 1}, 3, 0}}> {{
             zeros = ConstantOfShape<value = uint8[1] {{4}}>(shape)
             ix = Expand(i, ends)
             all = ScatterElements(zeros, ix, u)

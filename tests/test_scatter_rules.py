@@ -96,7 +96,8 @@ def test_constant_index_is_shrunk(provider, reduction):
 
 def test_an_overridable_index_is_no_constant(provider):
     model = parse(
-        """(float[3,2] d, int64[2,2] ix, float[2,2] u) => (float[3,2] y) <int64[2,2] ix = {1, 1, 0, 0}> {
+        """(float[3,2] d, int64[2,2] ix, float[2,2] u) => (float[3,2] y)
+        <int64[2,2] ix = {1, 1, 0, 0}> {
             y = ScatterElements<reduction = "add">(d, ix, u)
         }"""
     )
@@ -117,7 +118,8 @@ def test_scatter_in_a_loop_in_a_function(provider):
     function = """<domain: "local", opset_import: ["" : 20]>
     twice (d, i, u) => (y) {
         n = Constant<value_int = 2>()
-        y = Loop(n, "", d) <body = b (int64 k, bool go, float[N,4] acc) => (bool on, float[N,4] next) {
+        y = Loop(n, "", d) <body = b (int64 k, bool go, float[N,4] acc)
+                => (bool on, float[N,4] next) {
             on = Identity(go)
             column = Constant<value_ints = [-1, 1]>()
             c = Reshape(i, column)

@@ -181,8 +181,8 @@ void Machine::select(int id, int n) {
   const auto* flags = reinterpret_cast<const Bool*>(registers_[condition]);
   char* out = destination(id);
 
-  const bool agrees = routine_.uniform[condition] ||
-                      (instruction.strategy != Strategy::predicate && memcmp(flags, flags + 1, n - 1) == 0);
+  const bool agrees = routine_.uniform[condition] || (instruction.strategy != Strategy::predicate &&
+                                                      memcmp(flags, flags + 1, n - 1) == 0);
   if (agrees) {
     run_side(id, flags[0] == 0, n, out);
   } else if (instruction.strategy == Strategy::branch) {
@@ -245,11 +245,14 @@ void Machine::select_compacted(int id, int n, char* out) {
     captures.point([&](int read, const char* all) -> const char* {
       if (routine_.uniform[read]) return all;
       char* packed = workspace_ + routine_.packed.at({id, read});
-      visit_bits(wide_type(program_[read].type), [&](auto tag) { pack<sizeof(tag)>(packed, all, member, count); });
+      visit_bits(wide_type(program_[read].type),
+                 [&](auto tag) { pack<sizeof(tag)>(packed, all, member, count); });
       return packed;
     });
     run(side.steps, count);
-    visit_bits(wide_type(program_[id].type), [&](auto tag) { unpack<sizeof(tag)>(out, registers_[operands[k + 1]], member, count); });
+    visit_bits(wide_type(program_[id].type), [&](auto tag) {
+      unpack<sizeof(tag)>(out, registers_[operands[k + 1]], member, count);
+    });
   }
 }
 

@@ -29,7 +29,9 @@ struct SourceRows {
   const int32_t* rows;
   uint32_t last;
 
-  ORTWELD_INLINE int64_t operator[](int32_t slot) const { return lesser(uint32_t(rows[slot]), last); }
+  ORTWELD_INLINE int64_t operator[](int32_t slot) const {
+    return lesser(uint32_t(rows[slot]), last);
+  }
 };
 
 struct RowLoops {

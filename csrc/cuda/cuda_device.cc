@@ -19,7 +19,8 @@ bool prefers_plan(const ScatterJob& job) {
   if (!is_plannable(count, job.rows)) return false;
   const bool adds = job.reduction == Reduction::add;
   const bool has_vector_atomics = adds && job.type == DType::f32 && job.width % 4 == 0;
-  const bool large = job.width >= 32 && count * job.width >= (has_vector_atomics ? 1 << 26 : 1 << 24);
+  const bool large =
+      job.width >= 32 && count * job.width >= (has_vector_atomics ? 1 << 26 : 1 << 24);
   const bool contended = count / greater<int64_t>(job.rows, 1) >= (adds ? 1 << 12 : 1 << 8);
   return large || contended;
 }

@@ -84,7 +84,9 @@ class RenderedProgram : public Executable {
     if (passes_.size() > 1) {
       // Until memory is the limit, fewer blocks meet sooner.
       const int64_t most = blocks <= 4 * processors_ ? processors_ : kMaxCooperatingBlocks;
-      blocks = blocks <= kMaxTilesForOneBlock ? 1 : std::min({blocks, most, resident_blocks_[int(variant)]});
+      blocks = blocks <= kMaxTilesForOneBlock
+                   ? 1
+                   : std::min({blocks, most, resident_blocks_[int(variant)]});
     }
     const bool meets = passes_.size() > 1 && blocks > 1;
     const cudaStream_t stream = stream_of(context);

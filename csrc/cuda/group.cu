@@ -23,7 +23,7 @@ __global__ void find_keys(const __grid_constant__ Destinations destinations, uin
     positions[k] = int32_t(k);
     if (report.findings != nullptr && !descends && k > 0) descends = key_at(k - 1) > key;
   }
-    if (__syncthreads_or(descends) && threadIdx.x == 0) report.findings->unsorted = 1;
+  if (__syncthreads_or(descends) && threadIdx.x == 0) report.findings->unsorted = 1;
 }
 
 __global__ void find_offsets(const uint32_t* keys, int32_t count, int64_t rows, int32_t* offsets) {
@@ -59,9 +59,11 @@ void group(Context& context, const Destinations& destinations, int64_t rows, Ind
   void* workspace = context.scratch(bytes);
   index_check.finish();
   if (count > 0 && !index_check.known_sorted()) {
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, positions, count, 0, bits, stream));
+    check(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, positions, count, 0, bits, stream));
   }
-  if (positions.Current() != order) copy(stream, DType::i32, positions.Current(), {{count}, {{1}}}, order);
+  if (positions.Current() != order)
+    copy(stream, DType::i32, positions.Current(), {{count}, {{1}}}, order);
   launch(find_offsets, rows + 1, stream, keys.Current(), count, rows, offsets);
 }
 

@@ -7,7 +7,8 @@
 namespace ortweld::cuda {
 
 // The source row for a position, or -1 after reporting a bad index.
-__device__ __forceinline__ int64_t source_row(const Messages& messages, int64_t position, Reporter report) {
+__device__ __forceinline__ int64_t source_row(const Messages& messages, int64_t position,
+                                              Reporter report) {
   if (messages.index.data == nullptr) return position;
   const int64_t given = messages.index[position * messages.index_stride];
   const int64_t row = ortweld::normalize(given, messages.source_rows);
@@ -22,15 +23,18 @@ struct Message {
   Pack<T, kLength> source;
   Pack<T, kOperands> operand;
 
-  static __device__ __forceinline__ int64_t operand_column(const Messages& messages, int64_t column) {
+  static __device__ __forceinline__ int64_t operand_column(const Messages& messages,
+                                                           int64_t column) {
     if (kForm == Form::plain || kForm == Form::own_operands) return column;
     return column < messages.operand_run ? 0 : column / messages.operand_run;
   }
 
   // With 32-bit numbers, each address costs one instruction.
   template <class Int>
-  __device__ __forceinline__ void load(const Messages& messages, Int row, Int column, Int position, Int operand_column) {
-    source = source.load(static_cast<const T*>(messages.source) + column, int64_t(row) * Int(messages.source_stride));
+  __device__ __forceinline__ void load(const Messages& messages, Int row, Int column, Int position,
+                                       Int operand_column) {
+    source = source.load(static_cast<const T*>(messages.source) + column,
+                         int64_t(row) * Int(messages.source_stride));
     if (kForm == Form::plain || (kForm != Form::scaled && messages.operand == nullptr)) return;
     operand = operand.load(static_cast<const T*>(messages.operand) + operand_column,
                            int64_t(position) * Int(messages.operand_stride));

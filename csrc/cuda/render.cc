@@ -160,7 +160,8 @@ class Renderer {
 
   void render_branch(int id) {
     line("EACH(e", id, ") {");
-    for (int k : captures(id)) line("const Uniform<", wide(k), "> c", id, "_", k, "{v", k, "[e", id, "]};");
+    for (int k : captures(id))
+      line("const Uniform<", wide(k), "> c", id, "_", k, "{v", k, "[e", id, "]};");
     render_one_element(id, concat("v", program_[id].operands[0], "[e", id, "] != 0"));
     line("}");
   }
@@ -173,10 +174,12 @@ class Renderer {
     for (int k : captures(id)) line("EACH(j) s", k, "[buckets.places[j]] = v", k, "[j];");
     line("__syncwarp();\n}\nEACH(e", id, ") {\nconst int place = buckets.place(e", id, ");");
     for (int k : captures(id)) {
-      line("const Uniform<", wide(k), "> c", id, "_", k, "{buckets.mixed ? s", k, "[place] : v", k, "[e", id, "]};");
+      line("const Uniform<", wide(k), "> c", id, "_", k, "{buckets.mixed ? s", k, "[place] : v", k,
+           "[e", id, "]};");
     }
     render_one_element(id, "buckets.is_true(place)");
-    line("}\nif (buckets.mixed) {\nEACH(j) s", id, "[buckets.place(j)] = v", id, "[j];\n__syncwarp();");
+    line("}\nif (buckets.mixed) {\nEACH(j) s", id, "[buckets.place(j)] = v", id,
+         "[j];\n__syncwarp();");
     line("EACH(j) v", id, "[j] = s", id, "[buckets.places[j]];\n__syncwarp();\n}");
   }
 

@@ -161,9 +161,8 @@ __global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, 
 }
 
 template <class T, int kLength, Form kForm, Reduction kReduction>
-__global__ void __launch_bounds__(kTeamBlockThreads, kForm == Form::own_operands
-                                                         ? 16
-                                                         : kMinResidentBlocks)
+__global__ void __launch_bounds__(kTeamBlockThreads,
+                                  kForm == Form::own_operands ? 16 : kMinResidentBlocks)
     sum_rows(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks, Reporter report) {
   // Hubs take longest, so the first blocks do them, a warp each.
   const bool is_hub = blockIdx.x < teams.hub_blocks;

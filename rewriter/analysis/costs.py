@@ -1,4 +1,4 @@
-"""A small cost model: a node takes as long as its arithmetic or its memory traffic, plus a launch."""
+"""The cost model: a node takes as long as its arithmetic or its traffic, plus a launch."""
 
 from __future__ import annotations
 

@@ -21,17 +21,18 @@ def exporter_warnings(graph: ir.Graph, facts: Facts) -> Iterator[str]:
         if _is_lost_mean(facts, node):
             yield (
                 f"{describe(node)}: scatter_reduce was exported with no reduction, as the dynamo "
-                'exporter does for "mean", so the last update wins. Divide a sum by a count instead.'
+                'exporter does for "mean", so the last update wins. Divide a sum by a count.'
             )
         if _is_lost_accumulation(facts, node):
             yield (
-                f"{describe(node)}: this overwrites zeros and adds the result, as the legacy exporter "
-                "writes index_add, so repeated indices are dropped. Export with dynamo=True."
+                f"{describe(node)}: this overwrites zeros and adds the result, as the legacy "
+                "exporter writes index_add, so repeated indices are dropped. "
+                "Export with dynamo=True."
             )
         if _is_clamped_maximum(facts, node):
             yield (
-                f"{describe(node)}: this maximum starts from 0, as the legacy exporter writes PyG's, "
-                "so negative maxima come out as 0. Export with dynamo=True."
+                f"{describe(node)}: this maximum starts from 0, as the legacy exporter writes "
+                "PyG's, so negative maxima come out as 0. Export with dynamo=True."
             )
 
 

@@ -20,7 +20,7 @@ _MAX_INSPECTED_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Broadcast:
-    """A tensor seen as `Expand(source, shape)`. Arrays are constants that the graph lacks so far."""
+    """A tensor seen as `Expand(source, shape)`. Arrays are constants not yet in the graph."""
 
     source: ir.Value | NDArray[Any]
     shape: ir.Value | NDArray[Any] | None = None
@@ -44,12 +44,13 @@ def as_broadcast(facts: Facts, value: ir.Value) -> Broadcast:
         scalar = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
         return Broadcast(scalar, operands(node)[0])
     tensor = facts[value].constant
-    if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.size > 1:
-        if (
-            tensor.nbytes <= _MAX_INSPECTED_BYTES
-            and (small := _shrink(tensor.numpy())).size < tensor.size
-        ):
-            return Broadcast(small.copy(), np.array(tensor.shape.numpy(), np.int64))
+    if tensor is None or tensor.dtype == ir.DataType.STRING or tensor.size <= 1:
+        return Broadcast(value)
+    if (
+        tensor.nbytes <= _MAX_INSPECTED_BYTES
+        and (small := _shrink(tensor.numpy())).size < tensor.size
+    ):
+        return Broadcast(small.copy(), np.array(tensor.shape.numpy(), np.int64))
     return Broadcast(value)
 
 
@@ -88,7 +89,7 @@ def without_views(value: ir.Value) -> ir.Value:
 
 
 def varies_only_along(shape: dims.Shape | None, axis: int, rank: int) -> bool:
-    """Whether every other dimension is 1, once the shape is padded to `rank` as broadcasting does."""
+    """Whether every other dimension is 1, once broadcasting has padded the shape to `rank`."""
     if shape is None or len(shape) > rank:
         return False
     return all(dim == 1 for k, dim in enumerate(shape, rank - len(shape)) if k != axis)

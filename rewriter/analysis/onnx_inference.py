@@ -45,7 +45,7 @@ class OnnxInference:
         self._results: dict[Hashable, list[onnx.TypeProto] | None] = {}
 
     def infer(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact] | None:
-        """The outputs' types and shapes: None if ONNX cannot tell, and none if it rejects the node."""
+        """The outputs' types and shapes: None if ONNX cannot tell, [] if it rejects the node."""
         key = (
             node.op_identifier(),
             attribute_key(node),

@@ -1,4 +1,4 @@
-"""The small pieces of standard ONNX that the scatter family's inputs and definitions are made of."""
+"""The pieces of standard ONNX that the scatter family's inputs and definitions are made of."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ortweld.rewriter.editing.sizes import SizeBuilder
 
 
 def unexpanded(editor: Editor, value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
-    """(source, shape) such that `value` is `Expand(source, shape)`; no shape if it is the source."""
+    """(source, shape) such that `value` is `Expand(source, shape)`; no shape if it is whole."""
     spread = indexing.as_broadcast(editor.facts, value)
     if spread.shape is None:
         return value, None

@@ -114,7 +114,8 @@ class ChainBuilder:
         values: list[_Step | ir.Value] = [*self.inputs, *steps]
         names = {value: f"%{number}" for number, value in enumerate(values)}
         lines = [
-            f"{names[step]} = {' '.join([step.action, *(names[x] for x in step.sources)])}{step.suffix}"
+            " ".join([names[step], "=", step.action, *(names[x] for x in step.sources)])
+            + step.suffix
             for step in steps
         ]
         return "\n".join([HEADER, *lines, "output " + " ".join(names[step] for step in outputs)])

@@ -42,7 +42,7 @@ def chain_obstacle(facts: Facts, nodes: Sequence[ir.Node]) -> str | None:
         return f"its branches have more than {_MAX_NODES} nodes"
     for node in nodes:
         if not (is_product(facts, node) or is_elementwise(facts, node) or _is_weight(facts, node)):
-            return f"a branch holds {node.op_type}, which is neither elementwise nor rows times a matrix"
+            return f"a branch holds {node.op_type}: neither elementwise nor rows times a matrix"
     return None
 
 

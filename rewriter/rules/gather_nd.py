@@ -28,7 +28,11 @@ def apply(editor: Editor) -> None:
             continue
         (table, index), axis = gather, 0
         before, after = table.producer(), result.consumers()
-        if before and len(after) == 1 and all(is_matrix_transpose(facts, n) for n in (before, *after)):
+        if (
+            before
+            and len(after) == 1
+            and all(is_matrix_transpose(facts, n) for n in (before, *after))
+        ):
             table, axis, result = operands(before)[0], 1, after[0].outputs[0]
         editor.applied(node, "gathers whole " + ("columns" if axis else "rows"))
         if facts[index].rank != 1:

@@ -71,6 +71,7 @@ def _imitate_node(editor: Editor, node: ir.Node) -> None:
 def _imitate_type(original: ir.TypeProtocol) -> ir.TypeProtocol:
     if isinstance(original, ir.SequenceType | ir.OptionalType):
         return type(original)(_imitate_type(original.elem_type))
+    assert original.dtype is not None
     return ir.TensorType(STORAGE[original.dtype])
 
 

@@ -16,7 +16,9 @@ def apply(editor: Editor) -> None:
         if condition not in ([0], [1]):
             continue
         if not editor.facts.fragile.isdisjoint(node.outputs):
-            editor.declined(node, "without it, ONNX Runtime's shape check would reject a later node")
+            editor.declined(
+                node, "without it, ONNX Runtime's shape check would reject a later node"
+            )
             continue
         editor.applied(node, f"its condition is always {'true' if condition == [1] else 'false'}")
         results = hoist(editor, branches(node)[condition == [0]], node)

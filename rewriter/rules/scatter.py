@@ -53,9 +53,10 @@ def _obstacle(editor: Editor, node: ir.Node) -> str | None:
         return None
     if result.on_host or result.foldable:
         return "it works on shapes or constants alone"
-    if editor.options.target == "cuda" and reduction == "none" and not editor.options.deterministic:
-        if indexing.as_broadcast(editor.facts, operands(node)[1]).shape is None:
-            return "with a full-size index and no reduction, stock is as fast on CUDA"
+    if editor.options.target != "cuda" or reduction != "none" or editor.options.deterministic:
+        return None
+    if indexing.as_broadcast(editor.facts, operands(node)[1]).shape is None:
+        return "with a full-size index and no reduction, stock is as fast on CUDA"
     return None
 
 

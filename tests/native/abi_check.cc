@@ -15,7 +15,8 @@ constexpr size_t arity(Result (*)(Parameters...)) {
   static_assert(arity(decltype(OrtApi::name){}) == arity(decltype(ours::Api::name){}));
 ORTWELD_ORT_FUNCTIONS(X)
 
-#define SAME_OFFSET(name) static_assert(offsetof(OrtCustomOp, name) == offsetof(ours::CustomOp, name));
+#define SAME_OFFSET(name) \
+  static_assert(offsetof(OrtCustomOp, name) == offsetof(ours::CustomOp, name));
 SAME_OFFSET(GetName)
 SAME_OFFSET(GetExecutionProviderType)
 SAME_OFFSET(GetInputType)
@@ -41,7 +42,8 @@ static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ours::ApiBase, GetApi));
 static_assert(offsetof(OrtAllocator, Alloc) == offsetof(ours::Allocator, Alloc));
 static_assert(offsetof(OrtAllocator, Free) == offsetof(ours::Allocator, Free));
 static_assert(ours::kFail == ORT_FAIL && ours::kInvalidArgument == ORT_INVALID_ARGUMENT);
-static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED && ours::kOptional == INPUT_OUTPUT_OPTIONAL &&
-              ours::kVariadic == INPUT_OUTPUT_VARIADIC);
-static_assert(ours::kDefaultMemory == OrtMemTypeDefault && ours::kHostInputMemory == OrtMemTypeCPUInput);
+static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED &&
+              ours::kOptional == INPUT_OUTPUT_OPTIONAL && ours::kVariadic == INPUT_OUTPUT_VARIADIC);
+static_assert(ours::kDefaultMemory == OrtMemTypeDefault &&
+              ours::kHostInputMemory == OrtMemTypeCPUInput);
 static_assert(ours::kAnyElementType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);

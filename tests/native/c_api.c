@@ -13,7 +13,8 @@ static void check(OrtStatus* status) {
   exit(1);
 }
 
-static OrtValue* matrix(void* data, size_t bytes, int64_t rows, int64_t columns, ONNXTensorElementDataType type) {
+static OrtValue* matrix(void* data, size_t bytes, int64_t rows, int64_t columns,
+                        ONNXTensorElementDataType type) {
   const int64_t shape[] = {rows, columns};
   OrtMemoryInfo* memory;
   OrtValue* value;
@@ -50,7 +51,8 @@ int main(int count, char** arguments) {
   // Only ortweld's kernel words it so, which shows that the node's definition is not what ran.
   index[0] = 2;
   OrtStatus* refusal = ort->Run(session, NULL, input_names, inputs, 3, &output_name, 1, &unused);
-  if (refusal == NULL || !strstr(ort->GetErrorMessage(refusal), "index 2 is out of range [-2, 1]")) {
+  if (refusal == NULL ||
+      !strstr(ort->GetErrorMessage(refusal), "index 2 is out of range [-2, 1]")) {
     return fputs("the kernel did not run\n", stderr), 1;
   }
   puts("the library ran through the C API");

@@ -1,4 +1,5 @@
-// libFuzzer's entry point. Text is refused with an Error, or else everything after the parser copes.
+// libFuzzer's entry point. Text is refused with an Error, or else everything after the parser
+// copes.
 #include "core/chain.h"
 #include "core/program_shapes.h"
 #include "core/schedule.h"
@@ -16,7 +17,8 @@ void exercise(const Program& program) {
   }
   infer_shapes(program, inputs);
   std::vector<DType> outputs;
-  for (int id : program.outputs) outputs.push_back(program[id].type == DType::f16 ? DType::f32 : program[id].type);
+  for (int id : program.outputs)
+    outputs.push_back(program[id].type == DType::f16 ? DType::f32 : program[id].type);
   schedule(program.adapt(program.input_types, outputs));
   for (int id = 0; id < program.size(); ++id) {
     if (program[id].kind == Kind::condition) schedule(program.decide(id, id % 2));

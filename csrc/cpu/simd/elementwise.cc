@@ -163,7 +163,7 @@ FoldLoop fold(Fold kind, DType type) {
 
 }  // namespace
 
-extern const ElementwiseLoops kElementwise{apply,  cast, convert<true>, convert<false>,
-                                           select, fold};
+extern const ElementwiseLoops kElementwise{apply,          cast,   convert<true>,
+                                           convert<false>, select, fold};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

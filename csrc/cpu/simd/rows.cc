@@ -80,7 +80,8 @@ ORTWELD_INLINE void add_messages(const Task& task, Cell cell, Wide<T>* totals, i
         const int32_t ahead = lesser(slot + kPrefetchDistance, plan.count - 1);
         prefetch<kTile>(source + sources[ahead] * stride);
         if constexpr (kForm == Form::scaled || kForm == Form::own_operands) {
-          prefetch<kForm == Form::scaled ? 1 : kTile>(operand + plan.position(ahead) * operand_stride + operand_column);
+          prefetch<kForm == Form::scaled ? 1 : kTile>(
+              operand + plan.position(ahead) * operand_stride + operand_column);
         }
       }
       const Stored<T>* x = source + sources[slot] * stride;
@@ -92,7 +93,8 @@ ORTWELD_INLINE void add_messages(const Task& task, Cell cell, Wide<T>* totals, i
         Wide<T> message = load<T>(x, k);
         if constexpr (kForm == Form::scaled) message = round_to<T>(message * shared);
         if constexpr (kForm == Form::shared_operand) message = transform(message, shared);
-        if constexpr (kForm == Form::own_operands) message = transform(message, load<T>(operand, y + k));
+        if constexpr (kForm == Form::own_operands)
+          message = transform(message, load<T>(operand, y + k));
         tile[k] = reduce(kReduction, tile[k], message);
       }
     }
@@ -153,7 +155,8 @@ void reduce_rows(const Task& task, AddMessages<T> add) {
         const auto* data = static_cast<const Stored<T>*>(job.data) + offset;
 #pragma omp simd
         for (int k = 0; k < width; ++k) totals[k] = load<T>(data, k);
-        for (int k = 0; job.reset_value != nullptr && k < width; ++k) totals[k] = job.start<T>(totals[k], count);
+        for (int k = 0; job.reset_value != nullptr && k < width; ++k)
+          totals[k] = job.start<T>(totals[k], count);
       }
       for (; count > 0 && cell.column < first + width; ++cell.operand_column) {
         const int64_t end = lesser(first + width, (cell.operand_column + 1) * run);
@@ -179,7 +182,8 @@ void mean_rows(const Task& task) {
   for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
     const int32_t first = job.plan.begin(row), last = greater(first, job.plan.begin(row + 1));
     for (int64_t column = task.columns.begin; column < task.columns.end; column += kTile) {
-      const int64_t n = lesser<int64_t>(kTile, task.columns.end - column), at = row * job.width + column;
+      const int64_t n = lesser<int64_t>(kTile, task.columns.end - column),
+                    at = row * job.width + column;
       typename Mean<T>::Total totals[kTile];
       for (int k = 0; k < n; ++k) totals[k] = Mean<T>::promote(job.datum<T>(at + k));
       for (int32_t slot = first; slot < last; ++slot) {
