@@ -16,7 +16,7 @@ from ortweld.rewriter.analysis.capture import capture_blockers
 from ortweld.rewriter.analysis.exporter_bugs import exporter_warnings
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.tidy import tidy
+from ortweld.rewriter.editing.tidy import resolve_cast_like, tidy
 from ortweld.rewriter.options import RULES, Options
 from ortweld.rewriter.preparation import OLDEST_OPSET, finish, prepare
 from ortweld.rewriter.report import Report
@@ -61,6 +61,7 @@ def _run_rules(editor: Editor, progress: Progress) -> None:
         importlib.import_module(f"{__package__}.rules.{rule.replace('-', '_')}").apply(editor)
 
     editor.remove_dead_nodes()
+    resolve_cast_like(editor)
     first, *others = RULES
     if editor.options.runs(first):
         run(first)

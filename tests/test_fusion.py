@@ -7,6 +7,7 @@ from harness import (
     CapturedRun,
     assert_all_same,
     check_parity,
+    custom_ops,
     floats,
     parse,
     reasons,
@@ -23,6 +24,8 @@ from harness import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import ortweld
 
 pytestmark = pytest.mark.kernel
 FUSED = {"Fused": 1}
@@ -287,3 +290,37 @@ def test_zeros_like_is_not_materialized(provider):
 )
 def test_declined_candidates_say_why(graph, reason):
     assert reason in reasons(parse(graph))
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_constants_of_a_branch_move_out_with_it(provider, flag):
+    model = parse(
+        """(bool c, float[3] x) => (float[3] y) { y = If(c) <
+            then_branch = t () => (float[3] a) <float[3] k = {1, 2, 3}> { a = Mul(x, k) },
+            else_branch = e () => (float[3] b) { b = Constant<value = float[3] {4, 5, 6}>() }> }"""
+    )
+    check_parity(model, {"c": np.array(flag), "x": floats(3)}, provider, FUSED)
+
+
+def test_cast_like_needs_only_the_type_of_its_second_input(provider):
+    model = parse(
+        """(bool[N] c, float[N] x, double[M] like) => (double[N] y) {
+            n = Neg(x) w = Where(c, x, n) y = CastLike(w, like) }"""
+    )
+    check_parity(model, {"c": floats(5) > 0, "x": floats(5), "like": np.ones(2)}, provider, FUSED)
+
+
+@pytest.mark.parametrize(("source", "ops"), [("Identity", FUSED), ("com.microsoft.Gelu", {})])
+def test_scan_body_keeps_the_ranks_that_onnx_runtime_needs(provider, source, ops):
+    model = parse(
+        f"""(float[C] start, float[T,C] x) => (float[C] last, float[T,C] y) {{
+            last, y = Scan(start, x) <num_scan_inputs = 1, body = b (total, row) => (sum, out) {{
+                v = {source}(row) less = Less(v, total) sum = Where(less, total, v) out = Neg(sum)
+            }}>
+        }}"""
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feed = {"start": floats(3), "x": floats(6, 3)}
+    welded = ortweld.rewrite(model, provider).model
+    assert custom_ops(welded) == ops
+    assert_all_same(session(welded, provider).run(None, feed), stock(model, feed), 1e-6)

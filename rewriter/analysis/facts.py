@@ -99,7 +99,10 @@ class Facts:
                 self[value] = Fact.of_tensor(value.const_value)
         for k, value in enumerate(graph.inputs):
             fact = declared(value)
-            self[value] = fact if fact.dtype or k >= len(passed) else Fact(passed[k].dtype)
+            if k < len(passed):
+                shape = passed[k].shape if fact.shape is None else fact.shape
+                fact = Fact(fact.dtype or passed[k].dtype, shape)
+            self[value] = fact
         for node in graph:
             self.infer(node)
 
@@ -108,7 +111,7 @@ class Facts:
         known = inputs[0].integers if op_of(node) == "If" else None
         for body in bodies:
             earlier = len(self._rejected)
-            self._infer_graph(body, inputs if op_of(node) in ("Loop", "Scan") else ())
+            self._infer_graph(body, _body_inputs(node, inputs))
             if known in ([0], [1]) and body is branches(node)[known == [1]]:
                 del self._rejected[earlier:]  # it never runs, and goes when the If is inlined
         if not bodies:
@@ -152,7 +155,7 @@ class Facts:
 
         present = [
             fact for fact, value in zip(inputs, node.inputs, strict=True) if value is not None
-        ]
+        ][: 1 if op == "CastLike" else None]
         pure = op not in RANDOM_OPS
         foldable = pure and (first.integers is not None or all(f.foldable for f in present))
         from_shapes = pure and all(f.on_host or (f.foldable and f.is_short) for f in present)
@@ -164,6 +167,22 @@ class Facts:
             )
             for f in (first, *results[1:])
         ]
+
+
+def _body_inputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+    """A Loop's state may change shape. A Scan's may not, and its other inputs lose an axis."""
+    if op_of(node) == "Loop":
+        return [Fact(fact.dtype) for fact in inputs]
+    if op_of(node) != "Scan":
+        return []
+    scanned = attribute(node, "num_scan_inputs")
+    facts = [Fact(fact.dtype, fact.shape) for fact in inputs[: len(inputs) - scanned]]
+    axes = attribute(node, "scan_input_axes") or [0] * scanned
+    for fact, axis in zip(inputs[len(facts) :], axes, strict=True):
+        sizes = fact.shape or ()
+        rest = tuple(size for k, size in enumerate(sizes) if k != axis % len(sizes))
+        facts.append(Fact(fact.dtype, rest if sizes else None))
+    return facts
 
 
 def _upstream_of(nodes: Sequence[ir.Node]) -> set[ir.Value]:

@@ -19,6 +19,8 @@ from ortweld.rewriter.narrow_types import IMITABLE
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.report import Decision, Report
 
+HIDDEN_RANK = "its rank is unknown, and the Scan around it needs that"
+
 
 class Editor:
     """A model with its facts. Nodes that an edit leaves unread are removed at once."""
@@ -66,6 +68,12 @@ class Editor:
             found.append(owner.graph)
             owner = self._owners.get(owner.graph)
         return found
+
+    def would_hide_rank(self, node: ir.Node) -> bool:
+        """ONNX Runtime must infer the ranks that a Scan gives, and cannot through a custom node."""
+        return any(self.facts[value].rank is None for value in node.outputs) and any(
+            graphs.op_of(self._owners.get(scope)) == "Scan" for scope in self.scopes(node)
+        )
 
     def fresh_name(self, stem: str) -> str:
         names = (f"ortweld_{stem}_{serial}" for serial in self._serials)
@@ -134,7 +142,9 @@ class Editor:
             if old.is_graph_output():
                 # The legacy exporter declares a wrong rank, which its Ifs hid from ONNX's checker.
                 rank = self.facts[old].rank
-                if old.shape is None or rank in (None, len(old.shape)):
+                if old.shape is None:
+                    new.shape = None if old.graph is self.model.graph else new.shape
+                elif rank in (None, len(old.shape)):
                     new.shape = old.shape
                 else:
                     self.declare(new)

@@ -19,7 +19,7 @@ MOVING_OPS = VIEW_OPS | {
     *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
 }
 # For these the type is their meaning, or there is nothing to compute.
-_KEPT_OPS = frozenset({"Constant", "BitCast", "QuantizeLinear", "DequantizeLinear"})
+_KEPT_OPS = frozenset({"Constant", "BitCast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "stash_type")
 
 
@@ -29,7 +29,7 @@ def emulate_all(editor: Editor) -> None:
         narrow = types & NARROW
         if not narrow or not op_of(node) or subgraphs(node) or node.op_type in _KEPT_OPS:
             continue
-        if node.op_type in ("Cast", "CastLike"):
+        if node.op_type == "Cast":
             _simplify_cast(editor, node, types)
         elif not holds_containers(node) and not all(_can_stay(editor, node, t) for t in narrow):
             editor.applied(node, f"computed in float32: no kernel for {min(narrow).name.lower()}")
@@ -86,11 +86,9 @@ def _widen_attribute(attr: ir.Attr) -> ir.Attr:
 def _simplify_cast(editor: Editor, node: ir.Node, types: set[ir.DataType]) -> None:
     """Leave only Casts that a program can hold: the others go by way of float32."""
     source, result = operands(node)[0], editor.facts[node.outputs[0]]
-    direct = types <= TYPE_NAMES.keys()
-    if not types & STORAGE.keys() or not result.dtype or (direct and node.op_type == "Cast"):
+    if not types & STORAGE.keys() or not result.dtype or types <= TYPE_NAMES.keys():
         return
-    editor.applied(node, "spelled as plain Casts")
-    if not direct:
-        source = editor.add(node, "Cast", source, to=ir.DataType.FLOAT)
+    editor.applied(node, "converted by way of float32")
+    source = editor.add(node, "Cast", source, to=ir.DataType.FLOAT)
     rounding = {"saturate": attribute(node, "saturate", 1)} if is_float8(result.dtype) else {}
     editor.replace(node.outputs, [editor.add(node, "Cast", source, to=result.dtype, **rounding)])

@@ -16,6 +16,14 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.narrow_types import is_float8
 
 
+def resolve_cast_like(editor: Editor) -> None:
+    """A CastLike reads only the type of its second input, so rules see it as a Cast."""
+    for node in editor.nodes("CastLike"):
+        if len(operands(node)) == 2 and (dtype := editor.facts[node.inputs[1]].dtype):
+            cast = editor.add(node, "Cast", operands(node)[0], to=dtype, **node.attributes)
+            editor.replace(node.outputs, [cast])
+
+
 def tidy(editor: Editor) -> None:
     first: dict[Hashable, ir.Value] = {}
     for node in editor.nodes():
@@ -27,7 +35,9 @@ def tidy(editor: Editor) -> None:
         ):
             continue
         result = node.outputs[0]
-        if _does_nothing(editor, node):
+        if result in editor.facts.fragile:
+            continue
+        if does_nothing(editor, node):
             editor.forward(result, operands(node)[0])
             continue
         key = _identity(editor, node)
@@ -39,13 +49,13 @@ def tidy(editor: Editor) -> None:
             first[key] = result
 
 
-def _does_nothing(editor: Editor, node: ir.Node) -> bool:
+def does_nothing(editor: Editor, node: ir.Node) -> bool:
     inputs, result = [editor.facts[value] for value in node.inputs], editor.facts[node.outputs[0]]
     if not inputs or node.inputs[0] is None:
         return False
     if node.op_type in ("Identity", "Concat", "Max", "Min", "Sum"):
         return len(inputs) == 1
-    if node.op_type in ("Cast", "CastLike"):
+    if node.op_type == "Cast":
         # A float8 Cast saturates infinities even when it keeps the type.
         return result.dtype == inputs[0].dtype != ir.DataType.UNDEFINED and not is_float8(
             result.dtype

@@ -30,6 +30,7 @@ def weld(
     The nodes between the two become its definition. They may read nothing else but constants.
     """
     overload = _define(editor, op_type, inputs, results)
+    inputs = [value and _in_scope(editor, anchor, value) for value in inputs]
     node = editor.insert(anchor, op_type, inputs, attributes, len(results), DOMAIN)
     node.overload = overload
     for result, output in zip(results, node.outputs, strict=True):
@@ -81,6 +82,14 @@ def weld_scatter(
 def index_attributes(editor: Editor) -> dict[str, int]:
     attributes = {} if editor.options.index_check else {"check": 0}
     return {**attributes, "deterministic": 1} if editor.options.deterministic else attributes
+
+
+def _in_scope(editor: Editor, anchor: ir.Node, value: ir.Value) -> ir.Value:
+    """A constant of a branch that the node takes in has to move out of it."""
+    tensor = editor.facts[value].constant
+    if tensor is None or value.graph in editor.scopes(anchor):
+        return value
+    return editor.constant(tensor.numpy())
 
 
 def _define(

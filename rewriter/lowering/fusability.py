@@ -8,7 +8,7 @@ from ortweld import _native
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.graphs import op_of, operands, reads
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import HIDDEN_RANK, Editor
 from ortweld.rewriter.lowering import opcodes
 from ortweld.rewriter.narrow_types import STORAGE
 
@@ -73,6 +73,8 @@ class Fusability:
             )
         if self.must_fuse(node):
             return None
+        if self._editor.would_hide_rank(node):
+            return HIDDEN_RANK
         if all(fact.foldable for fact in results):
             return "it depends on constants alone"
         return "it is shape arithmetic" if all(fact.on_host for fact in results) else None

@@ -19,7 +19,7 @@ OPCODES = {opcode.name: opcode for opcode in _native.OPCODES}
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
 # Ops that are spelled with other opcodes, and the opcode whose types they take.
 _DERIVED = {"Sum": "add", "Mean": "sqrt", "Clip": "max", "PRelu": "leaky_relu"}
-_TYPE_BLIND = frozenset({"Where", "Cast", "CastLike", "Identity"})
+_TYPE_BLIND = frozenset({"Where", "Cast", "Identity"})
 MAX_IF_NODES = 96
 
 _BY_ONNX_OP: dict[str, list[_native.Opcode]] = defaultdict(list)

@@ -106,7 +106,7 @@ class ProgramBuilder:
             return self.lower(inputs[0])
         if op in VIEW_OPS:
             return self._at_rank(self.lower(inputs[0]), fact.rank)
-        if op in ("Cast", "CastLike"):
+        if op == "Cast":
             saturate = is_float8(fact.dtype) and bool(attribute(node, "saturate", 1))
             return self.cast(self.lower(inputs[0]), fact.dtype, saturate)
         if op == "Where":

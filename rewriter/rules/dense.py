@@ -19,7 +19,7 @@ def apply(editor: Editor) -> None:
         if result.dtype != ir.DataType.BFLOAT16 or not is_product(editor.facts, node):
             continue
         native = runs_natively(node, result.dtype, editor.options.target, editor.opset)
-        if native and result.dtype not in editor.imitated:
+        if (native and result.dtype not in editor.imitated) or editor.would_hide_rank(node):
             continue
         builder = ChainBuilder(editor, {node})
         builder.add_chain("chain", node.outputs)

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ortweld import _native
 from ortweld.rewriter.analysis import graphs, indexing
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.tidy import does_nothing
 from ortweld.rewriter.editing.welding import weld_in_place
 from ortweld.rewriter.lowering.fusability import Fusability
 from ortweld.rewriter.lowering.opcodes import REDUCTIONS
@@ -74,6 +75,9 @@ def _fuse(editor: Editor, fusability: Fusability, nodes: Sequence[ir.Node]) -> N
     if not results:
         return
     anchor = next((node for node in reversed(nodes) if node.op_type in ("Where", "If")), nodes[-1])
+    if _would_only_add_rounding(editor, nodes):
+        editor.declined(anchor, "stock keeps float32 around it, which one float16 node would lose")
+        return
     builder = ProgramBuilder(editor.facts, editor.options, inside)
     try:
         program = builder.text(results)
@@ -93,10 +97,24 @@ def _fuse(editor: Editor, fusability: Fusability, nodes: Sequence[ir.Node]) -> N
     weld_in_place(editor, anchor, "Fused", inputs, results, {"program": program})
 
 
+def _would_only_add_rounding(editor: Editor, nodes: Sequence[ir.Node]) -> bool:
+    """On the CPU, stock computes neighbouring float16 nodes in float32 with no Casts between."""
+    working = _working(editor, nodes)
+    if editor.options.target != "cpu" or [node.op_type for node in working] != ["Where"]:
+        return False
+    result, sides = working[0].outputs[0], graphs.operands(working[0])[1:]
+    is_computed = any(side.producer() and not editor.facts[side].foldable for side in sides)
+    return editor.facts[result].dtype == ir.DataType.FLOAT16 and is_computed and bool(result.uses())
+
+
+def _working(editor: Editor, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    return [n for n in nodes if n.op_type not in graphs.VIEW_OPS and not does_nothing(editor, n)]
+
+
 def _is_worth_fusing(editor: Editor, fusability: Fusability, nodes: Sequence[ir.Node]) -> bool:
     if any(node.op_type in ("Where", "If") or fusability.must_fuse(node) for node in nodes):
         return True
-    working = [node for node in nodes if node.op_type not in graphs.VIEW_OPS]
+    working = _working(editor, nodes)
     if any(node.op_type in REDUCTIONS for node in nodes):
         return len(working) > 1
     values = [value for node in working for value in (*graphs.operands(node), *node.outputs)]

@@ -17,7 +17,7 @@ from ortweld import _native
 from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES, SCATTER_OPS
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import HIDDEN_RANK, Editor
 from ortweld.rewriter.editing.spreading import expanded, filled, unexpanded
 from ortweld.rewriter.editing.welding import weld_scatter
 from ortweld.rewriter.narrow_types import FLOATS, wide
@@ -49,6 +49,8 @@ def _obstacle(editor: Editor, node: ir.Node) -> str | None:
         return f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}"
     if (result.rank or 0) > _native.MAX_SCATTER_RANK:
         return f"it has more than {_native.MAX_SCATTER_RANK} dimensions"
+    if editor.would_hide_rank(node):
+        return HIDDEN_RANK
     if node.op_type == "ScatterND" or reduction == "mean":
         return None
     if result.on_host or result.foldable:
