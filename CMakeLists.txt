@@ -20,10 +20,10 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 include_directories(csrc)
-# Arithmetic must round as separate nodes would, so no contraction and no fast-math. The other two
+# Arithmetic must round as separate nodes would, so no contraction and no fast-math. The other
 # flags change no result; they let loops with sqrt and selects vectorize.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>")
 if(ORTWELD_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
@@ -43,7 +43,7 @@ function(add_instruction_set name)
   file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/simd/*.cc)
   add_library(ortweld_${name} OBJECT ${sources})
   target_compile_definitions(ortweld_${name} PRIVATE ORTWELD_ISA=${name})
-  target_compile_options(ortweld_${name} PRIVATE -fopenmp-simd ${ARGN})
+  target_compile_options(ortweld_${name} PRIVATE ${ARGN})
   target_link_libraries(ortweld PRIVATE ortweld_${name})
 endfunction()
 # Matrix products, like every BLAS, may use fused multiply-adds.

@@ -129,7 +129,7 @@ def race(
             sys.exit(f"{name} is wrong: relative error {error:.2g}")
     pause = 0 if torch.cuda.is_initialized() else 0.06  # until the last one's threads stop spinning
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(3):
+    for _ in range(5 if pause else 3):
         for name, contender in contenders.items():
             time.sleep(pause)
             contender.run()

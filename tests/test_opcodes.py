@@ -254,6 +254,18 @@ def test_pow_is_within_4_ulp_and_follows_c_at_the_edges(provider):
     np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
 
 
+def test_pow_gives_the_same_bits_with_and_without_special_neighbours(provider):
+    bases = np.abs(whole_range(np.float32, 40_000))
+    bases = bases[np.isfinite(bases) & (bases > 1e-37) & (bases != 1)]
+    exponents = np.random.default_rng(1).uniform(-86, 86, len(bases)) / np.log(bases)
+    plain = {"a": bases, "b": exponents.astype(np.float32)}
+    mixed = {name: np.stack([x, np.zeros_like(x)], 1).ravel() for name, x in plain.items()}
+    (alone,), (among_zeros,) = (
+        run_ops(["Pow(a, b)"], feed, provider, [np.float32])[0] for feed in (plain, mixed)
+    )
+    assert_same(alone, among_zeros[::2])
+
+
 def test_pow_of_mixed_types(provider):
     feed = {"a": np.array([-1, -2, 1.5], np.float32), "k": np.array([2**24 + 1, 3, -2])}
     (actual,), *_ = run_ops(["Pow(a, k)"], feed, provider, [np.float32])

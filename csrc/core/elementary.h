@@ -202,25 +202,42 @@ ORTWELD_INLINE float shifted_sin(double x, double phase) {
 ORTWELD_INLINE float sin(float x) { return shifted_sin(x, 0.0); }
 ORTWELD_INLINE float cos(float x) { return shifted_sin(x, -0.5); }
 
-// |x|^y as e^(y log |x|). The exponential magnifies the logarithm's error, so that is carried
-// along: log |x| = n log 2 + 2 atanh(s), where s = (m - 1) / (m + 1) for the mantissa m.
-ORTWELD_INLINE float pow_of_magnitude(float x, float y) {
-  const float a = magnitude(x);
-  const bool subnormal = a < 0x1p-126f;
-  const uint32_t bits = bit_cast<uint32_t>(subnormal ? a * 0x1p23f : a);
+// A value, and the part of it that rounding took.
+struct Precise {
+  float value, error;
+};
+
+// y (log x - bias log 2) for a normal, positive x. An exponential magnifies its error, so that is
+// carried along: log x = n log 2 + 2 atanh(s), where s = (m - 1) / (m + 1) for the mantissa m.
+ORTWELD_INLINE Precise times_log_of_normal(float y, float x, float bias) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
   const int32_t exponent = int32_t(bits - 0x3f3504f3) >> 23;
   const float f = bit_cast<float>(bits - (uint32_t(exponent) << 23)) - 1.0f;
-  const float n = float(exponent) - (subnormal ? 23.0f : 0.0f);
+  const float n = float(exponent) - bias;
   const float inverse = 1.0f / (f + 2.0f), s = f * inverse, square = s * s;
   const float s_error = mad(-s, f, mad(-2.0f, s, f)) * inverse;
   const float series = polynomial(square, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11);
   const float head = n * 0x1.62e4p-1f, sum = mad(2.0f, s, head);
   const float small = mad(n, 1.4286068e-6f, mad(2.0f, s, head - sum));
   const float rest = mad(square, mad(s, series, 2.0f * s_error), mad(2.0f, s_error, small));
-  const float rough = sum + rest;
-  const float log = a < infinity() ? (a == 0 ? -infinity() : rough) : a;
-  const float z = y * log, z_error = mad(y, (sum - rough) + rest, mad(y, log, -z));
-  return scaled_exp(1.0f, z, magnitude(z) < 120.0f ? z_error : 0.0f);
+  const float log = sum + rest, z = y * log;
+  return {z, mad(y, (sum - log) + rest, mad(y, log, -z))};
+}
+
+// Below this magnitude, e^z is a normal number.
+inline constexpr float kMaxPlainExponent = 87.0f;
+
+ORTWELD_INLINE float plain_exp(Precise z) {
+  const Exponential e = split_exp(z.value, z.error);
+  return (e.fraction + 1.0f) * power_of_two(e.exponent);
+}
+
+ORTWELD_INLINE float pow_of_magnitude(float x, float y) {
+  const float a = magnitude(x);
+  const bool subnormal = a < 0x1p-126f;
+  const Precise z = times_log_of_normal(y, subnormal ? a * 0x1p23f : a, subnormal ? 23.0f : 0.0f);
+  const float value = (a > 0) & (a < infinity()) ? z.value : y * (a == 0 ? -infinity() : a);
+  return scaled_exp(1.0f, value, magnitude(value) < 120.0f ? z.error : 0.0f);
 }
 
 ORTWELD_INLINE float pow(float x, float y) {

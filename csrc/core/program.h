@@ -45,6 +45,7 @@ struct Instruction {
   int number = 0;     // an input's position, or a scalar's rank
   uint64_t bits = 0;  // a constant, in its wide type
 
+  int cost() const { return kind == Kind::apply ? info_of(opcode).cost : !operands.empty(); }
   bool has_sides() const { return kind == Kind::select || kind == Kind::condition; }
   auto operator<=>(const Instruction&) const = default;
 };

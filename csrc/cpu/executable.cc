@@ -56,11 +56,9 @@ class VectorProgram : public Executable {
  public:
   explicit VectorProgram(const Program& program) : program_(program), passes_(schedule(program_)) {
     int cost = 4;
-    for (const Instruction& instruction : program.instructions) {
-      cost += instruction.kind == Kind::apply ? info_of(instruction.opcode).cost : 1;
-    }
-    // Some ten microseconds of work, which dwarfs the price of a task.
-    elements_per_task_ = greater(512 / cost, 4) * kBlock;
+    for (const Instruction& instruction : program.instructions) cost += instruction.cost();
+    // Ten microseconds of work or more, which dwarfs the price of a task.
+    elements_per_task_ = greater(512 / cost, 16) * kBlock;
   }
 
   void run(Context& context, const Launch& launch) const override {

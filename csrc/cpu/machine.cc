@@ -17,11 +17,34 @@ char* thread_workspace(size_t bytes) {
   return lines.data()->bytes;
 }
 
+// Has the next block arrive while this one is computed.
+void prefetch_after(const char* block, int bytes) {
+  for (int k = bytes; k < 2 * bytes; k += 64) __builtin_prefetch(block + k, 0, 2);
+}
+
 // The positions of a block's true flags, and of its false ones.
 using Members = uint16_t[2][kBlock + 4];
 
-// Gives the number of true flags. It takes them four at a time, through a table.
-int list_members(const char* flags, int n, Members& members) {
+int count_trues(const char* flags, int n) {
+  uint16_t trues = 0;
+  for (int i = 0; i < n; ++i) trues += flags[i] != 0;
+  return trues;
+}
+
+// Lists only the few flags that are `wanted`, skipping eight of the others at a time.
+void list_few(const char* flags, int n, bool wanted, uint16_t* members) {
+  const uint64_t others = wanted ? 0 : 0x0101010101010101;
+  for (int first = 0; first < n; first += 8) {
+    if (first + 8 <= n && memcmp(flags + first, &others, 8) == 0) continue;
+    for (int i = first; i < lesser(first + 8, n); ++i) {
+      *members = uint16_t(i);
+      members += (flags[i] != 0) == wanted;
+    }
+  }
+}
+
+// Takes the flags four at a time, through a table.
+void list_members(const char* flags, int n, Members& members) {
   struct Entry {
     uint64_t positions = 0, count = 0;
   };
@@ -49,7 +72,6 @@ int list_members(const char* flags, int n, Members& members) {
     members[0][trues] = members[1][i - trues] = uint16_t(i);
     trues += flags[i] != 0;
   }
-  return trues;
 }
 
 template <size_t kSize>
@@ -128,6 +150,7 @@ void Machine::run_block(int64_t start, int n) {
     const DType type = program_[id].type;
     const int size = is_narrow(type) ? size_of(type) : routine_.values[id].size;
     char* out = static_cast<char*>(sweep_.launch.outputs[k].data) + start * size;
+    if (routine_.is_heavy) prefetch_after(out, n * size);
     if (is_narrow(type)) {
       simd().elementwise.narrow(type)(out, registers_[id], nullptr, nullptr, n);
     } else if (out != registers_[id]) {
@@ -165,7 +188,9 @@ void Machine::load(int id, int n) {
   if (routine_.uniform[id]) {
     // Its one element is all there is to read.
   } else if (strides.size() == 1 && strides[0] == 1) {
-    stored += start_ * (value.loop ? size_of(input.type) : value.size);
+    const int size = value.loop ? size_of(input.type) : value.size;
+    stored += start_ * size;
+    if (routine_.is_heavy) prefetch_after(stored, n * size);
   } else {
     char* gathered = value.loop ? workspace_ + value.staging : destination(id);
     copy_strided(input.type, stored, sweep_.layout.sizes, strides, {start_, start_ + n}, gathered);
@@ -230,8 +255,12 @@ void Machine::select_compacted(int id, int n, char* out) {
   const std::vector<int>& operands = program_[id].operands;
   const char* flags = registers_[operands[0]];
   Members members;
-  const int trues = list_members(flags, n, members);
-  const int larger = 2 * trues < n;
+  const int trues = count_trues(flags, n), larger = 2 * trues < n;
+  if (32 * lesser(trues, n - trues) < n) {
+    list_few(flags, n, larger, members[1 - larger]);
+  } else {
+    list_members(flags, n, members);
+  }
   for (int k : {larger, 1 - larger}) {
     const Side& side = routine_.pass.sides.at(id)[k];
     const int count = k == 0 ? trues : n - trues;

@@ -14,6 +14,9 @@ Routine::Routine(const Program& source, const Pass& scheduled,
       all_steps.insert(all_steps.end(), side.steps.begin(), side.steps.end());
   }
   std::ranges::sort(all_steps);
+  int cost = 0;
+  for (int id : all_steps) cost += program[id].cost();
+  is_heavy = cost >= 16;
   for (int id : all_steps) {
     const Instruction& instruction = program[id];
     choose_loop(id);

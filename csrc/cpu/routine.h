@@ -6,9 +6,6 @@
 
 namespace ortweld::cpu {
 
-// Elements per step. The buffers in use at one time then fit in L1.
-inline constexpr int kBlock = 512;
-
 struct Routine {
   struct Value {
     BlockLoop loop = nullptr;  // none if the value is its operand under another name
@@ -28,6 +25,7 @@ struct Routine {
   std::vector<int> uniform_steps;
   std::map<std::pair<int, int>, int> packed;  // (select, capture) -> buffer, under `compact`
   int workspace_bytes = 0;
+  bool is_heavy = false;  // memory would lie idle while it computes
 
  private:
   void choose_loop(int id);

@@ -75,6 +75,18 @@ void scatter_by_rows(Context& context, ScatterJob job) {
   });
 }
 
+// Rows here are short, so fixed groups of four beat a loop that the compiler sets up for long ones.
+template <Reduction kReduction, class T>
+ORTWELD_INLINE void reduce_row(T* totals, const T* updates, int64_t width) {
+  for (; width >= 4; width -= 4, totals += 4, updates += 4) {
+#pragma omp simd
+    for (int j = 0; j < 4; ++j) totals[j] = reduce(kReduction, totals[j], updates[j]);
+  }
+  for (int j = 0; j < 3; ++j) {
+    if (j < width) totals[j] = reduce(kReduction, totals[j], updates[j]);
+  }
+}
+
 // Applies the positions in `lines` x `columns` (the last dimension) straight to the output.
 template <class T, Reduction kReduction, class Index>
 void apply_in_order(const ScatterJob& job, Range lines, Range columns) {
@@ -83,24 +95,27 @@ void apply_in_order(const ScatterJob& job, Range lines, Range columns) {
   const int64_t width = job.width, stride = job.messages.source_stride;
   const int64_t index_step = to.index_strides[last], row_step = to.row_strides[last];
   const int64_t limit = to.limits[0], rows_per_index = to.steps[0];
+  const bool is_single = to.components == 1;
   T* output = static_cast<T*>(job.output);
   for (int64_t line = lines.begin; line < lines.end; ++line) {
     const Destinations::Place start = to.locate(line * to.sizes[last]);
     const T* updates = static_cast<const T*>(job.messages.source) + line * to.sizes[last] * stride;
-    if (width == 1 && to.components == 1) {
-      const Index* index = static_cast<const Index*>(to.index.data) + start.index_offset;
+    const Index* index = static_cast<const Index*>(to.index.data) + start.index_offset;
+    const auto only_row = [&](int64_t k) {
+      const int64_t at = index[k * index_step];
+      return start.base_row + k * row_step + (at + (at < 0 ? limit : 0)) * rows_per_index;
+    };
+    if (width == 1 && is_single) {
       for (int64_t k = columns.begin; k < columns.end; ++k) {
-        const int64_t at = index[k * index_step];
-        T& total =
-            output[start.base_row + k * row_step + (at + (at < 0 ? limit : 0)) * rows_per_index];
+        T& total = output[only_row(k)];
         total = reduce(kReduction, total, updates[k * stride]);
       }
       continue;
     }
     for (int64_t k = columns.begin; k < columns.end; ++k) {
-      T* totals = output + to.row(to.advance(start, k), [](int64_t, int64_t) {}) * width;
-      for (int64_t j = 0; j < width; ++j)
-        totals[j] = reduce(kReduction, totals[j], updates[k * stride + j]);
+      const int64_t row =
+          is_single ? only_row(k) : to.row(to.advance(start, k), [](int64_t, int64_t) {});
+      reduce_row<kReduction>(output + row * width, updates + k * stride, width);
     }
   }
 }
@@ -165,7 +180,7 @@ void scatter_in_order(Context& context, const ScatterJob& job) {
 // Grouping costs a few nanoseconds a position, which narrow rows and small jobs do not earn back.
 bool prefers_rows(const ScatterJob& job) {
   if (job.needs_owner() || job.messages.transformed() || job.messages.index.data) return true;
-  if (job.plan.offsets != nullptr && job.width > 1) return true;
+  if (job.plan.offsets != nullptr && job.width * size_of(job.type) >= 64) return true;
   const int64_t count = job.destinations.count;
   return job.width * size_of(job.type) >= 64 && count * job.width >= kElementsPerTask &&
          is_plannable(count, job.rows);

@@ -5,7 +5,11 @@
 
 namespace ortweld::cpu {
 
+// Elements per step of a program. The buffers in use at one time then fit in L1.
+inline constexpr int kBlock = 512;
+
 // out[i] = f(a[i], b[i], c[i]) for i < n. `out` overlaps no operand; unused operands are ignored.
+// For an opcode's loop, n is at most kBlock.
 using BlockLoop = void (*)(void* out, const void* a, const void* b, const void* c, int n);
 
 // Folds n values into an 8-byte total.

@@ -41,6 +41,26 @@ void periodic(void* out, const void* a, const void*, const void*, int n) {
   }
 }
 
+// Most blocks have none of pow's special cases. Two short loops then give the same bits faster.
+void power(void* out, const void* a, const void* b, const void*, int n) {
+  using namespace elementary;
+  const float *x = static_cast<const float*>(a), *y = static_cast<const float*>(b);
+  float* __restrict result = static_cast<float*>(out);
+  float errors[kBlock];
+  int special = 0;
+  for (int i = 0; i < n; ++i) special |= !((x[i] >= 0x1p-126f) & (x[i] < infinity()));
+  if (!special) {
+    for (int i = 0; i < n; ++i) {
+      const Precise z = times_log_of_normal(y[i], x[i], 0.0f);
+      result[i] = z.value;
+      errors[i] = z.error;
+      special |= !(magnitude(z.value) < kMaxPlainExponent);
+    }
+  }
+  if (special) return map<float, float, 2, pow_function>(out, a, b, nullptr, n);
+  for (int i = 0; i < n; ++i) result[i] = plain_exp({result[i], errors[i]});
+}
+
 template <Opcode kOpcode, class Function>
 BlockLoop typed_loop(DType type) {
   return visit_type(type, [](auto tag) -> BlockLoop {
@@ -50,6 +70,8 @@ BlockLoop typed_loop(DType type) {
       return nullptr;
     } else if constexpr ((kOpcode == Opcode::sin || kOpcode == Opcode::cos) && kSame<T, float>) {
       return periodic<Function>;
+    } else if constexpr (kOpcode == Opcode::pow && kSame<T, float>) {
+      return power;
     } else {
       return map<std::conditional_t<info.gives_bool, Bool, T>, T, info.arity, Function>;
     }

@@ -146,68 +146,76 @@ void panels_of(const MatMulJob& job, const float* a, Range rows, Range columns) 
   }
 }
 
-// Far enough ahead to cover the latency of memory.
-constexpr int kPrefetchBytes = 2048;
+// Memory delivers several distant runs at once about half as fast again as it does one. So the
+// loops below take their rows of `b` from this many parts of their range.
+constexpr int kRuns = 4;
+
+// Calls step<kRuns>(first, spacing) to cover the range, and step<1> for what is left over.
+template <class Step>
+ORTWELD_INLINE void in_runs(Range range, Step step) {
+  const int64_t spacing = (range.end - range.begin) / kRuns;
+  for (int64_t k = 0; k < spacing; ++k) step.template operator()<kRuns>(range.begin + k, spacing);
+  for (int64_t k = range.begin + kRuns * spacing; k < range.end; ++k)
+    step.template operator()<1>(k, 0);
+}
 
 template <class T>
 void dots_of(const MatMulJob& job, const float* a, Range columns) {
-  constexpr int kSums = 4;
-  for (int64_t column = columns.begin; column < columns.end; ++column) {
+  in_runs(columns, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = static_cast<const T*>(job.b) + column * job.k;
+    const int64_t apart = spacing * job.k;
     for (int64_t row = 0; row < job.m; ++row) {
       const float* x = a + row * job.k;
-      Vector sums[kSums] = {};
+      Vector left[kCount] = {}, right[kCount] = {};
       int64_t d = 0;
-      for (; d + kSums * kLanes <= job.k; d += kSums * kLanes) {
-        __builtin_prefetch(b + d + kPrefetchBytes / sizeof(T));
+      for (; d + 2 * kLanes <= job.k; d += 2 * kLanes) {
 #pragma GCC unroll 4
-        for (int s = 0; s < kSums; ++s)
-          sums[s] += load(x + d + s * kLanes) * load(b + d + s * kLanes);
+        for (int r = 0; r < kCount; ++r) {
+          left[r] += load(x + d) * load(b + r * apart + d);
+          right[r] += load(x + d + kLanes) * load(b + r * apart + d + kLanes);
+        }
       }
-      const Vector lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      float sum = 0;
-      for (int k = 0; k < kLanes; ++k) sum += lanes[k];
-      for (; d < job.k; ++d) sum += x[d] * element(b, d);
-      job.output[row * job.n + column] = sum;
-    }
-  }
-}
-
-template <class T, int kRowsOfB>
-ORTWELD_INLINE void add_rows(const MatMulJob& job, const float* a, int64_t depth, Range columns,
-                             float* partial) {
-  const T* b = static_cast<const T*>(job.b) + depth * job.n;
-  const int64_t n = job.n;
-  for (int64_t row = 0; row < job.m; ++row) {
-    float x[kRowsOfB];
-    for (int d = 0; d < kRowsOfB; ++d) x[d] = a[row * job.k + depth + d];
-    float* out = partial + row * n;
-    int64_t j = columns.begin;
-    for (; j + 2 * kLanes <= columns.end; j += 2 * kLanes) {
-      Vector left = load(out + j), right = load(out + j + kLanes);
 #pragma GCC unroll 4
-      for (int d = 0; d < kRowsOfB; ++d) {
-        __builtin_prefetch(b + (d + kRowsOfB) * n + j);
-        left += x[d] * load(b + d * n + j);
-        right += x[d] * load(b + d * n + j + kLanes);
+      for (int r = 0; r < kCount; ++r) {
+        const Vector lanes = left[r] + right[r];
+        float sum = 0;
+        for (int k = 0; k < kLanes; ++k) sum += lanes[k];
+        for (int64_t k = d; k < job.k; ++k) sum += x[k] * element(b, r * apart + k);
+        job.output[row * job.n + column + r * spacing] = sum;
       }
-      store(out + j, left);
-      store(out + j + kLanes, right);
     }
-    for (; j < columns.end; ++j) {
-      for (int d = 0; d < kRowsOfB; ++d) out[j] += x[d] * element(b, d * n + j);
-    }
-  }
+  });
 }
 
 template <class T>
 void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns, float* partial) {
+  const int64_t n = job.n;
   for (int64_t row = 0; row < job.m; ++row) {
-    memset(partial + row * job.n + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
+    memset(partial + row * n + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
   }
-  int64_t depth = depths.begin;
-  for (; depth + 4 <= depths.end; depth += 4) add_rows<T, 4>(job, a, depth, columns, partial);
-  for (; depth < depths.end; ++depth) add_rows<T, 1>(job, a, depth, columns, partial);
+  in_runs(depths, [&]<int kCount>(int64_t depth, int64_t spacing) {
+    const T* b = static_cast<const T*>(job.b) + depth * n;
+    const int64_t apart = spacing * n, end = columns.end;
+    for (int64_t row = 0; row < job.m; ++row) {
+      float x[kCount];
+      for (int r = 0; r < kCount; ++r) x[r] = a[row * job.k + depth + r * spacing];
+      float* out = partial + row * n;
+      int64_t j = columns.begin;
+      for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
+        Vector left = load(out + j), right = load(out + j + kLanes);
+#pragma GCC unroll 4
+        for (int r = 0; r < kCount; ++r) {
+          left += x[r] * load(b + r * apart + j);
+          right += x[r] * load(b + r * apart + j + kLanes);
+        }
+        store(out + j, left);
+        store(out + j + kLanes, right);
+      }
+      for (; j < end; ++j) {
+        for (int r = 0; r < kCount; ++r) out[j] += x[r] * element(b, r * apart + j);
+      }
+    }
+  });
 }
 
 #define ORTWELD_BY_TYPE(loop)                                    \

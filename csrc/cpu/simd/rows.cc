@@ -235,7 +235,6 @@ void reduce_any(const ScatterJob& job, SourceRows sources, Range rows, Range col
 // Gathers the table's entries a block at a time, so that the arithmetic vectorizes at any width.
 template <class T, NormalizeJob::Step kStep>
 void normalize_as(NormalizeJob job, Range positions) {
-  constexpr int kBlock = 512;
   job.step = kStep;
   const Wide<T> epsilon = widen(*static_cast<const T*>(job.epsilon));
   int64_t position = positions.begin, column = 0;
