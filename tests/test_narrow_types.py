@@ -14,8 +14,10 @@ from harness import (
     custom_ops,
     floats,
     parse,
+    reference,
     run_kernels,
     session,
+    signature,
     standard_ops,
     stock,
     type_name,
@@ -146,6 +148,31 @@ def test_dense_sums_in_float32_and_rounds_once(provider, rows, depth, width, tra
     np.testing.assert_array_equal(y, (0.5 * (x @ w) + bias).astype(BF16), strict=True)
 
 
+@pytest.mark.parametrize("scale", [np.float32(0.3), np.array([0.25, 0.01, 3], np.float32)])
+def test_float8_quantization_can_be_imitated(provider, scale):
+    feed = {"x": floats(3, 50) * 9, "scale": np.asarray(scale)}
+    model = parse(
+        f"""({signature(feed)}) => (float[?,?] y) {{
+            q = QuantizeLinear<axis = 0, output_dtype = 17>(x, scale)
+            y = DequantizeLinear<axis = 0>(q, scale)
+        }}""",
+        opset=21,
+    )
+    welded = weld(model, provider, imitate="e4m3")
+    assert not standard_ops(welded).keys() & {"QuantizeLinear", "DequantizeLinear"}
+    assert_all_same(run_kernels(welded, feed, provider), reference(model, feed))
+
+
+def test_integers_dequantize_to_bf16(provider):
+    feed = {"q": np.arange(-128, 128).astype(np.int8), "scale": np.array(0.3, BF16)}
+    model = parse(
+        "(int8[N] q, bfloat16 scale) => (bfloat16[N] y) { y = DequantizeLinear(q, scale) }",
+        opset=21,
+    )
+    (y,) = session(weld(model, provider), provider).run(None, feed)
+    assert_same(y, (feed["q"] * np.float32(feed["scale"])).astype(BF16))
+
+
 def small_network():
     """Conv is invalid in bf16 at this opset; the Loop and the function hold the type too."""
     function = """<domain: "local", opset_import: ["" : 20]> squash (x) => (y) { y = Tanh(x) }"""
@@ -246,7 +273,9 @@ def test_imitated_scatter(provider):
 
 
 def test_a_node_that_needs_the_real_type_refuses_imitation():
-    model = parse("(float8e4m3fn[N] x, float s) => (float[N] y) { y = DequantizeLinear(x, s) }")
+    model = parse(
+        "(float8e4m3fn[N] x, float s) => (float[N] y) { y = DequantizeLinear<axis = 0, block_size = 2>(x, s) }"
+    )
     with pytest.raises(ortweld.ModelError, match="DequantizeLinear"):
         ortweld.rewrite(model, imitate="e4m3")
 

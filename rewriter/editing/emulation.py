@@ -11,6 +11,7 @@ from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands, subgraphs
 from ortweld.rewriter.analysis.support import runs_natively
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.quantization import QUANTIZING_OPS, spell_out_imitated_quantization
 from ortweld.rewriter.narrow_types import NARROW, STORAGE, is_float8
 
 # These only move elements, so they work as well on the integers that imitate a type.
@@ -19,14 +20,15 @@ MOVING_OPS = VIEW_OPS | {
     *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
 }
 # For these the type is their meaning, or there is nothing to compute.
-_KEPT_OPS = frozenset({"Constant", "BitCast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
-_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "stash_type")
+_KEPT_OPS = frozenset({"Constant", "BitCast", "CastLike"})
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "stash_type", "precision")
 
 
 def emulate_all(editor: Editor) -> None:
+    spell_out_imitated_quantization(editor)
     for node in editor.nodes():
         types = {editor.facts[value].dtype for value in (*operands(node), *node.outputs)}
-        narrow = types & NARROW
+        narrow = types & _widened_types(node)
         if not narrow or not op_of(node) or subgraphs(node) or node.op_type in _KEPT_OPS:
             continue
         if node.op_type == "Cast":
@@ -41,6 +43,11 @@ def holds_containers(node: ir.Node) -> bool:
     return op_of(node).startswith(("Sequence", "Optional", "SplitToSequence", "ConcatFromSequence"))
 
 
+def _widened_types(node: ir.Node) -> frozenset[ir.DataType]:
+    """To a quantizing op, float8 is its meaning and not its precision."""
+    return frozenset({ir.DataType.BFLOAT16}) if node.op_type in QUANTIZING_OPS else NARROW
+
+
 def _can_stay(editor: Editor, node: ir.Node, dtype: ir.DataType) -> bool:
     if dtype in editor.imitated:
         if node.op_type not in MOVING_OPS:
@@ -50,13 +57,14 @@ def _can_stay(editor: Editor, node: ir.Node, dtype: ir.DataType) -> bool:
 
 
 def _emulate(editor: Editor, node: ir.Node) -> None:
+    widened = _widened_types(node)
     inputs = [
         editor.add(node, "Cast", value, to=ir.DataType.FLOAT)
-        if value is not None and editor.facts[value].dtype in NARROW
+        if value is not None and editor.facts[value].dtype in widened
         else value
         for value in node.inputs
     ]
-    attributes = {name: _widen_attribute(attr) for name, attr in node.attributes.items()}
+    attributes = {name: _widen_attribute(attr, widened) for name, attr in node.attributes.items()}
     twin = editor.insert(node, node.op_type, inputs, attributes, len(node.outputs))
     twin.name, twin.doc_string = node.name or twin.name, node.doc_string
     twin.metadata_props.update(node.metadata_props)
@@ -66,7 +74,7 @@ def _emulate(editor: Editor, node: ir.Node) -> None:
         if not old.name:
             new.name = ""
             continue
-        if fact.dtype in NARROW:
+        if fact.dtype in widened:
             editor.facts[new] = replace(fact, dtype=ir.DataType.FLOAT, constant=None)
             rounding = {"saturate": 0} if is_float8(fact.dtype) else {}
             new = editor.add(node, "Cast", new, to=fact.dtype, **rounding)
@@ -75,10 +83,10 @@ def _emulate(editor: Editor, node: ir.Node) -> None:
     editor.replace(olds, news)
 
 
-def _widen_attribute(attr: ir.Attr) -> ir.Attr:
-    if attr.name in _TYPE_ATTRIBUTES and attr.value in NARROW:
+def _widen_attribute(attr: ir.Attr, widened: frozenset[ir.DataType]) -> ir.Attr:
+    if attr.name in _TYPE_ATTRIBUTES and attr.value in widened:
         return ir.AttrInt64(attr.name, ir.DataType.FLOAT)
-    if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in NARROW:
+    if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in widened:
         return ir.AttrTensor(attr.name, ir.tensor(attr.value.numpy().astype(np.float32)))
     return attr
 

@@ -79,6 +79,8 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
             starts = [0] * (editor.facts[updates].rank or 0)
             updates = editor.add(node, "Slice", whole, starts, editor.add(node, "Shape", indices))
             crop = {"crop": 1}
+    elif editor.facts[indices].dtype == DataType.INT32:  # only opset 29's ScatterND takes these
+        indices = editor.add(node, "Cast", indices, to=DataType.INT64)
     assert inputs["data"] is not None
     data = expanded(editor, node, inputs["data"], inputs["data_shape"])
     if reduction == "mean":
