@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 NATIVE := $(shell find csrc tests/native -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format sanitize fuzz abi packages
+.PHONY: demo test lint format sanitize sanitize-cuda fuzz abi packages
 
 $(INSTALLED): pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -46,6 +46,12 @@ sanitize: $(INSTALLED)
 	ORTWELD_LIBRARY=$(CURDIR)/build/sanitize/libortweld.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  pytest -q -n auto -m kernel -k "not cuda and not support_table and not 2_to_the_31 and not ulp"
+
+# The CUDA kernels' tests under compute-sanitizer. Needs a GPU, so CI leaves it out.
+SANITIZER := compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1
+sanitize-cuda: $(INSTALLED)
+	$(SANITIZER) --tool memcheck pytest -q -n auto -m kernel -k "cuda and not support_table"
+	$(SANITIZER) --tool racecheck pytest -q -n auto -m kernel -k "cuda and (strategy or reduc or plan)"
 
 # Needs clang with libFuzzer.
 FUZZ_SECONDS ?= 20

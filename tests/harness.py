@@ -80,6 +80,7 @@ def session(model, provider="cpu", threads=2, profile=None, **provider_options):
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     if provider == "cuda":
         provider_options.setdefault("use_tf32", 0)
+        provider_options.setdefault("arena_extend_strategy", "kSameAsRequested")
     return WeldedSession(
         bare.SerializeToString(), options, [(PROVIDERS[provider], provider_options)]
     )

@@ -58,8 +58,13 @@ def test_memory_is_flat_over_runs(provider):
 
 
 def test_memory_is_flat_over_loads(provider):
-    model, feed = welded("bf16_gcn_dynamo", provider), graph_feed(8)
-    assert growth(lambda: session(model, provider).run(None, feed), 200) < 8
+    original, feed = onnx.load(MODELS / "gcn_dynamo.onnx"), graph_feed(8)
+    on_stock, ours = (
+        growth(lambda model=model: session(model, provider).run(None, feed), 200)
+        for model in (original, welded("bf16_gcn_dynamo", provider))
+    )
+    print(f"growth in MB: stock {on_stock:.1f}, rewritten {ours:.1f}")
+    assert ours < max(on_stock, 0) + 8
 
 
 LOAD_AND_RUN = """

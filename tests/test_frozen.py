@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from harness import all_nodes, assert_same, custom_ops, run_kernels, session
+from harness import all_nodes, assert_same, custom_ops, parse, run_kernels, session
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -117,6 +117,20 @@ def test_hand_edited_nodes_give_errors_or_results_and_harm_nothing(provider, nam
         session(model, provider).run(None, feed)
     if provider == "cuda":  # there a stray access would poison every later run
         assert session(load(name)[0], provider).run(None, feed)[0].shape == expected[0].shape
+
+
+@pytest.mark.parametrize("given", ["input", "constant", "computed"])
+def test_one_value_can_be_both_the_shape_and_the_updates(provider, given):
+    size, index = np.array([5]), np.array([3])
+    body = {"input": "", "constant": "s = Constant<value_ints = [5]>()", "computed": "s = Abs(t)"}
+    model = parse(
+        f"""(int64[1] i, int64[1] {"s" if given == "input" else "t"}) => (int64[?] y)
+        <int64 zero = {{0}}> {{
+            {body[given]} y = ai.ortweld.ScatterElements<reduction = "add">(s, "", zero, i, s)
+        }}"""
+    )
+    (y,) = run_kernels(model, {"i": index, model.graph.input[1].name: size}, provider)
+    assert y.tolist() == [0, 0, 0, 5, 0]
 
 
 @pytest.mark.parametrize(

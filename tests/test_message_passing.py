@@ -221,8 +221,8 @@ def test_a_changed_index_in_the_same_buffer_is_planned_again(provider):
     feed = graph_feed(1, 16)
     model = two_layers(feed)
     runner = session(weld(model, provider, SHARED), provider)
-    for seed in range(3):
-        feed["dst"][:] = indices(ROWS, EDGES, seed=seed)
+    for seed, order in enumerate([np.array, np.array, np.sort, np.sort, np.array]):
+        feed["dst"][:] = order(indices(ROWS, EDGES, seed=seed))
         assert_all_same(runner.run(None, feed), stock(model, feed), sum_tolerance(provider))
 
 
@@ -242,9 +242,12 @@ def test_constant_index_is_planned_in_advance(provider):
 @pytest.mark.parametrize("name", ["src", "dst"])
 def test_bad_edge_fails_the_run(provider, name):
     feed = graph_feed(1, 16)
-    feed[name][1234] = ROWS
-    with pytest.raises(Exception, match=rf"index {ROWS} is out of range \[-{ROWS}, {ROWS - 1}\]"):
-        run_kernels(weld(two_layers(feed), provider, SHARED), feed, provider)
+    runner = session(weld(two_layers(feed), provider, SHARED), provider)
+    bad = feed | {name: np.where(np.arange(EDGES) == 1234, ROWS, feed[name])}
+    for _ in range(2):  # on CUDA the first run waits for its check at another point
+        with pytest.raises(Exception, match=rf"index {ROWS} is out of range \[-{ROWS}, "):
+            runner.run(None, bad)
+        assert_all_same(runner.run(None, feed), stock(two_layers(feed), feed), 1e-4)
 
 
 def test_cuda_graph_replays_plan_again(cuda):

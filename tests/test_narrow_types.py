@@ -274,7 +274,9 @@ def test_imitated_scatter(provider):
 
 def test_a_node_that_needs_the_real_type_refuses_imitation():
     model = parse(
-        "(float8e4m3fn[N] x, float s) => (float[N] y) { y = DequantizeLinear<axis = 0, block_size = 2>(x, s) }"
+        """(float8e4m3fn[4] x, float[2] s) => (float[4] y) {
+            y = DequantizeLinear<axis = 0, block_size = 2>(x, s) }""",
+        opset=21,
     )
     with pytest.raises(ortweld.ModelError, match="DequantizeLinear"):
         ortweld.rewrite(model, imitate="e4m3")

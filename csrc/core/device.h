@@ -103,9 +103,15 @@ class Device {
   virtual int64_t prepare_matmul() = 0;
   virtual void matmul(Context&, const MatMulJob&) = 0;
 
-  // Waits for a value in device memory.
-  virtual bool read(Context&, const Bool* flag) = 0;
+  // Copies between the host and the device, either way, and waits for it.
+  virtual void transfer(Context&, const void* source, void* target, int64_t bytes) = 0;
   virtual void branch(Context&, const BranchJob&) = 0;
+
+  bool read(Context& context, const Bool* flag) {
+    Bool value;
+    transfer(context, flag, &value, sizeof(value));
+    return value != 0;
+  }
 };
 
 }  // namespace ortweld

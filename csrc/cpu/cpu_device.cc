@@ -44,7 +44,9 @@ class CpuDevice final : public Device {
   int64_t prepare_matmul() override { return 0; }
   void matmul(Context& context, const MatMulJob& job) override { cpu::matmul(context, job); }
 
-  bool read(Context&, const Bool* flag) override { return *flag != 0; }
+  void transfer(Context&, const void* source, void* target, int64_t bytes) override {
+    memcpy(target, source, bytes);
+  }
   void branch(Context& context, const BranchJob& job) override {
     job.run_side(context, *job.predicate != 0);
   }

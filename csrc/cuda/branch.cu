@@ -13,17 +13,6 @@ __global__ void set_condition(cudaGraphConditionalHandle handle, const Bool* pre
   cudaGraphSetConditional(handle, *predicate != 0);
 }
 
-// IF/ELSE nodes came with driver 12.8.
-bool has_conditional_nodes() {
-  static const bool available = [] {
-    const char* setting = std::getenv("ORTWELD_CONDITIONAL_NODES");
-    int version = 0;
-    check(cudaDriverGetVersion(&version));
-    return version >= 12080 && !(setting != nullptr && std::string_view(setting) == "0");
-  }();
-  return available;
-}
-
 // Sends a side's work to the stream that records it.
 class RecordingContext final : public Context {
  public:
@@ -56,18 +45,19 @@ void record(cudaStream_t stream, cudaGraph_t graph, Issue&& issue) {
 
 }  // namespace
 
-bool read_flag(cudaStream_t stream, const Bool* flag) {
-  require(!is_capturing(stream),
-          "this run needs its condition on the host, which CUDA graph capture forbids");
-  Bool value;
-  check(cudaMemcpyAsync(&value, flag, sizeof(value), cudaMemcpyDeviceToHost, stream));
-  check(cudaStreamSynchronize(stream));
-  return value != 0;
+// IF/ELSE nodes came with driver 12.8.
+bool has_conditional_nodes() {
+  static const bool available = [] {
+    const char* setting = std::getenv("ORTWELD_CONDITIONAL_NODES");
+    int version = 0;
+    check(cudaDriverGetVersion(&version));
+    return version >= 12080 && !(setting != nullptr && std::string_view(setting) == "0");
+  }();
+  return available;
 }
 
 void Brancher::run(Context& context, const BranchJob& job) {
   const cudaStream_t stream = stream_of(context);
-  if (!has_conditional_nodes()) return job.run_side(context, read_flag(stream, job.predicate));
   const std::lock_guard lock(mutex_);
   if (is_capturing(stream)) return capture_node(context, job, stream);
   check(cudaGraphLaunch(recording(context, job), stream));

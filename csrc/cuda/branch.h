@@ -8,7 +8,7 @@
 
 namespace ortweld::cuda {
 
-bool read_flag(cudaStream_t stream, const Bool* flag);
+bool has_conditional_nodes();
 
 class Brancher {
  public:

@@ -37,7 +37,7 @@ class CudaDevice final : public Device {
 
   void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
              int32_t* offsets, int32_t* order) override {
-    cuda::group(context, destinations, rows, policy, offsets, order);
+    cuda::group(context, destinations, rows, policy, was_sorted_, offsets, order);
   }
 
   void scatter(Context& context, const ScatterJob& job) override {
@@ -65,10 +65,18 @@ class CudaDevice final : public Device {
   int64_t prepare_matmul() override { return cuda::prepare_matmul(); }
   void matmul(Context& context, const MatMulJob& job) override { cuda::matmul(context, job); }
 
-  bool read(Context& context, const Bool* flag) override {
-    return read_flag(stream_of(context), flag);
+  void transfer(Context& context, const void* source, void* target, int64_t bytes) override {
+    const cudaStream_t stream = stream_of(context);
+    require(!is_capturing(stream),
+            "this run has to wait for the host, which CUDA graph capture forbids");
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream));
+    check(cudaStreamSynchronize(stream));
   }
-  void branch(Context& context, const BranchJob& job) override { brancher_.run(context, job); }
+
+  void branch(Context& context, const BranchJob& job) override {
+    if (has_conditional_nodes()) return brancher_.run(context, job);
+    job.run_side(context, read(context, job.predicate));
+  }
 
  private:
   void scatter_with_plan(Context& context, ScatterJob job) {
@@ -79,12 +87,11 @@ class CudaDevice final : public Device {
       group(context, job.destinations, job.rows, job.policy, offsets, order);
       job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
     }
-    IndexCheck index_check(stream_of(context), job.policy.check && job.messages.index.data);
-    scatter_planned(context, job, index_check.reporter());
-    index_check.finish();
+    scatter_planned(context, job);
   }
 
   Brancher brancher_;
+  std::atomic<bool> was_sorted_ = true;
 };
 
 }  // namespace

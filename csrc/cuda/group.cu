@@ -40,7 +40,7 @@ __global__ void find_offsets(const uint32_t* keys, int32_t count, int64_t rows, 
 }  // namespace
 
 void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
-           int32_t* offsets, int32_t* order) {
+           std::atomic<bool>& was_sorted, int32_t* offsets, int32_t* order) {
   require_plannable(destinations.count, rows);
   const cudaStream_t stream = stream_of(context);
   const int32_t count = int32_t(destinations.count);
@@ -52,12 +52,14 @@ void group(Context& context, const Destinations& destinations, int64_t rows, Ind
   IndexCheck index_check(stream, policy.check && count > 0);
   launch(find_keys, lesser<int64_t>(count, kMaxKeyThreads), stream, destinations, uint32_t(rows),
          keys.Current(), positions.Current(), index_check.reporter());
+  const bool waits_first = was_sorted;
+  if (!waits_first) index_check.mark_end();
 
   keys.d_buffers[1] = context.scratch_array<uint32_t>(count);
   size_t bytes = 0;
   check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, keys, positions, count, 0, bits, stream));
   void* workspace = context.scratch(bytes);
-  index_check.finish();
+  if (waits_first) index_check.finish();
   if (count > 0 && !index_check.known_sorted()) {
     check(
         cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, positions, count, 0, bits, stream));
@@ -65,6 +67,9 @@ void group(Context& context, const Destinations& destinations, int64_t rows, Ind
   if (positions.Current() != order)
     copy(stream, DType::i32, positions.Current(), {{count}, {{1}}}, order);
   launch(find_offsets, rows + 1, stream, keys.Current(), count, rows, offsets);
+  // With the sort queued, the GPU stays busy through this wait.
+  index_check.finish();
+  was_sorted = index_check.known_sorted();
 }
 
 }  // namespace ortweld::cuda

@@ -51,9 +51,17 @@ IndexCheck::~IndexCheck() {
   pool().give_back(findings_);
 }
 
-void IndexCheck::finish() {
+void IndexCheck::mark_end() {
   if (findings_ == nullptr) return;
-  check(cudaStreamSynchronize(stream_));
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  end_.reset(event);
+  check(cudaEventRecord(event, stream_));
+}
+
+void IndexCheck::finish() {
+  if (findings_ == nullptr || finished_) return;
+  check(end_ ? cudaEventSynchronize(end_.get()) : cudaStreamSynchronize(stream_));
   finished_ = true;
   const Findings::BadIndex bad = findings_->bad;
   if (bad.limit_plus_one != 0) fail_on_index(bad.value, bad.limit_plus_one - 1);

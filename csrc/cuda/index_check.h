@@ -31,15 +31,18 @@ class IndexCheck {
 
   Reporter reporter() const { return {findings_}; }
 
-  // Waits for the stream, and throws if an index was out of range.
+  // Says that no later kernel reports, so that finish need not wait for those.
+  void mark_end();
+
+  // Waits for the reporting kernels, and throws if an index was out of range.
   void finish();
 
-  // After finish.
-  bool known_sorted() const { return findings_ != nullptr && !findings_->unsorted; }
+  bool known_sorted() const { return finished_ && !findings_->unsorted; }
 
  private:
   cudaStream_t stream_;
   Findings* findings_ = nullptr;
+  Owned<cudaEvent_t, cudaEventDestroy> end_;
   bool finished_ = false;
 };
 

@@ -1,6 +1,8 @@
 // The kernels that nvcc compiles ahead of time, a file each.
 #pragma once
 
+#include <atomic>
+
 #include "cuda/index_check.h"
 
 namespace ortweld::cuda {
@@ -8,12 +10,13 @@ namespace ortweld::cuda {
 // copy.cu
 void copy(cudaStream_t, DType, const void* source, const Layout&, void* target);
 
-// group.cu. Positions with a bad index belong to no row.
-void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
-           int32_t* order);
+// group.cu. Positions with a bad index belong to no row. `was_sorted` is what the node's last run
+// found. It decides only whether this run waits to learn that it can skip the sort.
+void group(Context&, const Destinations&, int64_t rows, IndexPolicy, std::atomic<bool>& was_sorted,
+           int32_t* offsets, int32_t* order);
 
 // scatter_planned.cu: one owner per output row. The same inputs give the same bits.
-void scatter_planned(Context&, const ScatterJob&, Reporter);
+void scatter_planned(Context&, const ScatterJob&);
 
 // scatter_atomic.cu. The output must already hold the data.
 void scatter_atomic(Context&, const ScatterJob&, Reporter);

@@ -81,14 +81,14 @@ struct Lane {
   }
 
   // Each lane looks up one message, and the team then works through what its lanes found.
-  __device__ __forceinline__ void add_messages(int32_t slot, int32_t end, Reporter report) {
+  __device__ __forceinline__ void add_messages(int32_t slot, int32_t end) {
     const Messages& messages = job.messages;
     const int32_t operand_column = int32_t(M::operand_column(messages, column));
     for (; __any_sync(kWholeWarp, slot < end); slot = lesser(slot + size, end)) {
       int32_t position = 0, row = -1;
       if (slot + member < end) {
         position = job.plan.position(slot + member);
-        row = int32_t(source_row(messages, position, report));
+        row = int32_t(source_row(messages, position, Reporter{nullptr}));
       }
       const int found = lesser(end - slot, size);
       for (int first = 0; __any_sync(kWholeWarp, first < found); first += kUnroll * lines) {
@@ -138,8 +138,7 @@ struct Lane {
 };
 
 template <class T, int kLength, Form kForm, Reduction kReduction>
-__global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks,
-                           Reporter report) {
+__global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks) {
   Lane<T, kLength, kForm, kReduction> lane(job, teams, kWarpLog, blockIdx.x);
   if (lane.unit >= uint32_t(chunks.count)) return;
   const int32_t first = int32_t(lane.unit) * chunks.length, end = first + chunks.length;
@@ -156,14 +155,14 @@ __global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, 
     chunks.hubs[lane.unit] = leads ? int32_t(low - 1) : -1;
   }
   if (!whole) return;
-  lane.add_messages(first, end, report);
+  lane.add_messages(first, end);
   if (lane.finish()) lane.totals.store(chunks.sums, lane.unit * job.width + lane.column);
 }
 
 template <class T, int kLength, Form kForm, Reduction kReduction>
 __global__ void __launch_bounds__(kTeamBlockThreads,
                                   kForm == Form::own_operands ? 16 : kMinResidentBlocks)
-    sum_rows(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks, Reporter report) {
+    sum_rows(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks) {
   // Hubs take longest, so the first blocks do them, a warp each.
   const bool is_hub = blockIdx.x < teams.hub_blocks;
   Lane<T, kLength, kForm, kReduction> lane(job, teams, is_hub ? kWarpLog : teams.size_log,
@@ -198,7 +197,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads,
   }
 
   while (true) {
-    lane.add_messages(slot, stop, report);
+    lane.add_messages(slot, stop);
     if (stop == end) break;
     lane.add_chunks(chunks, stop / chunks.length, end / chunks.length);
     slot = end / chunks.length * chunks.length;
@@ -231,11 +230,15 @@ __global__ void mean_rows(const __grid_constant__ ScatterJob job) {
   static_cast<T*>(job.output)[offset] = Mean<T>::finish(total, end - first);
 }
 
+__global__ void check_sources(const __grid_constant__ Messages messages, int64_t count,
+                              Reporter report) {
+  if (thread_number() < count) source_row(messages, thread_number(), report);
+}
+
 template <class T>
 struct Launcher {
   Context& context;
   const ScatterJob& job;
-  Reporter report;
 
   template <int kLength, Form kForm>
   void operator()() const {
@@ -264,7 +267,7 @@ struct Launcher {
     const int64_t hub_blocks = ceil_div(chunks.count * tiles << kWarpLog, kTeamBlockThreads);
     const Teams teams{across_log, size_log, packs, uint32_t(tiles), uint32_t(hub_blocks)};
     const auto start = [&](auto kernel, int64_t threads) {
-      launch<kTeamBlockThreads>(kernel, threads, stream_of(context), job, teams, chunks, report);
+      launch<kTeamBlockThreads>(kernel, threads, stream_of(context), job, teams, chunks);
     };
     start(sum_chunks<T, kLength, kForm, kReduction>, hub_blocks * kTeamBlockThreads);
     start(sum_rows<T, kLength, kForm, kReduction>,
@@ -274,8 +277,15 @@ struct Launcher {
 
 }  // namespace
 
-void scatter_planned(Context& context, const ScatterJob& job, Reporter report) {
+void scatter_planned(Context& context, const ScatterJob& job) {
   if (job.width == 0) return;
+  // A launch of its own, so that the host need not wait for the sums.
+  IndexCheck index_check(stream_of(context), job.policy.check && job.messages.index.data);
+  if (index_check.reporter().findings != nullptr) {
+    launch(check_sources, job.plan.count, stream_of(context), job.messages, job.plan.count,
+           index_check.reporter());
+    index_check.mark_end();
+  }
   require(is_plannable(job.width, job.messages.source_rows),
           "the source has too many rows or columns");
   visit_reducible(job.type, [&](auto tag) {
@@ -283,8 +293,9 @@ void scatter_planned(Context& context, const ScatterJob& job, Reporter report) {
     if (job.reduction == Reduction::mean) {
       return launch(mean_rows<T>, job.rows * job.width, stream_of(context), job);
     }
-    visit_access<T>(job, Launcher<T>{context, job, report});
+    visit_access<T>(job, Launcher<T>{context, job});
   });
+  index_check.finish();
 }
 
 }  // namespace ortweld::cuda

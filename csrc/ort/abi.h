@@ -24,7 +24,7 @@ inline constexpr uint32_t kApiVersion = 18;
 inline constexpr int kFail = 1, kInvalidArgument = 2;
 inline constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;
 inline constexpr int kDefaultMemory = 0, kHostInputMemory = -2;
-inline constexpr int kAnyElementType = 0;
+inline constexpr int kAnyElementType = 0, kHostDevice = 0;
 inline constexpr int kCudaResourceVersion = 3, kCudaUseTf32Resource = 10011;
 
 using Table = void* const*;
@@ -102,6 +102,8 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
   X(130, AddSessionConfigEntry,             Status, OrtSessionOptions*, const char*, const char*) \
   X(132, ReleaseAllocator,                  void, Allocator*)                                     \
   X(193, KernelContext_GetGPUComputeStream, Status, Run, void**)                                  \
+  X(194, GetTensorMemoryInfo,               Status, const OrtValue*, const OrtMemoryInfo**)       \
+  X(225, MemoryInfoGetDeviceType,           void, const OrtMemoryInfo*, int*)                     \
   X(230, KernelInfo_GetInputCount,          Status, Info, size_t*)                                \
   X(231, KernelInfo_GetOutputCount,         Status, Info, size_t*)                                \
   X(234, KernelInfo_GetInputTypeInfo,       Status, Info, size_t, OrtTypeInfo**)                  \

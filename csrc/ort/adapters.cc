@@ -107,7 +107,25 @@ std::optional<Tensor> OrtCall::optional_input(size_t position) {
   const OrtValue* value = nullptr;
   if (position < count) check(api_, api_.KernelContext_GetInput(context_, position, &value));
   if (value == nullptr) return std::nullopt;
-  return view(value);
+  Tensor tensor = view(value);
+  if (gpu_ != nullptr && definition_.inputs[0] == 's') {
+    place(tensor, value, definition_.inputs[position] == 's');
+  }
+  return tensor;
+}
+
+// When one value is both a node's shape input and another of its inputs, ORT hands over the same
+// memory for both. It merges equal constants, so even a sound model can come to that.
+void OrtCall::place(Tensor& tensor, const OrtValue* value, bool on_host) {
+  const OrtMemoryInfo* memory;
+  check(api_, api_.GetTensorMemoryInfo(value, &memory));
+  int device;
+  api_.MemoryInfoGetDeviceType(memory, &device);
+  const int64_t bytes = tensor.bytes();
+  if ((device == abi::kHostDevice) == on_host || bytes == 0) return;
+  void* copy = on_host ? host_copies_.emplace_back(ceil_div(bytes, 8)).data() : scratch(bytes);
+  gpu_->transfer(*this, tensor.data, copy, bytes);
+  tensor.data = copy;
 }
 
 Tensor OrtCall::output(size_t position, DType type, const Shape& shape) {
@@ -127,7 +145,7 @@ void* OrtCall::scratch(int64_t bytes) {
     check(api_, api_.KernelContext_GetAllocator(context_, memory_, &allocator_));
   }
   void*& buffer = buffers_.emplace_back(nullptr);
-  if (on_gpu_) {
+  if (gpu_ != nullptr) {
     // Ties the memory to this stream, so that it may be freed while kernels still use it.
     check(api_, api_.KernelContext_GetScratchBuffer(context_, memory_, bytes, &buffer));
   } else {

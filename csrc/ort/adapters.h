@@ -32,9 +32,10 @@ class OrtNode final : public Node {
 
 class OrtCall final : public Call {
  public:
-  // `memory` describes the device that scratch memory comes from.
-  OrtCall(const abi::Api& api, OrtKernelContext* context, const OrtMemoryInfo* memory, bool on_gpu)
-      : api_(api), context_(context), memory_(memory), on_gpu_(on_gpu) {}
+  // `memory` describes the device that scratch memory comes from. `gpu` is null on the CPU.
+  OrtCall(const abi::Api& api, OrtKernelContext* context, const OpDefinition& definition,
+          const OrtMemoryInfo* memory, Device* gpu)
+      : api_(api), context_(context), definition_(definition), memory_(memory), gpu_(gpu) {}
   OrtCall(const OrtCall&) = delete;
   ~OrtCall() override;
 
@@ -47,13 +48,16 @@ class OrtCall final : public Call {
 
  private:
   Tensor view(const OrtValue* value) const;
+  void place(Tensor& tensor, const OrtValue* value, bool on_host);
 
   const abi::Api& api_;
   OrtKernelContext* context_;
+  const OpDefinition& definition_;
   const OrtMemoryInfo* memory_;
-  bool on_gpu_;
+  Device* gpu_;
   abi::Allocator* allocator_ = nullptr;
   std::vector<void*> buffers_;
+  std::vector<std::vector<int64_t>> host_copies_;
 };
 
 }  // namespace ortweld

@@ -63,7 +63,8 @@ class NodeState {
 
   OrtStatus* run(OrtKernelContext* context) const {
     return to_status(op_.api, [&] {
-      OrtCall call(op_.api, context, memory_, op_.provider.is_gpu);
+      OrtCall call(op_.api, context, op_.definition, memory_,
+                   op_.provider.is_gpu ? device_.get() : nullptr);
       kernel_->run(call);
     });
   }

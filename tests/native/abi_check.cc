@@ -46,4 +46,5 @@ static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED &&
               ours::kOptional == INPUT_OUTPUT_OPTIONAL && ours::kVariadic == INPUT_OUTPUT_VARIADIC);
 static_assert(ours::kDefaultMemory == OrtMemTypeDefault &&
               ours::kHostInputMemory == OrtMemTypeCPUInput);
+static_assert(ours::kHostDevice == OrtMemoryInfoDeviceType_CPU);
 static_assert(ours::kAnyElementType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
