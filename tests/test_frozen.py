@@ -119,6 +119,13 @@ def test_hand_edited_nodes_give_errors_or_results_and_harm_nothing(provider, nam
         assert session(load(name)[0], provider).run(None, feed)[0].shape == expected[0].shape
 
 
+def test_a_string_output_is_refused_at_load(provider):
+    model, _, _ = load("scatter_nd")
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.STRING
+    with pytest.raises(Exception, match="an output is declared as an unsupported type"):
+        session(model, provider)
+
+
 @pytest.mark.parametrize("given", ["input", "constant", "computed"])
 def test_one_value_can_be_both_the_shape_and_the_updates(provider, given):
     size, index = np.array([5]), np.array([3])

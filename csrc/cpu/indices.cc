@@ -108,7 +108,7 @@ void group(Context& context, const Destinations& destinations, int64_t rows, int
   std::fill_n(offsets, rows + 1, 0);
   if (std::is_sorted(keys, keys + count)) {
     for (int32_t k = 0; k < count; ++k) offsets[keys[k] + 1] = k + 1;
-    std::partial_sum(offsets, offsets + rows + 1, offsets, greater<int32_t>);
+    std::partial_sum(offsets, offsets + rows + 1, offsets, std::ranges::max);
     std::iota(order, order + count, 0);
     return;
   }

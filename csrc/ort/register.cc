@@ -49,6 +49,10 @@ class NodeState {
       : op_(op), allocator_(nullptr, op.api.ReleaseAllocator) {
     const OrtNode node(op.api, info);
     try {
+      // Asked for a string output on a GPU, ORT would construct the strings in device memory.
+      for (DType type : node.output_types()) {
+        require(size_of(type) > 0, "an output is declared as ", type);
+      }
       abi::Allocator* allocator;
       check(op.api, op.api.KernelInfoGetAllocator(info, abi::kDefaultMemory, &allocator));
       allocator_.reset(allocator);
