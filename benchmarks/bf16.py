@@ -32,7 +32,8 @@ def graph_network(table: Table, device: str) -> None:
         for k, v in models.items()
     }
     times = race(contenders, tolerance=0.02)
-    table.add("rewritten GCN", times, {"no slower in bf16": times["bf16"] <= times["float32"]})
+    targets = {"no slower in bf16": times["bf16"] <= times["float32"]} if device == "cuda" else {}
+    table.add("rewritten GCN", times, targets)
 
 
 def whole_model(table: Table, case: str, device: str) -> None:

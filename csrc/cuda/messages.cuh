@@ -44,10 +44,24 @@ struct Message {
     if constexpr (kForm == Form::plain) {
       return widen(source[k]);
     } else if constexpr (kForm == Form::scaled) {
+#if __CUDA_ARCH__ >= 800
+      if constexpr (kSame<T, BFloat16>) return product_in_pairs(k);
+#endif
       return round_to<T>(widen(source[k]) * widen(operand[0]));
     } else {
       return messages.transform<T>(widen(source[k]), widen(operand[k % kOperands]));
     }
+  }
+
+  // One instruction multiplies and rounds two columns, to the same bits as by way of float32.
+  __device__ __forceinline__ float product_in_pairs(int k) const {
+    constexpr uint32_t kNegativeZeros = 0x80008000;
+    uint32_t products;
+    asm("{ .reg .b32 a, b; mov.b32 a, {%1, %2}; mov.b32 b, {%3, %3}; fma.rn.bf16x2 %0, a, b, %4; }"
+        : "=r"(products)
+        : "h"(source[k & ~1].bits), "h"(source[k | 1].bits), "h"(operand[0].bits),
+          "r"(kNegativeZeros));
+    return bit_cast<float>(k & 1 ? products & 0xffff0000 : products << 16);
   }
 };
 
