@@ -66,7 +66,7 @@ fuzz:
 ORT := $(CURDIR)/build/onnxruntime
 ORT_FLAGS := -Wall -Werror -I$(ORT)/include/onnxruntime/core/session
 abi: $(INSTALLED)
-	test -d $(ORT) || micromamba create --yes --quiet --no-deps -c conda-forge -p $(ORT) 'onnxruntime-cpp=*=*cpu'
+	test -d $(ORT) || micromamba create --yes --quiet -c conda-forge -p $(ORT) 'onnxruntime-cpp=*=*cpu'
 	$(CXX) -std=c++20 $(ORT_FLAGS) -Icsrc -fsyntax-only tests/native/abi_check.cc
 	$(CC) $(ORT_FLAGS) tests/native/c_api.c -L$(ORT)/lib -Wl,-rpath,$(ORT)/lib -lonnxruntime -o build/c_api
 	build/c_api tests/frozen/aggregate_sum.onnx "$$(python -c 'import ortweld; print(ortweld.library_path())')"
