@@ -116,6 +116,24 @@ def test_chains_fuse_and_round_at_every_node(provider, name):
     )
 
 
+@pytest.mark.parametrize(
+    ("body", "fuses"),
+    [
+        ("p = Add(m, bias) q = Add(p, x) y = LayerNormalization(q, bias)", False),
+        ("p = Add(m, bias) y = Gelu(p)", False),
+        ("p = Mul(m, scale) q = Add(p, x) y = Softmax(q)", False),
+        ("p = Mul(m, x) q = Add(p, x) y = Gelu(q)", True),
+    ],
+)
+def test_what_stock_cuda_merges_is_left_to_it(body, fuses):
+    model = parse(
+        f"""(bfloat16[B,T,2] x, bfloat16[2,2] w) => (bfloat16[B,T,2] y)
+        <bfloat16[2] bias = {{16256, 16384}}, bfloat16 scale = {{16128}}> {{
+            m = MatMul(x, w) {body} }}"""
+    )
+    assert ("Fused" in custom_ops(ortweld.rewrite(model, "cuda").model)) == fuses
+
+
 def test_float16_node_between_upcast_neighbours(provider):
     model = parse(
         """(float[N,4] x, bool[N,4] c) => (float[N,4] y) {

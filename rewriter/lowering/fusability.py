@@ -7,10 +7,10 @@ import onnx_ir as ir
 from ortweld import _native
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import dims
-from ortweld.rewriter.analysis.graphs import op_of, operands, reads
+from ortweld.rewriter.analysis.graphs import made_by, op_of, operands, reads
 from ortweld.rewriter.editing.editor import HIDDEN_RANK, Editor
 from ortweld.rewriter.lowering import opcodes
-from ortweld.rewriter.narrow_types import STORAGE
+from ortweld.rewriter.narrow_types import NARROW, STORAGE
 
 # Work up to this cost is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
@@ -73,6 +73,8 @@ class Fusability:
             )
         if self.must_fuse(node):
             return None
+        if self._stock_merges_it(node):
+            return "ONNX Runtime merges it into its neighbour"
         if self._editor.would_hide_rank(node):
             return HIDDEN_RANK
         if all(fact.foldable for fact in results):
@@ -89,6 +91,20 @@ class Fusability:
         size = dims.product(source.shape or ())
         is_large = isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
         return source.dtype in STORAGE and source.foldable and is_large
+
+    def _stock_merges_it(self, node: ir.Node) -> bool:
+        """Whether it is a 16-bit bias, scale or residual that costs stock CUDA no launch."""
+        result = node.outputs[0]
+        if self._editor.options.target != "cuda" or self._facts[result].dtype not in NARROW:
+            return False
+        readers = {op_of(reader) for reader in result.consumers()}
+        follows_product = any(made_by(value, "MatMul") for value in operands(node))
+        constants = [fact for value in operands(node) if (fact := self._facts[value]).foldable]
+        if op_of(node) == "Add":
+            is_bias = follows_product and bool(constants)
+            return is_bias or not readers.isdisjoint({"LayerNormalization", "Softmax"})
+        is_scale = op_of(node) in ("Mul", "Div") and any(fact.is_single for fact in constants)
+        return is_scale and (follows_product or readers == {"MatMul"})
 
     def _add_predicates(self, graph: ir.Graph) -> None:
         """Reductions and reshapes count as fusable only on the way to a one-element condition."""
