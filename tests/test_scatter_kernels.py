@@ -176,6 +176,15 @@ def test_large_rows_equal_stock_at_any_thread_count(provider, reduction, width, 
         assert_all_same(run_kernels(welded, feed, provider, threads), expected, tolerance)
 
 
+@pytest.mark.parametrize("rows", [2, 32, 33, 1000, 70_001])
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_grouping_on_several_threads_keeps_the_order_of_updates(rows, reduction):
+    feed = {"d": floats(rows, 16), "i": indices(rows, 40_003, 1), "u": floats(40_003, 16)}
+    model = elements_model(feed, reduction)
+    welded = weld(model, "cpu", {"ScatterElements": 1}, **GENERAL)
+    assert_all_same(run_kernels(welded, feed, "cpu", threads=3), stock(model, feed))
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_large_general_scatter_equals_stock(provider, axis):
     feed = {"d": floats(40, 50, 64), "i": indices(40, 39, 50, 64), "u": floats(39, 50, 64)}

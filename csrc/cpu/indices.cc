@@ -1,7 +1,9 @@
 #include "cpu/indices.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <bit>
 #include <numeric>
 
 #include "cpu/simd.h"
@@ -54,6 +56,45 @@ bool find_rows(const Destinations& destinations, Range range, int32_t* rows) {
     range.begin += length;
   }
   return valid;
+}
+
+// A counting sort in two parallel steps, in which no task writes near another. Each chunk of
+// positions is dealt into bands of rows, and then each band sorts what the chunks hold for it.
+// `offsets` starts as zeros.
+void sort_in_bands(Context& context, const int32_t* keys, int32_t count, int64_t rows,
+                   int32_t* offsets, int32_t* order) {
+  constexpr int kBandsLog = 5, kBands = 1 << kBandsLog;
+  struct Entry {
+    int32_t key, position;
+  };
+  using Bounds = std::array<int32_t, kBands + 1>;
+  const int shift = greater(int(std::bit_width(uint64_t(rows - 1))) - kBandsLog, 0);
+  const int64_t grain = greater<int64_t>(4096, ceil_div(count, 64));
+  Entry* dealt = context.scratch_array<Entry>(count);
+  std::vector<Bounds> chunks(ceil_div(count, grain));
+  parallel_ranges(context, count, grain, [&](Range range) {
+    Bounds bounds{int32_t(range.begin)};
+    for (int64_t k = range.begin; k < range.end; ++k) ++bounds[keys[k] >> shift];
+    std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
+    for (int64_t k = range.end - 1; k >= range.begin; --k) {
+      dealt[--bounds[keys[k] >> shift]] = {keys[k], int32_t(k)};
+    }
+    chunks[range.begin / grain] = bounds;
+  });
+  parallel_ranges(context, rows, int64_t(1) << shift, [&](Range span) {
+    const int64_t band = span.begin >> shift;
+    for (const Bounds& bounds : chunks) {
+      offsets[span.begin] += bounds[band] - bounds[0];
+      for (int32_t k = bounds[band], end = bounds[band + 1]; k < end; ++k) ++offsets[dealt[k].key];
+    }
+    std::partial_sum(offsets + span.begin, offsets + span.end, offsets + span.begin);
+    for (auto bounds = chunks.rbegin(); bounds != chunks.rend(); ++bounds) {
+      for (int32_t k = (*bounds)[band + 1] - 1, first = (*bounds)[band]; k >= first; --k) {
+        order[--offsets[dealt[k].key]] = dealt[k].position;
+      }
+    }
+  });
+  offsets[rows] = count;
 }
 
 }  // namespace
@@ -112,6 +153,7 @@ void group(Context& context, const Destinations& destinations, int64_t rows, int
     std::iota(order, order + count, 0);
     return;
   }
+  if (count >= kIndicesPerTask) return sort_in_bands(context, keys, count, rows, offsets, order);
   // A counting sort. Filling each row from its end leaves the offsets at the rows' beginnings.
   for (int32_t k = 0; k < count; ++k) ++offsets[keys[k]];
   std::partial_sum(offsets, offsets + rows + 1, offsets);
