@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/partition.h"
 #include "cpu/strided.h"
 
 namespace ortweld::cpu {
@@ -20,70 +21,6 @@ char* thread_workspace(size_t bytes) {
 // Has the next block arrive while this one is computed.
 void prefetch_after(const char* block, int bytes) {
   for (int k = bytes; k < 2 * bytes; k += 64) __builtin_prefetch(block + k, 0, 2);
-}
-
-// The positions of a block's true flags, and of its false ones.
-using Members = uint16_t[2][kBlock + 4];
-
-int count_trues(const char* flags, int n) {
-  uint16_t trues = 0;
-  for (int i = 0; i < n; ++i) trues += flags[i] != 0;
-  return trues;
-}
-
-// Lists only the few flags that are `wanted`, skipping eight of the others at a time.
-void list_few(const char* flags, int n, bool wanted, uint16_t* members) {
-  const uint64_t others = wanted ? 0 : 0x0101010101010101;
-  for (int first = 0; first < n; first += 8) {
-    if (first + 8 <= n && memcmp(flags + first, &others, 8) == 0) continue;
-    for (int i = first; i < lesser(first + 8, n); ++i) {
-      *members = uint16_t(i);
-      members += (flags[i] != 0) == wanted;
-    }
-  }
-}
-
-// Takes the flags four at a time, through a table.
-void list_members(const char* flags, int n, Members& members) {
-  struct Entry {
-    uint64_t positions = 0, count = 0;
-  };
-  static constexpr auto kTable = [] {
-    std::array<Entry, 16> table;
-    for (unsigned bits = 0; bits < 16; ++bits) {
-      for (uint64_t k = 0; k < 4; ++k) {
-        if (bits >> k & 1) table[bits].positions |= k << (16 * table[bits].count++);
-      }
-    }
-    return table;
-  }();
-  int i = 0, trues = 0;
-  for (uint64_t base = 0; i + 4 <= n; i += 4, base += 0x0004000400040004) {
-    uint32_t four;
-    memcpy(&four, flags + i, 4);
-    const uint32_t nonzero = (((four & 0x7f7f7f7f) + 0x7f7f7f7f) | four) & 0x80808080;
-    const unsigned bits = nonzero * 0x00204081 >> 28;
-    const uint64_t yes = kTable[bits].positions + base, no = kTable[15 - bits].positions + base;
-    memcpy(members[0] + trues, &yes, 8);
-    memcpy(members[1] + i - trues, &no, 8);
-    trues += int(kTable[bits].count);
-  }
-  for (; i < n; ++i) {
-    members[0][trues] = members[1][i - trues] = uint16_t(i);
-    trues += flags[i] != 0;
-  }
-}
-
-template <size_t kSize>
-void pack(char* packed, const char* all, const uint16_t* members, int count) {
-#pragma GCC unroll 8
-  for (int i = 0; i < count; ++i) memcpy(packed + i * kSize, all + members[i] * kSize, kSize);
-}
-
-template <size_t kSize>
-void unpack(char* all, const char* packed, const uint16_t* members, int count) {
-#pragma GCC unroll 8
-  for (int i = 0; i < count; ++i) memcpy(all + members[i] * kSize, packed + i * kSize, kSize);
 }
 
 // Saves the registers of a side's captures, which the caller then points elsewhere.
@@ -253,35 +190,23 @@ void Machine::select_by_runs(int id, int n, char* out) {
 // Packs each side's elements together, so that its loops run full and on nothing else.
 void Machine::select_compacted(int id, int n, char* out) {
   const std::vector<int>& operands = program_[id].operands;
-  const char* flags = registers_[operands[0]];
-  Members members;
-  const int trues = count_trues(flags, n), larger = 2 * trues < n;
-  if (32 * lesser(trues, n - trues) < n) {
-    list_few(flags, n, larger, members[1 - larger]);
-  } else {
-    list_members(flags, n, members);
-  }
+  Partition partition(registers_[operands[0]], n);
+  const int larger = partition.count(0) < partition.count(1);
   for (int k : {larger, 1 - larger}) {
     const Side& side = routine_.pass.sides.at(id)[k];
-    const int count = k == 0 ? trues : n - trues;
-    // Packing nearly everything would cost more than the few results that it spares.
-    if (8 * count >= 7 * n) {
+    if (partition.is_nearly_all(k)) {
       run_side(id, k, n, out);
       continue;
     }
-    const uint16_t* member = members[k];
     Rebinding captures(registers_, side);
     captures.point([&](int read, const char* all) -> const char* {
       if (routine_.uniform[read]) return all;
       char* packed = workspace_ + routine_.packed.at({id, read});
-      visit_bits(wide_type(program_[read].type),
-                 [&](auto tag) { pack<sizeof(tag)>(packed, all, member, count); });
+      partition.pack(k, wide_type(program_[read].type), packed, all);
       return packed;
     });
-    run(side.steps, count);
-    visit_bits(wide_type(program_[id].type), [&](auto tag) {
-      unpack<sizeof(tag)>(out, registers_[operands[k + 1]], member, count);
-    });
+    run(side.steps, partition.count(k));
+    partition.unpack(k, wide_type(program_[id].type), out, registers_[operands[k + 1]]);
   }
 }
 

@@ -15,6 +15,9 @@ using BlockLoop = void (*)(void* out, const void* a, const void* b, const void* 
 // Folds n values into an 8-byte total.
 using FoldLoop = void (*)(void* total, const void* values, int n);
 
+// Moves the 4-byte values whose flag is `wanted`, among n, to or from a run without gaps.
+using MaskedMove = void (*)(char* to, const char* from, const char* flags, bool wanted, int n);
+
 struct Range {
   int64_t begin, end;
 };
@@ -26,6 +29,7 @@ struct ElementwiseLoops {
   BlockLoop (*narrow)(DType);
   BlockLoop (*select)(DType wide);
   FoldLoop (*fold)(Fold, DType);
+  MaskedMove compress, expand;  // null where no instruction does it
 };
 
 // The source row for each slot of a plan. Like a plan, it stays in bounds whatever it holds.

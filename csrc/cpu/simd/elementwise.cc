@@ -1,6 +1,10 @@
 // One loop per instruction and type, written for the compiler to vectorize.
 #include "cpu/simd.h"
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
@@ -183,9 +187,34 @@ FoldLoop fold(Fold kind, DType type) {
   });
 }
 
+#ifdef __AVX512F__
+template <bool kPacks>
+void masked_move(char* to, const char* from, const char* flags, bool wanted, int n) {
+  for (int i = 0, moved = 0; i < n; i += 16) {
+    const __mmask16 present = __mmask16((1u << lesser(n - i, 16)) - 1);
+    const __m128i bytes = _mm_maskz_loadu_epi8(present, flags + i);
+    const __mmask16 trues = _mm_test_epi8_mask(bytes, bytes);
+    const __mmask16 members = wanted ? trues : __mmask16(present ^ trues);
+    const int count = __builtin_popcount(members);
+    const __mmask16 run = __mmask16((1u << count) - 1);
+    if constexpr (kPacks) {
+      const __m512i values = _mm512_maskz_loadu_epi32(present, from + 4 * i);
+      _mm512_mask_storeu_epi32(to + 4 * moved, run, _mm512_maskz_compress_epi32(members, values));
+    } else {
+      const __m512i values = _mm512_maskz_loadu_epi32(run, from + 4 * moved);
+      _mm512_mask_storeu_epi32(to + 4 * i, members, _mm512_maskz_expand_epi32(members, values));
+    }
+    moved += count;
+  }
+}
+constexpr MaskedMove kCompress = masked_move<true>, kExpand = masked_move<false>;
+#else
+constexpr MaskedMove kCompress = nullptr, kExpand = nullptr;
+#endif
+
 }  // namespace
 
-extern const ElementwiseLoops kElementwise{apply,          cast,   convert<true>,
-                                           convert<false>, select, fold};
+extern const ElementwiseLoops kElementwise{apply,  cast, convert<true>, convert<false>,
+                                           select, fold, kCompress,     kExpand};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

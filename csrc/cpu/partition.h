@@ -1,0 +1,31 @@
+// Splits a block's elements by a condition. Side 0 has those where it is true.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace ortweld::cpu {
+
+class Partition {
+ public:
+  Partition(const char* flags, int n);
+
+  int count(int side) const { return side == 0 ? trues_ : n_ - trues_; }
+
+  // Whether packing this side would cost more than the few results that it spares.
+  bool is_nearly_all(int side) const { return 8 * count(side) >= 7 * n_; }
+
+  // These two are only for a side that is not nearly all.
+  void pack(int side, DType type, char* packed, const char* all);
+  void unpack(int side, DType type, char* all, const char* packed);
+
+ private:
+  bool is_lopsided() const { return 32 * lesser(count(0), count(1)) < n_; }
+  const uint16_t* members(int side);
+
+  const char* flags_;
+  int n_, trues_;
+  bool listed_ = false;
+  uint16_t members_[2][kBlock + 4];
+};
+
+}  // namespace ortweld::cpu
