@@ -24,8 +24,11 @@ demo: $(INSTALLED)
 	ortweld verify models/gcn_dynamo.onnx build/gcn.welded.onnx
 	ortweld bench models/gcn_dynamo.onnx build/gcn.welded.onnx --dim N=20000 --dim E=200000
 
+# The first two runs cover the instruction sets that this processor would otherwise pass over.
+VECTOR_TESTS := pytest -q -n auto -m kernel -k "not cuda and (opcodes or fusion or narrow or message)"
 test: lint
-	ORTWELD_CPU_ISA=portable pytest -q -n auto -m kernel -k "opcodes or narrow or message"
+	ORTWELD_CPU_ISA=portable $(VECTOR_TESTS)
+	ORTWELD_CPU_ISA=avx2 $(VECTOR_TESTS)
 	pytest -q -n auto
 
 lint: $(INSTALLED)

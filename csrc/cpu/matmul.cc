@@ -7,7 +7,7 @@ namespace {
 
 // Up to this many rows, reading the weights is the whole cost and packing them would not pay.
 constexpr int64_t kFewRows = 4;
-constexpr int64_t kWeightsPerTask = 1 << 16;
+constexpr int64_t kWeightsPerTask = 96 << 10;
 constexpr int64_t kRowsPerTask = 192;
 
 const float* widened_left_operand(Context& context, const MatMulJob& job) {

@@ -189,6 +189,7 @@ void dots_of(const MatMulJob& job, const float* a, Range columns) {
 
 template <class T>
 void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns, float* partial) {
+  constexpr int kAhead = 1024 / sizeof(T);  // the hardware's prefetch stops at each page
   const int64_t n = job.n;
   for (int64_t row = 0; row < job.m; ++row) {
     memset(partial + row * n + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
@@ -205,6 +206,7 @@ void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns
         Vector left = load(out + j), right = load(out + j + kLanes);
 #pragma GCC unroll 4
         for (int r = 0; r < kCount; ++r) {
+          __builtin_prefetch(b + r * apart + j + kAhead);
           left += x[r] * load(b + r * apart + j);
           right += x[r] * load(b + r * apart + j + kLanes);
         }
