@@ -2,8 +2,9 @@
 
 The case `once` runs each kernel a single time, in the order printed, for a profiler:
 
-    ncu -k regex:fused --metrics smsp__sass_average_branch_targets_threads_uniform.pct \
-        python benchmarks/strategies.py cuda once
+    uniform=smsp__sass_average_branch_targets_threads_uniform.pct
+    lanes=smsp__thread_inst_executed_per_inst_executed.ratio
+    ncu -k regex:fused --metrics $uniform,$lanes python benchmarks/strategies.py cuda once
 """
 
 from __future__ import annotations
