@@ -44,7 +44,7 @@ def _obstacle(editor: Editor, node: ir.Node) -> str | None:
     if reduction not in _REDUCTIONS:
         return "its reduction is unknown"
     if node.op_type == "ScatterND" and reduction == "none":
-        return "without a reduction, stock ScatterND is right and fast"
+        return "without a reduction, stock ScatterND is already fast"
     if result.dtype not in (_COPYABLE_TYPES if reduction == "none" else REDUCIBLE_TYPES):
         return f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}"
     if (result.rank or 0) > _native.MAX_SCATTER_RANK:
