@@ -56,13 +56,14 @@ sanitize-cuda: $(INSTALLED)
 	$(SANITIZER) --tool memcheck pytest -q -n auto -m kernel -k "cuda and not support_table"
 	$(SANITIZER) --tool racecheck pytest -q -n auto -m kernel -k "cuda and (strategy or reduc or plan)"
 
-# Needs clang with libFuzzer.
+# Needs clang with libFuzzer. The arithmetic joins conditions with & and |, so that it vectorizes.
 FUZZ_SECONDS ?= 20
 fuzz:
 	mkdir -p build/fuzz/corpus
-	clang++ -std=c++20 -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Icsrc \
+	clang++ -std=c++20 -O1 -Werror -Wno-bitwise-conditional-parentheses -Icsrc \
+	  -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
 	  tests/native/fuzz_programs.cc csrc/core/*.cc csrc/cuda/render.cc -o build/fuzz/programs
-	build/fuzz/programs -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
+	build/fuzz/programs -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 \
 	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/native/seeds
 
 # Needs micromamba, for ONNX Runtime's own header and C library.
