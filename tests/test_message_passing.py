@@ -244,8 +244,9 @@ def test_bad_edge_fails_the_run(provider, name):
     feed = graph_feed(1, 16)
     runner = session(weld(two_layers(feed), provider, SHARED), provider)
     bad = feed | {name: np.where(np.arange(EDGES) == 1234, ROWS, feed[name])}
+    message = rf"index {ROWS} is out of range \[-{ROWS}, {ROWS - 1}\]"
     for _ in range(2):  # on CUDA the first run waits for its check at another point
-        with pytest.raises(Exception, match=rf"index {ROWS} is out of range \[-{ROWS}, "):
+        with pytest.raises(Exception, match=message):
             runner.run(None, bad)
         assert_all_same(runner.run(None, feed), stock(two_layers(feed), feed), 1e-4)
 
