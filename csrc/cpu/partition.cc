@@ -5,9 +5,6 @@
 namespace ortweld::cpu {
 namespace {
 
-// The positions of a block's true flags, and of its false ones.
-using Members = uint16_t[2][kBlock + 4];
-
 int count_trues(const char* flags, int n) {
   uint16_t trues = 0;
   for (int i = 0; i < n; ++i) trues += flags[i] != 0;
@@ -71,24 +68,25 @@ const uint16_t* Partition::members(int side) {
   return members_[side];
 }
 
-void Partition::pack(int side, DType type, char* packed, const char* all) {
-  const MaskedMove compress = simd().elementwise.compress;
-  if (compress && size_of(type) == 4) return compress(packed, all, flags_, side == 0, n_);
-  visit_bits(type, [=, from = members(side), count = count(side)](auto tag) {
+template <bool kPacks>
+void Partition::move(int side, DType type, char* to, const char* from) {
+  const MaskedMove by_mask = kPacks ? simd().elementwise.compress : simd().elementwise.expand;
+  if (by_mask && size_of(type) == 4) return by_mask(to, from, flags_, side == 0, n_);
+  visit_bits(type, [=, places = members(side), count = count(side)](auto tag) {
     constexpr size_t kSize = sizeof(tag);
 #pragma GCC unroll 8
-    for (int i = 0; i < count; ++i) memcpy(packed + i * kSize, all + from[i] * kSize, kSize);
+    for (int i = 0; i < count; ++i) {
+      memcpy(to + (kPacks ? i : places[i]) * kSize, from + (kPacks ? places[i] : i) * kSize, kSize);
+    }
   });
 }
 
+void Partition::pack(int side, DType type, char* packed, const char* all) {
+  move<true>(side, type, packed, all);
+}
+
 void Partition::unpack(int side, DType type, char* all, const char* packed) {
-  const MaskedMove expand = simd().elementwise.expand;
-  if (expand && size_of(type) == 4) return expand(all, packed, flags_, side == 0, n_);
-  visit_bits(type, [=, to = members(side), count = count(side)](auto tag) {
-    constexpr size_t kSize = sizeof(tag);
-#pragma GCC unroll 8
-    for (int i = 0; i < count; ++i) memcpy(all + to[i] * kSize, packed + i * kSize, kSize);
-  });
+  move<false>(side, type, all, packed);
 }
 
 }  // namespace ortweld::cpu

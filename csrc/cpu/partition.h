@@ -5,6 +5,9 @@
 
 namespace ortweld::cpu {
 
+// The positions of a block's true flags, and of its false ones.
+using Members = uint16_t[2][kBlock + 4];
+
 class Partition {
  public:
   Partition(const char* flags, int n);
@@ -21,11 +24,13 @@ class Partition {
  private:
   bool is_lopsided() const { return 32 * lesser(count(0), count(1)) < n_; }
   const uint16_t* members(int side);
+  template <bool kPacks>
+  void move(int side, DType type, char* to, const char* from);
 
   const char* flags_;
   int n_, trues_;
   bool listed_ = false;
-  uint16_t members_[2][kBlock + 4];
+  Members members_;
 };
 
 }  // namespace ortweld::cpu

@@ -180,10 +180,10 @@ void scatter_in_order(Context& context, const ScatterJob& job) {
 // Grouping costs a few nanoseconds a position, which narrow rows and small jobs do not earn back.
 bool prefers_rows(const ScatterJob& job) {
   if (job.needs_owner() || job.messages.transformed() || job.messages.index.data) return true;
-  if (job.plan.offsets != nullptr && job.width * size_of(job.type) >= 64) return true;
+  if (job.width * size_of(job.type) < 64) return false;
+  if (job.plan.offsets != nullptr) return true;
   const int64_t count = job.destinations.count;
-  return job.width * size_of(job.type) >= 64 && count * job.width >= kElementsPerTask &&
-         is_plannable(count, job.rows);
+  return count * job.width >= kElementsPerTask && is_plannable(count, job.rows);
 }
 
 }  // namespace
