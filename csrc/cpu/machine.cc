@@ -193,6 +193,8 @@ void Machine::select_compacted(int id, int n, char* out) {
   Partition partition(registers_[operands[0]], n);
   const int larger = partition.count(0) < partition.count(1);
   for (int k : {larger, 1 - larger}) {
+    // Flags that differ as bytes, such as 1 and 255, can all be true.
+    if (partition.count(k) == 0) continue;
     const Side& side = routine_.pass.sides.at(id)[k];
     if (partition.is_nearly_all(k)) {
       run_side(id, k, n, out);
