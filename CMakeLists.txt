@@ -29,10 +29,10 @@ if(ORTWELD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/ops/*.cc)
 add_library(ortweld_core STATIC ${core_sources} csrc/cuda/render.cc)
 
-file(GLOB library_sources CONFIGURE_DEPENDS csrc/ops/*.cc csrc/cpu/*.cc csrc/ort/*.cc)
+file(GLOB library_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ort/*.cc)
 add_library(ortweld SHARED ${library_sources})
 target_link_libraries(ortweld PRIVATE ortweld_core)
 # ORT keeps pointers into the library for the life of the process, hence nodelete.
@@ -60,7 +60,7 @@ install(TARGETS ortweld LIBRARY DESTINATION ortweld)
 if(ORTWELD_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/python/native.cc)
+  pybind11_add_module(_native NO_EXTRAS csrc/python/native.cc csrc/python/validation.cc)
   target_link_libraries(_native PRIVATE ortweld_core)
   target_compile_definitions(_native PRIVATE
     ORTWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

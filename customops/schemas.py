@@ -9,18 +9,13 @@ from ortweld import _native
 DOMAIN = _native.DOMAIN
 OPSET_VERSION = _native.OPSET_VERSION
 
-# The inputs of the ops that have a fixed list. Fused, Dense and Conditional take any number.
-INPUTS = {
-    "ScatterElements": ("data_shape", "indices_shape", "data", "indices", "updates"),
-    "ScatterND": ("data_shape", "data", "indices", "updates"),
-    "Group": ("rows", "index"),
-    "Aggregate": (
-        *("data_shape", "data", "index", "source", "source_index"),
-        *("operand", "reset_value", "offsets", "order"),
-    ),
-    "SegmentSoftmax": ("rows", "index", "scores", "floor", "epsilon", "offsets", "order"),
+# Each op's inputs by name. Fused, Dense and Conditional have one entry, which stands for any number.
+INPUTS = {op: tuple(each.name for each in inputs) for op, inputs in _native.SIGNATURES.items()}
+# The positions that are read on the host.
+HOST_INPUTS = {
+    op: tuple(k for k, each in enumerate(inputs) if each.on_host)
+    for op, inputs in _native.SIGNATURES.items()
 }
-HOST_INPUTS = frozenset({"data_shape", "indices_shape", "rows"})
 
 # The names of types in programs and attributes.
 TYPE_NAMES = {DataType(number): name for number, name in _native.PROGRAM_TYPES.items()}

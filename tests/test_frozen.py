@@ -41,7 +41,7 @@ def test_frozen_model_still_runs(provider, name):
 
 def test_every_op_has_a_frozen_model():
     frozen = {op for name in NAMES for op in custom_ops(load(name)[0])}
-    assert frozen == {*INPUTS, "Fused", "Dense", "Conditional"}
+    assert frozen == set(INPUTS)
 
 
 ODD_TENSORS = [

@@ -79,7 +79,7 @@ class Conditional : public Kernel {
 
 }  // namespace
 
-const OpDefinition kDense{"Dense", "*", create_kernel<Dense>};
-const OpDefinition kConditional{"Conditional", "*", create_kernel<Conditional>};
+const OpDefinition kDense{"Dense", kAnyInputs, create_kernel<Dense>};
+const OpDefinition kConditional{"Conditional", kAnyInputs, create_kernel<Conditional>};
 
 }  // namespace ortweld

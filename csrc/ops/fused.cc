@@ -99,6 +99,6 @@ class Fused : public Kernel {
 
 }  // namespace
 
-const OpDefinition kFused{"Fused", "*", create_kernel<Fused>};
+const OpDefinition kFused{"Fused", kAnyInputs, create_kernel<Fused>};
 
 }  // namespace ortweld

@@ -18,10 +18,12 @@ int64_t row_count(Call& call) {
 
 class Group : public ScatterKernel {
  public:
+  static constexpr Input kInputs[] = {{"rows", Input::Kind::shape}, {"index"}};
+
   Group(const Node& node, Device& device) : ScatterKernel(node, device, 2) {}
 
   void run(Call& call) const override {
-    const Tensor index = call.input(1);
+    const Tensor index = call.input(position_of(kInputs, "index"));
     const int64_t rows = row_count(call), count = index.shape.count();
     const Destinations destinations = row_destinations(index, count, rows);
     const Tensor offsets = call.output(0, DType::i32, {rows + 1});
@@ -33,6 +35,16 @@ class Group : public ScatterKernel {
 
 class Aggregate : public ScatterKernel {
  public:
+  static constexpr Input kInputs[] = {{"data_shape", Input::Kind::shape},
+                                      {"data"},
+                                      {"index"},
+                                      {"source"},
+                                      {"source_index", Input::Kind::optional},
+                                      {"operand", Input::Kind::optional},
+                                      {"reset_value", Input::Kind::optional},
+                                      {"offsets", Input::Kind::optional},
+                                      {"order", Input::Kind::optional}};
+
   Aggregate(const Node& node, Device& device)
       : ScatterKernel(node, device),
         reduction_(choice<Reduction>(node, "reduction", kReductionNames)),
@@ -40,7 +52,9 @@ class Aggregate : public ScatterKernel {
         combine_(choice<Combine>(node, "combine", kCombineNames)),
         activation_(choice<Activation>(node, "activation", kActivationNames)),
         slope_(node.real("slope").value_or(0.01f)),
-        divide_by_count_(node.integer("divide_by_count").value_or(0) != 0) {
+        divide_by_count_(node.integer("divide_by_count").value_or(0) != 0),
+        counts_indices_(node.integer("count_indices").value_or(0) != 0),
+        broadcasts_index_(node.integer("broadcast_index").value_or(1) != 0) {
     require(reduction_ != Reduction::none && reduction_ != Reduction::mean,
             "the reduction must be add, mul, max or min");
     require(reset_ == Reduction::none || reset_ == Reduction::max || reset_ == Reduction::min,
@@ -48,48 +62,49 @@ class Aggregate : public ScatterKernel {
   }
 
   void run(Call& call) const override {
-    const Tensor data = call.input(kData), index = call.input(kIndex);
-    const Shape shape = expanded(call, kDataShape, data.shape);
+    const Tensor data = call.input(position_of(kInputs, "data"));
+    const Tensor index = call.input(position_of(kInputs, "index"));
+    const Shape shape = expanded(call, position_of(kInputs, "data_shape"), data.shape);
     require(shape.rank() > 0, "data must have rows");
     ScatterJob job = new_job(data, reduction_);
     job.rows = shape[0];
     job.width = shape.count(1);
-    job.divide_by_count = divide_by_count_;
     job.reset = reset_;
-    if (const auto value = call.optional_input(kResetValue)) {
+    if (const auto value = call.optional_input(position_of(kInputs, "reset_value"))) {
       job.reset_value = scalar(*value, data, "the reset value");
     }
 
     const int64_t indices = index.shape.count();
-    int64_t count = call.input(kSource).shape.empty() ? indices : 1;
-    bind_source(call, data.type, shape, job.messages, count);
-    if (combine_ != Combine::none) bind_operand(call, data.type, shape, job.messages, count);
-    require(indices == count || indices == 1, "there are ", indices, " indices, but ", count,
-            " messages");
+    const Tensor source = call.input(position_of(kInputs, "source"));
+    int64_t count = bind_source(call, source, data.type, shape, job.messages);
+    if (source.shape.empty()) count = message_count(count, indices);
+    if (combine_ != Combine::none) {
+      count = message_count(count, bind_operand(call, data.type, shape, job.messages));
+    }
+    require(indices == count || (indices == 1 && broadcasts_index_), "there are ", indices,
+            " indices, but ", count, " messages");
+    // An index that is broadcast occurs once, so counting indices divides by 1.
+    job.divide_by_count = divide_by_count_ && (indices == count || !counts_indices_);
     job.messages.activation = activation_;
     job.messages.slope = slope_;
     require(is_floating(job.type) || !(job.messages.transformed() || divide_by_count_),
             "integer messages can only be gathered and reduced");
     job.destinations = row_destinations(index, count, job.rows);
-    job.plan = optional_plan(call, kOffsets, count, job.rows);
+    job.plan = optional_plan(call, position_of(kInputs, "offsets"), count, job.rows);
     bind_output(call, data, shape, job);
     device_.scatter(call, job);
   }
 
  private:
-  enum Input { kDataShape, kData, kIndex, kSource, kSourceIndex, kOperand, kResetValue, kOffsets };
-
-  // Broadcasts the number of messages with an operand's, and gives the operand's step per message.
-  static int64_t join(int64_t& count, int64_t length) {
+  static int64_t message_count(int64_t count, int64_t length) {
     const std::optional<Shape> both = broadcast({count}, {length});
     require(both.has_value(), "there are ", count, " messages, but an operand has ", length);
-    count = (*both)[0];
-    return length != 1;
+    return (*both)[0];
   }
 
-  void bind_source(Call& call, DType type, const Shape& shape, Messages& messages,
-                   int64_t& count) const {
-    Tensor source = call.input(kSource);
+  // These two give the operand's length. One of length 1 serves every message.
+  int64_t bind_source(Call& call, Tensor source, DType type, const Shape& shape,
+                      Messages& messages) const {
     require(source.type == type, "data is ", type, ", but the source is ", source.type);
     const int64_t width = shape.count(1);
     if (source.shape.rank() == 0) {
@@ -107,17 +122,17 @@ class Aggregate : public ScatterKernel {
     messages.source = source.data;
     messages.source_rows = source.shape[0];
     messages.source_stride = width;
-    if (const auto index = call.optional_input(kSourceIndex)) {
+    if (const auto index = call.optional_input(position_of(kInputs, "source_index"))) {
       messages.index = index_array(*index);
-      messages.index_stride = join(count, index->shape.count());
-    } else {
-      messages.source_stride *= join(count, source.shape[0]);
+      if (index->shape.count() == 1) messages.index_stride = 0;
+      return index->shape.count();
     }
+    if (source.shape[0] == 1) messages.source_stride = 0;
+    return source.shape[0];
   }
 
-  void bind_operand(Call& call, DType type, const Shape& shape, Messages& messages,
-                    int64_t& count) const {
-    Tensor operand = call.input(kOperand);
+  int64_t bind_operand(Call& call, DType type, const Shape& shape, Messages& messages) const {
+    Tensor operand = call.input(position_of(kInputs, "operand"));
     require(operand.type == type, "data is ", type, ", but the operand is ", operand.type);
     Shape& sizes = operand.shape;
     require(sizes.rank() <= shape.rank(), "the operand ", sizes, " has too many dimensions");
@@ -130,22 +145,35 @@ class Aggregate : public ScatterKernel {
     messages.combine = combine_;
     messages.operand = operand.data;
     messages.operand_run = shape.count(shared);
-    messages.operand_stride = sizes.count(1) * join(count, sizes[0]);
+    messages.operand_stride = sizes[0] == 1 ? 0 : sizes.count(1);
+    return sizes[0];
   }
 
   Reduction reduction_, reset_;
   Combine combine_;
   Activation activation_;
   float slope_;
-  bool divide_by_count_;
+  bool divide_by_count_, counts_indices_, broadcasts_index_;
 };
 
 class SegmentSoftmax : public ScatterKernel {
  public:
+  static constexpr Input kInputs[] = {{"rows", Input::Kind::shape},
+                                      {"index"},
+                                      {"scores"},
+                                      {"floor"},
+                                      {"epsilon"},
+                                      {"offsets", Input::Kind::optional},
+                                      {"order", Input::Kind::optional}};
+
   using ScatterKernel::ScatterKernel;
 
   void run(Call& call) const override {
-    const Tensor index = call.input(kIndex), scores = call.input(kScores);
+    const Tensor scores = call.input(position_of(kInputs, "scores"));
+    Tensor index = call.input(position_of(kInputs, "index"));
+    if (index.shape.count() == 1 && scores.shape.rank() > 0 && scores.shape[0] != 1) {
+      index = repeated(call, index, scores.shape[0]);
+    }
     ScatterJob job = new_job(scores, Reduction::max);
     require(is_floating(job.type), "scores must be floating-point, not ", job.type);
     require(scores.shape.rank() > 0 && scores.shape[0] == index.shape.count(), "there are ",
@@ -154,11 +182,11 @@ class SegmentSoftmax : public ScatterKernel {
     job.rows = row_count(call);
     job.width = job.messages.source_stride = scores.shape.count(1);
     job.destinations = row_destinations(index, count, job.rows);
-    job.plan = optional_plan(call, kOffsets, count, job.rows);
+    job.plan = optional_plan(call, position_of(kInputs, "offsets"), count, job.rows);
     job.output = call.scratch(Shape{job.rows, job.width}.count() * size_of(job.type));
-    job.data = scalar(call.input(kFloor), scores, "the floor");
+    job.data = scalar(call.input(position_of(kInputs, "floor")), scores, "the floor");
     job.data_is_scalar = true;
-    const void* epsilon = scalar(call.input(kEpsilon), scores, "epsilon");
+    const void* epsilon = scalar(call.input(position_of(kInputs, "epsilon")), scores, "epsilon");
     void* weights = call.output(0, scores.type, scores.shape).data;
 
     const auto reduce_and_normalize = [&](const void* values, NormalizeJob::Step step) {
@@ -175,13 +203,20 @@ class SegmentSoftmax : public ScatterKernel {
   }
 
  private:
-  enum Input { kRows, kIndex, kScores, kFloor, kEpsilon, kOffsets };
+  Tensor repeated(Call& call, const Tensor& index, int64_t count) const {
+    const void* only = index_array(index).data;
+    Tensor result{nullptr, index.type, {count}};
+    result.data = call.scratch(result.bytes());
+    if (count > 0) device_.copy(call, index.type, only, {{count}, {{0}}}, result.data);
+    return result;
+  }
 };
 
 }  // namespace
 
-const OpDefinition kGroup{"Group", "st", create_kernel<Group>};
-const OpDefinition kAggregate{"Aggregate", "stttooooo", create_kernel<Aggregate>};
-const OpDefinition kSegmentSoftmax{"SegmentSoftmax", "sttttoo", create_kernel<SegmentSoftmax>};
+const OpDefinition kGroup{"Group", Group::kInputs, create_kernel<Group>};
+const OpDefinition kAggregate{"Aggregate", Aggregate::kInputs, create_kernel<Aggregate>};
+const OpDefinition kSegmentSoftmax{"SegmentSoftmax", SegmentSoftmax::kInputs,
+                                   create_kernel<SegmentSoftmax>};
 
 }  // namespace ortweld

@@ -30,6 +30,12 @@ class Node {
     require(value.has_value(), "the string attribute '", attribute, "' is missing");
     return *value;
   }
+
+ protected:
+  // Counting it as absent would silently give the default.
+  [[noreturn]] static void fail_on_attribute_type(const char* attribute) {
+    fail("the attribute '", attribute, "' has the wrong type");
+  }
 };
 
 // One run of a node.
@@ -64,11 +70,31 @@ class Kernel {
   virtual void run(Call& call) const = 0;
 };
 
+struct Input {
+  enum class Kind {
+    shape,  // optional, and read on the host
+    required,
+    optional,
+    variadic,
+  };
+  std::string_view name;
+  Kind kind = Kind::required;
+  bool may_become_output = false;  // when nothing else reads it
+};
+
+inline constexpr Input kAnyInputs[] = {{"inputs", Input::Kind::variadic}};
+
+// A name that the signature lacks does not compile.
+consteval size_t position_of(std::span<const Input> inputs, std::string_view name) {
+  size_t position = 0;
+  while (inputs[position].name != name) ++position;
+  return position;
+}
+
+// The one table of signatures: ORT's schemas, the kernels and the rewriter all read it.
 struct OpDefinition {
   const char* name;
-  // A letter per input: s, an optional shape on the host; t, a tensor; o, an optional tensor;
-  // *, any number of tensors.
-  std::string_view inputs;
+  std::span<const Input> inputs;
   std::unique_ptr<Kernel> (*create)(const Node&, Device&);
 };
 
@@ -78,6 +104,15 @@ extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSeg
 inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND,      &kGroup,
                                                &kAggregate,       &kSegmentSoftmax, &kFused,
                                                &kDense,           &kConditional};
+
+inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
+                                           Device& device) {
+  // Asked for a string output on a GPU, ORT would construct the strings in device memory.
+  for (DType type : node.output_types()) {
+    require(size_of(type) > 0, "an output is declared as ", type);
+  }
+  return op.create(node, device);
+}
 
 template <class K>
 std::unique_ptr<Kernel> create_kernel(const Node& node, Device& device) {

@@ -12,6 +12,12 @@ void require_same_type(const Tensor& data, const Tensor& updates) {
 
 class ScatterElements : public ScatterKernel {
  public:
+  static constexpr Input kInputs[] = {{"data_shape", Input::Kind::shape},
+                                      {"indices_shape", Input::Kind::shape},
+                                      {.name = "data", .may_become_output = true},
+                                      {"indices"},
+                                      {"updates"}};
+
   ScatterElements(const Node& node, Device& device)
       : ScatterKernel(node, device),
         reduction_(choice<Reduction>(node, "reduction", kReductionNames)),
@@ -19,8 +25,11 @@ class ScatterElements : public ScatterKernel {
         crop_(node.integer("crop").value_or(0) != 0) {}
 
   void run(Call& call) const override {
-    const Tensor data = call.input(2), indices = call.input(3), updates = call.input(4);
-    const Shape shape = expanded(call, 0, data.shape), space = expanded(call, 1, indices.shape);
+    const Tensor data = call.input(position_of(kInputs, "data"));
+    const Tensor indices = call.input(position_of(kInputs, "indices"));
+    const Tensor updates = call.input(position_of(kInputs, "updates"));
+    const Shape shape = expanded(call, position_of(kInputs, "data_shape"), data.shape);
+    const Shape space = expanded(call, position_of(kInputs, "indices_shape"), indices.shape);
     const int axis = int(normalize(axis_, shape.rank()));
     require(axis >= 0, "axis ", axis_, " is out of range for data of shape ", shape);
     require_same_type(data, updates);
@@ -99,13 +108,20 @@ class ScatterElements : public ScatterKernel {
 
 class ScatterND : public ScatterKernel {
  public:
+  static constexpr Input kInputs[] = {{"data_shape", Input::Kind::shape},
+                                      {.name = "data", .may_become_output = true},
+                                      {"indices"},
+                                      {"updates"}};
+
   ScatterND(const Node& node, Device& device)
       : ScatterKernel(node, device),
         reduction_(choice<Reduction>(node, "reduction", kReductionNames)) {}
 
   void run(Call& call) const override {
-    const Tensor data = call.input(1), indices = call.input(2), updates = call.input(3);
-    const Shape shape = expanded(call, 0, data.shape);
+    const Tensor data = call.input(position_of(kInputs, "data"));
+    const Tensor indices = call.input(position_of(kInputs, "indices"));
+    const Tensor updates = call.input(position_of(kInputs, "updates"));
+    const Shape shape = expanded(call, position_of(kInputs, "data_shape"), data.shape);
     require_same_type(data, updates);
     require(
         indices.shape.rank() > 0 && indices.shape.back() <= std::min(shape.rank(), kMaxScatterRank),
@@ -140,7 +156,8 @@ class ScatterND : public ScatterKernel {
 
 }  // namespace
 
-const OpDefinition kScatterElements{"ScatterElements", "ssttt", create_kernel<ScatterElements>};
-const OpDefinition kScatterND{"ScatterND", "sttt", create_kernel<ScatterND>};
+const OpDefinition kScatterElements{"ScatterElements", ScatterElements::kInputs,
+                                    create_kernel<ScatterElements>};
+const OpDefinition kScatterND{"ScatterND", ScatterND::kInputs, create_kernel<ScatterND>};
 
 }  // namespace ortweld

@@ -77,6 +77,7 @@ using Info = const OrtKernelInfo*;
 using Run = const OrtKernelContext*;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
 
+// conda-forge's header is too old to check the second group against; the kernels' tests cover it.
 // X(slot, name, result, parameters...)
 // clang-format off
 #define ORTWELD_ORT_FUNCTIONS(X) ORTWELD_API_24_FUNCTIONS(X) ORTWELD_API_28_FUNCTIONS(X)
@@ -108,7 +109,8 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
   X(231, KernelInfo_GetOutputCount,         Status, Info, size_t*)                                \
   X(234, KernelInfo_GetInputTypeInfo,       Status, Info, size_t, OrtTypeInfo**)                  \
   X(235, KernelInfo_GetOutputTypeInfo,      Status, Info, size_t, OrtTypeInfo**)                  \
-  X(237, HasSessionConfigEntry,             Status, const OrtSessionOptions*, const char*, int*)  \
+  X(238, GetSessionConfigEntry,             Status, const OrtSessionOptions*, const char*, char*, \
+                                            size_t*)                                              \
   X(244, KernelInfo_GetNodeName,            Status, Info, char*, size_t*)                         \
   X(253, KernelContext_GetAllocator,        Status, Run, const OrtMemoryInfo*, Allocator**)       \
   X(265, KernelContext_GetResource,         Status, Run, int, int, void**)                        \

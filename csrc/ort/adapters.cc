@@ -1,6 +1,7 @@
 #include "ort/adapters.h"
 
 #include <atomic>
+#include <cstring>
 #include <exception>
 
 namespace ortweld {
@@ -16,21 +17,32 @@ bool OrtNode::succeeded(OrtStatus* status) const {
   return status == nullptr;
 }
 
+// Only the message tells an attribute that is absent from one of another type.
+bool OrtNode::found(const char* attribute, OrtStatus* status) const {
+  if (status == nullptr) return true;
+  const bool is_absent = std::strstr(api_.GetErrorMessage(status), "No attribute") != nullptr;
+  api_.ReleaseStatus(status);
+  if (!is_absent) fail_on_attribute_type(attribute);
+  return false;
+}
+
 std::optional<int64_t> OrtNode::integer(const char* attribute) const {
   int64_t value;
-  if (!succeeded(api_.KernelInfoGetAttribute_int64(info_, attribute, &value))) return std::nullopt;
+  if (!found(attribute, api_.KernelInfoGetAttribute_int64(info_, attribute, &value)))
+    return std::nullopt;
   return value;
 }
 
 std::optional<float> OrtNode::real(const char* attribute) const {
   float value;
-  if (!succeeded(api_.KernelInfoGetAttribute_float(info_, attribute, &value))) return std::nullopt;
+  if (!found(attribute, api_.KernelInfoGetAttribute_float(info_, attribute, &value)))
+    return std::nullopt;
   return value;
 }
 
 std::optional<std::string> OrtNode::text(const char* attribute) const {
   size_t size = 0;
-  if (!succeeded(api_.KernelInfoGetAttribute_string(info_, attribute, nullptr, &size))) {
+  if (!found(attribute, api_.KernelInfoGetAttribute_string(info_, attribute, nullptr, &size))) {
     return std::nullopt;
   }
   std::string value(size, '\0');
@@ -105,8 +117,8 @@ std::optional<Tensor> OrtCall::optional_input(size_t position) {
   if (position < count) check(api_, api_.KernelContext_GetInput(context_, position, &value));
   if (value == nullptr) return std::nullopt;
   Tensor tensor = view(value);
-  if (gpu_ != nullptr && definition_.inputs[0] == 's') {
-    place(tensor, value, definition_.inputs[position] == 's');
+  if (gpu_ != nullptr && definition_.inputs[0].kind == Input::Kind::shape) {
+    place(tensor, value, definition_.inputs[position].kind == Input::Kind::shape);
   }
   return tensor;
 }

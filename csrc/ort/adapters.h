@@ -24,6 +24,7 @@ class OrtNode final : public Node {
 
  private:
   bool succeeded(OrtStatus* status) const;
+  bool found(const char* attribute, OrtStatus* status) const;
   std::vector<DType> types(size_t count, decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const;
 
   const abi::Api& api_;

@@ -1,5 +1,8 @@
 // The library's entry point: registers every op for every provider that was built.
+#include <array>
 #include <deque>
+#include <map>
+#include <mutex>
 
 #include "cpu/cpu_device.h"
 #include "ort/adapters.h"
@@ -49,16 +52,12 @@ class NodeState {
       : op_(op), allocator_(nullptr, op.api.ReleaseAllocator) {
     const OrtNode node(op.api, info);
     try {
-      // Asked for a string output on a GPU, ORT would construct the strings in device memory.
-      for (DType type : node.output_types()) {
-        require(size_of(type) > 0, "an output is declared as ", type);
-      }
       abi::Allocator* allocator;
       check(op.api, op.api.KernelInfoGetAllocator(info, abi::kDefaultMemory, &allocator));
       allocator_.reset(allocator);
       check(op.api, op.api.AllocatorGetInfo(allocator, &memory_));
       device_ = op.provider.make_device();
-      kernel_ = op.definition.create(node, *device_);
+      kernel_ = load_kernel(op.definition, node, *device_);
     } catch (const Error& error) {
       // ORT names the node when a run fails, but not when a load does.
       fail(kDomain, ".", op.definition.name, " node ", excerpt(node.name()), ": ", error.what());
@@ -81,13 +80,19 @@ class NodeState {
   std::unique_ptr<Kernel> kernel_;
 };
 
-// Lets a scatter overwrite its data when nothing else reads it.
-template <int kDataInput>
-size_t data_may_become_output(int** inputs, int** outputs) {
-  static int input = kDataInput, output = 0;
+// ORT's callback takes no op, so there is one for each position.
+template <int kPosition>
+size_t may_become_output(int** inputs, int** outputs) {
+  static int input = kPosition, output = 0;
   *inputs = &input;
   *outputs = &output;
   return 1;
+}
+
+int characteristic_of(Input::Kind kind) {
+  if (kind == Input::Kind::required) return abi::kRequired;
+  if (kind == Input::Kind::variadic) return abi::kVariadic;
+  return abi::kOptional;
 }
 
 // Every input takes any type, and the outputs are variadic and mixed. ORT then takes output types
@@ -103,12 +108,12 @@ abi::CustomOp callbacks(const OpDefinition& definition) {
   op.GetOutputTypeCount = [](Op) { return size_t(1); };
   op.GetInputType = op.GetOutputType = [](Op, size_t) { return abi::kAnyElementType; };
   op.GetInputCharacteristic = [](Op o, size_t k) {
-    const char kind = self(o).definition.inputs[k];
-    return kind == 't' ? abi::kRequired : kind == '*' ? abi::kVariadic : abi::kOptional;
+    return characteristic_of(self(o).definition.inputs[k].kind);
   };
   op.GetOutputCharacteristic = [](Op, size_t) { return abi::kVariadic; };
   op.GetInputMemoryType = [](Op o, size_t k) {
-    return self(o).definition.inputs[k] == 's' ? abi::kHostInputMemory : abi::kDefaultMemory;
+    const bool is_shape = self(o).definition.inputs[k].kind == Input::Kind::shape;
+    return is_shape ? abi::kHostInputMemory : abi::kDefaultMemory;
   };
   op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](Op) { return 1; };
   op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 0; };
@@ -119,8 +124,10 @@ abi::CustomOp callbacks(const OpDefinition& definition) {
     return static_cast<const NodeState*>(state)->run(context);
   };
   op.KernelDestroy = [](void* state) { delete static_cast<NodeState*>(state); };
-  if (&definition == &kScatterElements) op.GetMayInplace = data_may_become_output<2>;
-  if (&definition == &kScatterND) op.GetMayInplace = data_may_become_output<1>;
+  constexpr std::array kInPlace{may_become_output<0>, may_become_output<1>, may_become_output<2>};
+  for (size_t k = 0; k < definition.inputs.size(); ++k) {
+    if (definition.inputs[k].may_become_output) op.GetMayInplace = kInPlace.at(k);
+  }
   op.ReleaseMayInplace = [](int*, int*) {};
   return op;
 }
@@ -141,6 +148,32 @@ struct Domain {
   std::deque<Registration> ops;
 };
 
+// A process may hold several ONNX Runtimes, each with a table and objects of its own.
+const Domain& domain_for(abi::Table table) {
+  static std::mutex mutex;
+  // Never freed: they must outlive every session, and the library is never unloaded.
+  static auto& domains = *new std::map<abi::Table, Domain>;
+  const std::lock_guard lock(mutex);
+  return domains.try_emplace(table, table).first->second;
+}
+
+// ORT refuses options that hold a domain twice, and cannot say whether they hold it, so they get a
+// mark. That is their own address, since `get_session_options()` copies entries but no domains.
+void add_once(const Domain& domain, OrtSessionOptions* options) {
+  constexpr const char* kKey = "ortweld.registered";
+  const abi::Api& api = domain.api;
+  const std::string mark = concat(static_cast<void*>(options));
+  char found[32] = "";
+  size_t size = sizeof(found);
+  if (OrtStatus* absent = api.GetSessionConfigEntry(options, kKey, found, &size)) {
+    api.ReleaseStatus(absent);
+  } else if (mark == found) {
+    return;
+  }
+  check(api, api.AddCustomOpDomain(options, domain.handle));
+  check(api, api.AddSessionConfigEntry(options, kKey, mark.c_str()));
+}
+
 OrtStatus* register_ops(OrtSessionOptions* options, const abi::ApiBase& base) {
   const abi::Table table = base.GetApi(abi::kApiVersion);
   if (table == nullptr) {
@@ -148,18 +181,7 @@ OrtStatus* register_ops(OrtSessionOptions* options, const abi::ApiBase& base) {
         reinterpret_cast<decltype(abi::Api::CreateStatus)>(base.GetApi(1)[0]);
     return create_status(abi::kFail, "ortweld needs ONNX Runtime 1.30 or newer");
   }
-  return to_status(abi::Api(table), [&] {
-    // Never freed: it must outlive every session, and the library is never unloaded.
-    static const Domain& domain = *new Domain(table);
-    const abi::Api& api = domain.api;
-    // ORT refuses options that hold a domain twice.
-    constexpr const char* kMark = "ortweld.registered";
-    int registered = 0;
-    check(api, api.HasSessionConfigEntry(options, kMark, &registered));
-    if (registered) return;
-    check(api, api.AddCustomOpDomain(options, domain.handle));
-    check(api, api.AddSessionConfigEntry(options, kMark, "1"));
-  });
+  return to_status(abi::Api(table), [&] { add_once(domain_for(table), options); });
 }
 
 }  // namespace

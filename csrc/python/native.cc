@@ -1,10 +1,10 @@
-// ortweld._native: lets the rewriter use the opcode table and the parser that the kernels use.
+// ortweld._native: lets the rewriter use the tables and the checks that the kernels use.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "core/chain.h"
 #include "cuda/render.h"
-#include "ops/op.h"
+#include "python/validation.h"
 
 namespace py = pybind11;
 using namespace ortweld;
@@ -15,6 +15,12 @@ std::map<int, std::string_view> program_types() {
 #define X(name, number, Type) {number, name_of(DType::name)},
   return {ORTWELD_PROGRAM_TYPES(X)};
 #undef X
+}
+
+std::map<std::string, std::vector<Input>> signatures() {
+  std::map<std::string, std::vector<Input>> table;
+  for (const OpDefinition* op : kOps) table[op->name].assign(op->inputs.begin(), op->inputs.end());
+  return table;
 }
 
 }  // namespace
@@ -32,6 +38,12 @@ PYBIND11_MODULE(_native, module) {
         return contains(info.types, parse_type(type));
       });
 
+  py::class_<Input>(module, "Input")
+      .def_readonly("name", &Input::name)
+      .def_property_readonly("on_host",
+                             [](const Input& input) { return input.kind == Input::Kind::shape; });
+
+  module.attr("SIGNATURES") = signatures();
   module.attr("OPCODES") = std::vector(std::begin(kOpcodes), std::end(kOpcodes));
   module.attr("PROGRAM_TYPES") = program_types();
   module.attr("DOMAIN") = kDomain;
@@ -49,6 +61,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("COMPILER") = ORTWELD_COMPILER;
 
   module.def("validate_program", [](std::string_view text) { Program::parse(text); });
+  module.def("validate_node", validate_node);
   module.def("render_cuda",
              [](std::string_view text) { return cuda::render(Program::parse(text)); });
 }

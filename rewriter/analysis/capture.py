@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ortweld.customops.schemas import DOMAIN, HOST_INPUTS, INPUTS
+from ortweld.customops.schemas import DOMAIN, HOST_INPUTS
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import describe, op_of, subgraphs
 
@@ -49,7 +49,7 @@ def _blocks(node: ir.Node, facts: Facts) -> str | None:
 
 def _reads_on_host(node: ir.Node, position: int) -> bool:
     if node.domain == DOMAIN:
-        return any(name in HOST_INPUTS for name in INPUTS.get(node.op_type, ())[position:][:1])
+        return position in HOST_INPUTS.get(node.op_type, ())
     if op_of(node).startswith("Reduce"):
         return position == 1
     return position in _HOST_POSITIONS.get(op_of(node), ())

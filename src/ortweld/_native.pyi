@@ -8,6 +8,11 @@ class Opcode:
     onnx: str
     def accepts(self, type: str, /) -> bool: ...
 
+class Input:
+    name: str
+    on_host: bool
+
+SIGNATURES: dict[str, list[Input]]
 OPCODES: list[Opcode]
 PROGRAM_TYPES: dict[int, str]
 DOMAIN: str
@@ -25,4 +30,11 @@ CUDA_VERSION: str
 COMPILER: str
 
 def validate_program(text: str | bytes, /) -> None: ...
+def validate_node(
+    op_type: str,
+    attributes: dict[str, int | float | str | bytes | None],
+    inputs: list[int | None],
+    outputs: list[int],
+    /,
+) -> None: ...
 def render_cuda(text: str, /) -> str: ...

@@ -1,0 +1,90 @@
+#include "python/validation.h"
+
+#include <algorithm>
+
+namespace ortweld {
+namespace {
+
+class DescribedNode final : public Node {
+ public:
+  DescribedNode(const Attributes& attributes, std::span<const std::optional<int>> inputs,
+                std::span<const int> outputs)
+      : attributes_(attributes) {
+    for (std::optional<int> type : inputs) inputs_.push_back(DType(type.value_or(0)));
+    for (int type : outputs) outputs_.push_back(DType(type));
+  }
+
+  std::optional<int64_t> integer(const char* name) const override { return find<int64_t>(name); }
+  std::optional<float> real(const char* name) const override { return find<float>(name); }
+  std::optional<std::string> text(const char* name) const override {
+    return find<std::string>(name);
+  }
+  size_t output_count() const override { return outputs_.size(); }
+  std::vector<DType> input_types() const override { return inputs_; }
+  std::vector<DType> output_types() const override { return outputs_; }
+
+ private:
+  template <class T>
+  std::optional<T> find(const char* name) const {
+    const auto found = attributes_.find(name);
+    if (found == attributes_.end()) return std::nullopt;
+    if (!std::holds_alternative<T>(found->second)) fail_on_attribute_type(name);
+    return std::get<T>(found->second);
+  }
+
+  const Attributes& attributes_;
+  std::vector<DType> inputs_, outputs_;
+};
+
+// Loading a node only compiles its programs, so nothing else here is reached.
+class IdleDevice final : public Device {
+ public:
+  std::shared_ptr<const Executable> compile(const Program& program) override {
+    return std::make_shared<Idle>(program);
+  }
+
+  void copy(Context&, DType, const void*, const Layout&, void*) override { refuse(); }
+  bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { refuse(); }
+  void group(Context&, const Destinations&, int64_t, IndexPolicy, int32_t*, int32_t*) override {
+    refuse();
+  }
+  void scatter(Context&, const ScatterJob&) override { refuse(); }
+  void normalize(Context&, const NormalizeJob&) override { refuse(); }
+  int64_t prepare_matmul() override { refuse(); }
+  void matmul(Context&, const MatMulJob&) override { refuse(); }
+  void transfer(Context&, const void*, void*, int64_t) override { refuse(); }
+  void branch(Context&, const BranchJob&) override { refuse(); }
+
+ private:
+  struct Idle final : Executable {
+    using Executable::Executable;
+    void run(Context&, const Launch&) const override { refuse(); }
+  };
+
+  [[noreturn]] static void refuse() { throw std::logic_error("validation runs nothing"); }
+};
+
+void check_inputs(std::span<const Input> signature, std::span<const std::optional<int>> inputs) {
+  const bool is_variadic = signature.back().kind == Input::Kind::variadic;
+  require(is_variadic || inputs.size() <= signature.size(), "it has ", inputs.size(),
+          " inputs, but takes ", signature.size());
+  for (size_t k = 0; k < std::max(signature.size(), inputs.size()); ++k) {
+    const Input& input = signature[std::min(k, signature.size() - 1)];
+    const bool is_optional =
+        input.kind == Input::Kind::shape || input.kind == Input::Kind::optional;
+    require(is_optional || (k < inputs.size() && inputs[k]), "input ", k, " is missing");
+  }
+}
+
+}  // namespace
+
+void validate_node(std::string_view op_type, const Attributes& attributes,
+                   const std::vector<std::optional<int>>& inputs, const std::vector<int>& outputs) {
+  const auto found = std::ranges::find(kOps, op_type, &OpDefinition::name);
+  if (found == std::end(kOps)) fail("unknown op ", excerpt(op_type));
+  check_inputs((*found)->inputs, inputs);
+  IdleDevice device;
+  load_kernel(**found, DescribedNode(attributes, inputs, outputs), device);
+}
+
+}  // namespace ortweld
