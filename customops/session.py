@@ -62,6 +62,12 @@ class WeldedSession(StockSession):  # type: ignore[misc]
             a.name: FOREIGN_TYPES[a.type].numpy() for a in arguments if a.type in FOREIGN_TYPES
         }
 
+    def get_session_options(self) -> SessionOptions:
+        """Stock's copy leaves the library out, so a session made with it would lack the kernels."""
+        options = super().get_session_options()
+        register(options)
+        return options
+
     def run(
         self,
         output_names: Sequence[str] | None,

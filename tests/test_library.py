@@ -1,0 +1,108 @@
+"""Loading the library into ONNX Runtime, and what it checks when a node loads."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from harness import assert_same, floats, parse, run_kernels, session
+
+import ortweld
+from ortweld import _native
+
+pytestmark = pytest.mark.kernel
+# It has no definition, so it loads only with the kernels.
+SCATTER = """(float[3] d, int64[2] i, float[2] u) => (float[3] y) {
+    y = ai.ortweld.ScatterElements<reduction = "add">("", "", d, i, u) }"""
+FEED = {"d": np.ones(3, np.float32), "i": np.zeros(2, np.int64), "u": np.ones(2, np.float32)}
+
+
+def run_scatter(options):
+    runner = ort.InferenceSession(
+        parse(SCATTER).SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    assert runner.run(None, FEED)[0].tolist() == [3, 1, 1]
+    return runner
+
+
+def test_registering_twice_is_harmless():
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(ortweld.library_path())
+    ortweld.register(options)
+    run_scatter(options)
+
+
+def test_options_copied_from_a_session_can_be_registered():
+    options = ort.SessionOptions()
+    for _ in range(20):
+        ortweld.register(options)
+        options = run_scatter(options).get_session_options()
+
+
+def test_options_of_the_drop_in_class_keep_the_kernels():
+    run_scatter(ortweld.InferenceSession(parse(SCATTER).SerializeToString()).get_session_options())
+
+
+def test_each_runtime_in_a_process_is_called_through_its_own_table():
+    """Two stand-in runtimes, in which every function succeeds and notes that it was called."""
+    library = ctypes.CDLL(ortweld.library_path())
+    library.RegisterCustomOps.restype = ctypes.c_void_p
+    function, add_domain = ctypes.CFUNCTYPE(ctypes.c_void_p), 28
+    calls, alive = [], []
+    for runtime in range(2):
+        slots = [function(lambda call=(runtime, k): calls.append(call)) for k in range(512)]
+        table = (function * len(slots))(*slots)
+        base = (function * 2)(function(lambda table=table: ctypes.addressof(table)))
+        alive.append((slots, table, base))
+        calls.clear()
+        assert library.RegisterCustomOps(ctypes.c_void_p(8), base) is None
+        assert (runtime, add_domain) in calls
+        assert {caller for caller, _ in calls} == {runtime}
+
+
+@pytest.mark.parametrize("attribute", ["reduction = 1", 'axis = "0"', "axis = [0]", "crop = 1.0"])
+def test_attribute_of_the_wrong_type_fails_the_load(provider, attribute):
+    with pytest.raises(Exception, match=f"'{attribute.split()[0]}' has the wrong type"):
+        session(parse(SCATTER.replace('reduction = "add"', attribute)), provider)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "inputs", "message"),
+    [
+        ("Sum", {}, [1], "unknown op 'Sum'"),
+        ("ScatterND", {}, [None, 1, 7], "input 3 is missing"),
+        ("ScatterND", {}, [None, 1, 7, 1, 1], "has 5 inputs, but takes 4"),
+        ("ScatterND", {"reduction": 1}, [None, 1, 7, 1], "wrong type"),
+        ("Fused", {"program": "ortweld 1\n%0 = input f64\noutput %0"}, [1], "input 0 is f32"),
+        ("Dense", {"chain": "ortweld 1\n%1 = program 0 %0\noutput %1"}, [1], "'program0'"),
+    ],
+)
+def test_validator_refuses_what_the_load_would(op, attributes, inputs, message):
+    with pytest.raises(_native.ProgramError, match=message):
+        _native.validate_node(op, attributes, inputs, [1])
+
+
+@pytest.mark.parametrize("strategy", ["branch", "predicate", "vote", "compact"])
+def test_any_nonzero_byte_is_true(provider, strategy):
+    model = parse(
+        f"""(bool[N] c, bool[N] d, float[N] x) => (float[N] y) {{
+        y = ai.ortweld.Fused<program = "ortweld 1
+        %0 = input bool
+        %1 = input bool
+        %2 = input f32
+        %3 = neg f32 %2
+        %4 = select f32 %1 %3 %2 vote
+        %5 = select f32 %0 %2 %4 {strategy}
+        output %5">(c, d, x) }}"""
+    )
+    flags, x = np.tile(np.uint8([1, 255]), 300).view(bool), floats(600)
+    assert_same(run_kernels(model, {"c": flags, "d": flags, "x": x}, provider)[0], x)
+
+
+def test_one_index_serves_a_whole_softmax(provider):
+    model = onnx.load(Path(__file__).with_name("frozen") / "segment_softmax.onnx")
+    feed = {"x": floats(4, 2, 3), "src": np.array([0]), "dst": np.array([3]), "w": floats(5, 2, 1)}
+    weights = np.exp(feed["w"])
+    assert_same(run_kernels(model, feed, provider)[0], weights / weights.sum(0), 1e-6)
