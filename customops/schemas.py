@@ -9,7 +9,7 @@ from ortweld import _native
 DOMAIN = _native.DOMAIN
 OPSET_VERSION = _native.OPSET_VERSION
 
-# Each op's inputs by name. Fused, Dense and Conditional have one entry, which stands for any number.
+# Each op's inputs by name. Fused, Dense and Conditional have one, which stands for any number.
 INPUTS = {op: tuple(each.name for each in inputs) for op, inputs in _native.SIGNATURES.items()}
 # The positions that are read on the host.
 HOST_INPUTS = {

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from ortweld.errors import OptionError
 from ortweld.rewriter.narrow_types import IMITABLE
+from ortweld.rewriter.targets import TARGETS
 
-TARGETS = ("cpu", "cuda")
 STRATEGIES = ("auto", "branch", "predicate", "vote", "compact")
-# In the order they run.
+# The names that `only` and `skip` take. rules/table.py has the rules themselves, in order.
 RULES = (
     *("known-if", "gather", "segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
-    *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse"),
+    *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
 )
 
 

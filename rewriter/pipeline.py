@@ -1,31 +1,34 @@
-"""Runs the rules over a model."""
+"""load -> facts -> the table of rules -> validate, and what happens when a step of that fails."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable
+import os
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 import onnx
 import onnx_ir as ir
 
 from ortweld.customops.library import NO_CUDA_KERNELS, build_info
-from ortweld.customops.schemas import IMITATED_KEY
+from ortweld.errors import OrtweldError, first_cause
 from ortweld.rewriter.analysis.capture import capture_blockers
+from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
 from ortweld.rewriter.analysis.exporter_bugs import exporter_warnings
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.tidy import resolve_cast_like, tidy
-from ortweld.rewriter.editing.transposes import part_float16_products
-from ortweld.rewriter.opsets import OLDEST_OPSET, admit_narrow_types
-from ortweld.rewriter.options import RULES, Options
-from ortweld.rewriter.preparation import finish, prepare
+from ortweld.rewriter.finishing import finish
+from ortweld.rewriter.opsets import OLDEST_OPSET
+from ortweld.rewriter.options import Options
+from ortweld.rewriter.preparation import prepare
 from ortweld.rewriter.report import Report
+from ortweld.rewriter.rules import table
+from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
+from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
-Progress: TypeAlias = Callable[[str], None]
-"""Told the name of each stage as it starts."""
+NO_RECOVERY = "ORTWELD_NO_RECOVERY"
+"""With this environment variable set, a rule's failure is raised."""
+_MAX_ATTEMPTS = 12
 
 
 @dataclass(frozen=True)
@@ -37,46 +40,64 @@ class Result(Generic[Model]):
 def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
-    """A copy, rewritten if any rule applies, which shares its weights with the original."""
-    report = Report(options.target, needs_library=IMITATED_KEY in original.metadata_props)
-    if options.target == "cuda" and not build_info().cuda_version:
-        report.warnings.append(NO_CUDA_KERNELS)
+    """A copy, rewritten if any rule applies, which shares its weights with the original.
+
+    An attempt that fails is thrown away, and the next leaves out the rewrite at fault.
+    """
+    exclusions, warnings, is_wary = Exclusions(), [], False
+    for _ in range(_MAX_ATTEMPTS):
+        try:
+            result = _attempt(original, options, progress, exclusions, is_wary)
+        except (OrtweldError, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, InvalidGraph) and not is_wary:
+                is_wary = True  # validating after each rule shows which one it was
+                continue
+            if os.environ.get(NO_RECOVERY):
+                raise
+            if not isinstance(error, RuleFailure) or error.rule.is_finishing:
+                warnings.append(_failure("the rewriter", error, "the model is left as it was"))
+                break
+            left_out = exclusions.add(error)
+            warnings.append(_failure(f"the rule {error.name}", error, f"{left_out} was left out"))
+        else:
+            result.report.warnings += warnings
+            return result
+    else:
+        warnings.append("too many rules failed, so the model is left as it was")
+    report = Report(options.target, warnings=warnings, needs_library=lacks_definitions(original))
+    return Result(original.clone(), report)
+
+
+def _failure(who: str, error: Exception, outcome: str) -> str:
+    cause = error.__cause__ if isinstance(error, RuleFailure) and error.__cause__ else error
+    detail = f"{type(cause).__name__}: {first_cause(cause)}"
+    return f"{who} failed, so {outcome}. This is a bug in ortweld ({detail})"
+
+
+def _attempt(
+    original: ir.Model, options: Options, progress: Progress, exclusions: Exclusions, is_wary: bool
+) -> Result[ir.Model]:
+    report = Report(options.target)
     progress("analysis")
-    model = prepare(original, options, report)
-    editor = Editor(model, options, report)
+    editor = Editor(prepare(original), options)
+    check_earlier_nodes(editor)
+    if editor.target.is_device and not build_info().cuda_version:
+        report.warnings.append(NO_CUDA_KERNELS)
+    runner = RuleRunner(editor, report, progress, exclusions, is_wary)
     if editor.opset >= OLDEST_OPSET:
-        _run_rules(editor, progress)
+        runner.run(table.PREPARING)
+        report.warnings += exporter_warnings(editor.nodes(*SCATTER_OPS), editor.facts)
+        runner.run(table.REWRITING)
     elif editor.opset:
         report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")
-    if options.target == "cuda":
-        report.capture_blockers = capture_blockers(model.graph, editor.facts)
-    if not report.changed:
+    if editor.target.is_device:
+        report.capture_blockers = capture_blockers(editor.model, editor.facts, editor.target)
+    report.needs_library = needs_library(editor.model, editor.facts, editor.target)
+    if not runner.has_gained:
+        report.applied.clear()
         return Result(original.clone(), report)
-    finish(model, report)
-    return Result(model, report)
-
-
-def _run_rules(editor: Editor, progress: Progress) -> None:
-    def run(rule: str) -> None:
-        progress(rule)
-        editor.rule = rule
-        importlib.import_module(f"{__package__}.rules.{rule.replace('-', '_')}").apply(editor)
-
-    editor.remove_dead_nodes()
-    resolve_cast_like(editor)
-    if editor.options.runs("emulate"):
-        editor.rule = "emulate"
-        admit_narrow_types(editor)  # first, since every definition takes the model's opset
-    first, *others = RULES
-    if editor.options.runs(first):
-        run(first)
-    # The legacy exporter's scatters show their shape only once its Ifs and no-ops are gone.
-    if any(editor.nodes(*SCATTER_OPS, "GatherElements")):
-        tidy(editor)
-        editor.report.warnings.extend(exporter_warnings(editor.model.graph, editor.facts))
-    for rule in filter(editor.options.runs, others):
-        run(rule)
-    if editor.imitated:
-        run("imitate")
-    if editor.report.changed and editor.options.target == "cpu":
-        part_float16_products(editor)
+    progress("validation")
+    finish(editor, report)
+    return Result(editor.model, report)

@@ -1,30 +1,26 @@
-"""What a model needs before the rules run, and after."""
+"""What a model needs before the rules run."""
 
 from __future__ import annotations
+
+import itertools
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortweld.customops.schemas import DOMAIN, TARGET_KEY
+from ortweld.customops.schemas import DOMAIN
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.signatures import is_well_formed
 from ortweld.rewriter.narrow_types import STORAGE
-from ortweld.rewriter.opsets import lower_opset
-from ortweld.rewriter.options import Options
-from ortweld.rewriter.report import Decision, Report
+from ortweld.rewriter.opsets import OLDEST_OPSET
 
-_IR_VERSION_WITH_OVERLOADS = 10
-_CANDIDATES = {"ScatterElements": 3, "ScatterND": 3, "GatherElements": 2, "Where": 3, "If": 1}
-# Rules unpack these nodes' operands, so their number is checked first.
-_OPERAND_COUNTS = {
-    **_CANDIDATES,
-    "Cast": 1,
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Expand"), 2),
-}
+MAX_NESTING = 30
+_CANDIDATES = ("ScatterElements", "ScatterND", "GatherElements", "Where", "If")
 
 
-def prepare(original: ir.Model, options: Options, report: Report) -> ir.Model:
-    """A copy for the rules to work on."""
+def prepare(original: ir.Model) -> ir.Model:
+    """A copy for the rules to work on: in order, well formed, and with no name used twice."""
+    _check_nesting(original)
     try:
         model = original.clone()
     except RuntimeError as error:
@@ -39,64 +35,38 @@ def prepare(original: ir.Model, options: Options, report: Report) -> ir.Model:
             for value in [value for value in graph.inputs if value.is_initializer()]:
                 graph.inputs.remove(value)
     _inline_functions(model)
-    for node in graphs.all_nodes(model.graph):
-        _check_form(node)
-    if options.runs("emulate"):
-        _mend_bf16_casts(model, report)
-    _sort(model)
+    opset = model.opset_imports.get("", 0)
+    for node in graphs.all_nodes(model.graph) if opset >= OLDEST_OPSET else ():
+        if not is_well_formed(node, opset):
+            raise ModelError(
+                f"the {node.op_type!r} node {graphs.describe(node)!r} has the wrong inputs, "
+                "outputs or attributes"
+            )
+    _make_names_unique(model.graph)
     return model
 
 
-def finish(model: ir.Model, report: Report) -> None:
-    _sort(model)
-    called = {node.op_identifier() for node in graphs.all_nodes(model.graph)}
-    for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
-        del model.functions[identifier]
-    oldest = _IR_VERSION_WITH_OVERLOADS if DOMAIN in model.opset_imports else 4
-    model.ir_version = max(model.ir_version, oldest)
-    model.metadata_props[TARGET_KEY] = report.target
-    lower_opset(model, report)
+def _check_nesting(model: ir.Model) -> None:
+    """The rewriter recurses into subgraphs, and nowhere else."""
+    level = graphs.bodies(model)
+    for _ in range(MAX_NESTING + 1):
+        level = [body for graph in level for node in graph for body in graphs.subgraphs(node)]
+    if level:
+        raise ModelError(f"subgraphs are nested too deeply: the limit is {MAX_NESTING} levels")
 
 
-def _sort(model: ir.Model) -> None:
-    try:
-        model.graph.sort()
-    except ValueError as error:
-        raise ModelError("the graph has a cycle") from error
-
-
-def _check_form(node: ir.Node) -> None:
-    op = graphs.op_of(node)
-    well_formed = not op or bool(node.outputs)
-    if op in _OPERAND_COUNTS:
-        well_formed &= len(graphs.operands(node)) == len(node.inputs) == _OPERAND_COUNTS[op]
-        well_formed &= op == "If" or len(node.outputs) == 1
-    if op == "If":
-        well_formed &= all(
-            isinstance(branch, ir.Graph) and len(branch.outputs) == len(node.outputs)
-            for branch in graphs.branches(node)
-        )
-    if not well_formed:
-        raise ModelError(
-            f"the {op!r} node {graphs.describe(node)!r} has the wrong inputs, outputs or attributes"
-        )
-
-
-def _mend_bf16_casts(model: ir.Model, report: Report) -> None:
-    """Where the legacy exporter promotes an operand to bf16, it writes PyTorch's number for the
-    type. In ONNX that is complex128, which no Cast may give."""
-    casts = [
-        node
-        for node in graphs.all_nodes(model.graph)
-        if graphs.op_of(node) == "Cast" and graphs.attribute(node, "to") == ir.DataType.COMPLEX128
-    ]
-    if not (casts and model.producer_name == "pytorch" and _mentions_narrow_type(model.graph)):
-        return
-    for node in casts:
-        node.attributes["to"] = ir.AttrInt64("to", ir.DataType.BFLOAT16)
-        node.outputs[0].type = ir.TensorType(ir.DataType.BFLOAT16)
-        reason = "casts to bfloat16, which the legacy exporter wrote as complex128"
-        report.applied.append(Decision("emulate", graphs.describe(node), "Cast", reason))
+def _make_names_unique(main: ir.Graph) -> None:
+    """Branches and functions may share names, which clash once nodes move between them."""
+    values = list(dict.fromkeys((*main.inputs, *main.outputs, *graphs.all_values(main))))
+    for things in (values, list(graphs.all_nodes(main))):
+        taken, seen, serials = {thing.name for thing in things}, set(), itertools.count(1)
+        for thing in things:
+            if thing.name in seen:
+                names = (f"{thing.name}_{serial}" for serial in serials)
+                thing.name = next(name for name in names if name not in taken)
+                taken.add(thing.name)
+            if thing.name:
+                seen.add(thing.name)
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -105,7 +75,7 @@ def _inline_functions(model: ir.Model) -> None:
     if not functions:
         return
     bodies = [model.graph, *(function.graph for function in functions.values())]
-    chosen = set(functions) if any(map(_mentions_narrow_type, bodies)) else set()
+    chosen = set(functions) if any(graphs.mentions(b, STORAGE) for b in bodies) else set()
     calls = {key: {node.op_identifier() for node in f.all_nodes()} for key, f in functions.items()}
     wanted = {("", op, "") for op in _CANDIDATES}
     while found := {key for key in calls.keys() - chosen if calls[key] & (wanted | chosen)}:
@@ -122,12 +92,3 @@ def _inline_functions(model: ir.Model) -> None:
         raise ModelError(
             f"cannot inline the model's functions: {error.__cause__ or error}"
         ) from error
-
-
-def _mentions_narrow_type(graph: ir.Graph) -> bool:
-    attributes = (attr for node in graphs.all_nodes(graph) for attr in node.attributes.values())
-    return any(value.dtype in STORAGE for value in graphs.all_values(graph)) or any(
-        (attr.name == "to" and attr.value in tuple(STORAGE))
-        or getattr(attr.value, "dtype", None) in STORAGE
-        for attr in attributes
-    )

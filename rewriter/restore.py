@@ -10,10 +10,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY, TARGET_KEY
-from ortweld.errors import ModelError
+from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.files import LoadedModel, PathLike, load, protos, save
-from ortweld.rewriter.files.loading import first_cause
 
 
 @overload

@@ -5,28 +5,32 @@ python tests/op_probes.py cpu|cuda    writes that provider's part of support.jso
 Run that with the oldest supported ONNX Runtime, then drop what the tests find the newest to lack.
 """
 
+import functools
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import TensorProto, helper
+from onnx.backend.test.case import node as node_cases
 
 from ortweld.customops.arrays import to_array, to_ort_value
 from ortweld.customops.library import PROVIDERS
+from ortweld.rewriter.analysis.support import OPSETS, WHOLLY_PROBED
 from ortweld.rewriter.editing.emulation import MOVING_OPS
 
-TYPES = ("BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "UINT16", "UINT8")
-OPSETS = range(13, 27)
+PLAIN_TYPES = tuple(dtype.name for dtype in WHOLLY_PROBED)
+TYPES = ("BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "UINT16", "UINT8", *PLAIN_TYPES)
 X, IMAGE = (2, 4), (1, 2, 4, 4)
 
 UNARY = """Abs Neg Sign Reciprocal Sqrt Floor Ceil Round IsNaN IsInf Exp Log Sin Cos Tan Atan Tanh
     Erf Relu LeakyRelu Elu Selu Celu Sigmoid Softplus Softsign Gelu HardSigmoid HardSwish Mish
     Swish ThresholdedRelu Softmax LogSoftmax Identity Transpose Flatten Shape Size Squeeze Trilu
     ArgMax ArgMin NonZero Dropout ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1
-    ReduceL2 ReduceSumSquare ReduceLogSumExp"""
+    ReduceL2 ReduceSumSquare ReduceLogSumExp Expm1 Log1p"""
 BINARY = """Add Sub Mul Div Pow Max Min Sum Mean PRelu Equal Less LessOrEqual Greater
     GreaterOrEqual"""
 
@@ -90,45 +94,91 @@ def run_probe(op, opset, dtype, provider):
     node = helper.make_node(op, list(feed), ["y"], **attributes)
     graph = helper.make_graph([node], "probe", described, [onnx.ValueInfoProto(name="y")])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    session = load(model, provider)
+    parts = session.get_provider_graph_assignment_info()
+    is_expanded = {n.op_type for p in parts for n in p.get_nodes()} - {op}
+    if is_expanded and TensorProto.DataType.Name(dtype) not in PLAIN_TYPES:
+        raise NotImplementedError("no kernel, and its expansion loads at some opsets only")
+    values = {name: to_ort_value(x) for name, x in feed.items()}
+    return to_array(session.run_with_ort_values(["y"], values)[0]).astype(np.float32)
+
+
+def load(model, provider):
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if provider == "cuda":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = ort.InferenceSession(
+    return ort.InferenceSession(
         model.SerializeToString(), options, [PROVIDERS[provider]], enable_fallback=False
     )
-    parts = session.get_provider_graph_assignment_info()
-    if dtype != TensorProto.FLOAT and {n.op_type for p in parts for n in p.get_nodes()} - {op}:
-        raise NotImplementedError("no kernel, and its expansion loads at some opsets only")
-    values = {name: to_ort_value(x) for name, x in feed.items()}
-    return to_array(session.run_with_ort_values(["y"], values)[0]).astype(np.float32)
+
+
+@functools.cache
+def node_tests():
+    """ONNX's own test cases."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return node_cases.collect_testcases(None)
+
+
+@functools.cache
+def one_node_tests():
+    """op -> ONNX's test cases that are one such node."""
+    found = {}
+    for case in node_tests():
+        if len(nodes := case.model.graph.node) == 1 and nodes[0].domain == "":
+            found.setdefault(nodes[0].op_type, []).append(case)
+    return found
+
+
+def versions_of(op):
+    """Each of the op's schema versions, and the first opset that has it."""
+    schemas = {k: onnx.defs.get_schema(op, k) for k in reversed(OPSETS) if onnx.defs.has(op, k)}
+    return {schema.since_version: (k, schema) for k, schema in schemas.items()}
+
+
+def probe_passes(op, opset, type_name, provider):
+    try:
+        result = run_probe(op, opset, getattr(TensorProto, type_name), provider)
+    except Exception:  # whatever the reason, stock does not run it
+        return False
+    if type_name in PLAIN_TYPES:
+        return True
+    return np.allclose(result, run_probe(op, opset, TensorProto.FLOAT, "cpu"), rtol=0.05, atol=0.02)
+
+
+def a_node_test_loads(op, opset, type_name, provider):
+    """For the ops with no probe. A test counts by its first input, as float32 if that is exotic."""
+    for case in one_node_tests()[op]:
+        first = (*case.model.graph.input, *case.model.graph.output)[0]
+        own = TensorProto.DataType.Name(first.type.tensor_type.elem_type)
+        if type_name == (own if own in PLAIN_TYPES else "FLOAT"):
+            model = onnx.ModelProto()
+            model.CopyFrom(case.model)
+            model.ir_version, model.opset_import[0].version = 10, opset
+            try:
+                load(model, provider)
+            except Exception:
+                continue
+            return True
+    return False
 
 
 def supported(provider, type_name):
-    """op -> the schema versions that have a kernel, run and agree with float32 on the CPU."""
-    dtype, found = getattr(TensorProto, type_name), {}
-    for op in sorted(MOVING_OPS if type_name.startswith("UINT") else PROBES):
-        schemas = {
-            opset: onnx.defs.get_schema(op, opset) for opset in OPSETS if onnx.defs.has(op, opset)
-        }
-        for version, opset in {
-            schema.since_version: k for k, schema in reversed(schemas.items())
-        }.items():
-            allowed = {
-                name for c in schemas[opset].type_constraints for name in c.allowed_type_strs
-            }
-            if f"tensor({type_name.lower()})" not in allowed:
-                continue
-            try:
-                result = run_probe(op, opset, dtype, provider)
-            except Exception:  # whatever the reason, stock does not run it
-                continue
-            if np.allclose(
-                result, run_probe(op, opset, TensorProto.FLOAT, "cpu"), rtol=0.05, atol=0.02
-            ):
-                found[op] = sorted([*found.get(op, ()), version])
+    """op -> the schema versions that run. In a narrow type, they also agree with float32."""
+    ops = MOVING_OPS if type_name.startswith("UINT") else PROBES.keys()
+    if provider == "cuda" and type_name in PLAIN_TYPES:
+        ops |= one_node_tests().keys()  # any op that runs on the host rules out a CUDA graph
+    found = {}
+    for op in sorted(ops):
+        passes = probe_passes if op in PROBES else a_node_test_loads
+        for version, (opset, schema) in sorted(versions_of(op).items()):
+            allowed = {name for c in schema.type_constraints for name in c.allowed_type_strs}
+            is_valid = op not in PROBES or f"tensor({type_name.lower()})" in allowed
+            if is_valid and passes(op, opset, type_name, provider):
+                found.setdefault(op, []).append(version)
     return found
 
 

@@ -1,10 +1,10 @@
 """Real exports from both PyTorch exporters, and ONNX's own node tests."""
 
 import functools
-import warnings
 
 import numpy as np
 import onnx
+import op_probes
 import pytest
 from harness import (
     MODELS,
@@ -19,7 +19,6 @@ from harness import (
     stock,
     weld,
 )
-from onnx.backend.test.case import node as node_cases
 
 import ortweld
 
@@ -42,7 +41,9 @@ FAMILIES = {
 }
 EXPECTED_OPS = {name: ops for names, ops in FAMILIES.items() for name in names.split()}
 EXPORTER_BUGS = {
-    "sage_max_legacy": "starts from 0",
+    "sage_max_legacy": "negative maxima",
+    "gat_legacy": "softmax",
+    "gat_noloops_legacy": "softmax",
     "index_add_legacy": "repeated indices",
     "reduce_mean_self_dynamo": "mean",
 }
@@ -73,9 +74,8 @@ def test_export_gives_stock_results(provider, name):
 @pytest.mark.parametrize("name", EXPECTED_OPS)
 def test_warns_of_exporter_bugs_and_only_of_those(name):
     found = ortweld.rewrite(onnx.load(MODELS / f"{name}.onnx")).report.warnings
-    assert [EXPORTER_BUGS.get(name, "no warning") in warning for warning in found] == [True] * (
-        name in EXPORTER_BUGS
-    )
+    assert bool(found) == (name in EXPORTER_BUGS)
+    assert all(EXPORTER_BUGS[name] in warning for warning in found)
 
 
 @pytest.mark.kernel
@@ -90,11 +90,8 @@ def test_bf16_export_is_as_close_to_float32_as_pytorch(provider, name, imitate):
     assert np.linalg.norm(y - exact) <= 1.5 * np.linalg.norm(from_torch - exact)
 
 
-@functools.cache
 def onnx_node_tests():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = node_cases.collect_testcases(None)
+    cases = op_probes.node_tests()
     wanted = {"ScatterElements", "ScatterND", "GatherElements", "Where", "If"}
     return [
         case for case in cases if wanted & {node.op_type for node in all_nodes(case.model.graph)}

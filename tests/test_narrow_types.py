@@ -113,9 +113,9 @@ def test_chains_fuse_and_round_at_every_node(provider, name):
     feed = {"a": floats(40, 24).astype(dtype), "b": (floats(24, seed=1) + 4).astype(dtype)}
     welded = weld(model, provider, {"Fused": 1})
     assert not standard_ops(welded)
-    assert_same(
-        run_kernels(welded, feed, provider)[0], (feed["a"] * feed["b"] + feed["a"]) / feed["b"]
-    )
+    # On the CPU, stock keeps float32 between float16 nodes.
+    a, b = (x.astype("f4") if (name, provider) == ("f16", "cpu") else x for x in feed.values())
+    assert_same(run_kernels(welded, feed, provider)[0], ((a * b + a) / b).astype(dtype))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_float16_node_between_upcast_neighbours(provider):
         }"""
     )
     feed = {"x": floats(5, 4), "c": floats(5, 4, seed=1) > 0}
-    assert_all_same(run_kernels(weld(model, provider), feed, provider), stock(model, feed), 2e-3)
+    assert_all_same(run_kernels(weld(model, "cuda"), feed, provider), stock(model, feed), 2e-3)
 
 
 def test_float16_arithmetic_between_upcast_neighbours_is_left_to_the_cpu():
@@ -179,12 +179,28 @@ def test_float16_arithmetic_between_upcast_neighbours_is_left_to_the_cpu():
     assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Mul(x, x) q = Add(p, x) y = Softmax(q)",
+        "p = MatMul(x, x) q = Div(p, x) c = Less(q, x) y = Where(c, x, q)",
+        "p = Mul(x, x) c = Less(p, x) q = Where(c, x, p) y = Div(q, x)",
+    ],
+)
+def test_float16_keeps_the_range_that_stock_has_between_nodes(body):
+    model = parse(f"(float16[1,1] x) => (float16[1,1] y) {{ {body} }}")
+    feed = {"x": np.array([[300]], np.float16)}
+    (y,) = session(ortweld.rewrite(model).model).run(None, feed)
+    assert np.isfinite(y)
+    assert_same(y, stock(model, feed)[0])
+
+
 def test_float16_product_of_a_batch_first_input():
     """Where stock's own Cast lands after the Transpose, it crashes at load."""
     model = parse(
-        """(float16[B,T,2] x) => (float16[T,B,2] y) <float16[2,2] w = {0, 15360, 15360, 0},
+        """(float16[B,T,2] x) => (float16[T,?,2] y) <float16[2,2] w = {0, 15360, 15360, 0},
                 float16[2] g = {15360, 16384}> {
-            p = Mul(x, x) q = Add(p, x) n = LayerNormalization(q, g, g)
+            p = Mul(x, x) q = Add(p, x) c = Concat<axis = 0>(q, q) n = LayerNormalization(c, g, g)
             t = Transpose<perm = [1, 0, 2]>(n) y = MatMul(t, w) }"""
     )
     feed = {"x": floats(3, 5, 2, dtype=np.float16)}

@@ -5,8 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, HOST_INPUTS
+from ortweld.rewriter.analysis import support
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import describe, op_of, subgraphs
+from ortweld.rewriter.analysis.signatures import schema_of
+from ortweld.rewriter.targets import Target
 
 _DATA_DEPENDENT_SHAPE_OPS = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
 # The inputs that the CUDA provider reads on the host.
@@ -18,12 +21,13 @@ _HOST_POSITIONS = {
 }
 
 
-def capture_blockers(graph: ir.Graph, facts: Facts) -> list[str]:
-    reasons = ((node, _blocks(node, facts)) for node in graph)
+def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]:
+    opset = min(model.opset_imports.get("", 0), support.OPSETS[-1])
+    reasons = ((node, _blocks(node, facts, target, opset)) for node in model.graph)
     return [f"{describe(node)} ({node.op_type}): {reason}" for node, reason in reasons if reason]
 
 
-def _blocks(node: ir.Node, facts: Facts) -> str | None:
+def _blocks(node: ir.Node, facts: Facts, target: Target, opset: int) -> str | None:
     if all(facts[value].foldable for value in node.outputs):
         return None
     if subgraphs(node):
@@ -32,19 +36,22 @@ def _blocks(node: ir.Node, facts: Facts) -> str | None:
         return "its result's shape depends on the data"
     if all(facts[value].on_host for value in node.outputs):
         return None
+    if not _has_kernel(node, support.kernel_type(facts, node), target, opset):
+        return "it has no kernel on the device, so it runs on the host"
     for position, value in enumerate(node.inputs):
-        fact = facts[value]
-        if (
-            value is not None
-            and not fact.foldable
-            and fact.on_host != _reads_on_host(node, position)
-        ):
-            return (
-                "an operand is copied to the device"
-                if fact.on_host
-                else "an operand is copied to the host"
-            )
+        fact, wanted_on_host = facts[value], _reads_on_host(node, position)
+        if value is not None and not fact.foldable and fact.on_host != wanted_on_host:
+            return f"an operand is copied to the {'host' if wanted_on_host else 'device'}"
     return None
+
+
+def _has_kernel(node: ir.Node, dtype: ir.DataType, target: Target, opset: int) -> bool:
+    """True of what the table cannot judge: an op that ONNX does not define."""
+    if node.domain != "" or schema_of(node.op_type, opset) is None:
+        return True
+    if dtype in support.WHOLLY_PROBED and node.op_type in support.table()["cpu"]["FLOAT"]:
+        return support.is_listed(target, node.op_type, dtype, opset)
+    return any(support.is_listed(target, node.op_type, t, opset) for t in support.WHOLLY_PROBED)
 
 
 def _reads_on_host(node: ir.Node, position: int) -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands, subgraphs
-from ortweld.rewriter.options import Options
+from ortweld.rewriter.targets import Machine
 
 DEFAULT_SIZE = 64
 """What a symbolic dimension is taken to be unless the caller says otherwise."""
@@ -19,38 +18,13 @@ _FREE_OPS = VIEW_OPS | {"Shape", "Size", "Constant"}
 _ASSUMED_ITERATIONS = 16
 
 
-@dataclass(frozen=True)
-class Machine:
-    """Round figures, per microsecond or in microseconds."""
-
-    operations: float
-    bytes: float
-    launch: float
-    branch: float
-    """What a stock If costs: on CUDA, mostly the wait for its condition."""
-
-
-MACHINES = {
-    "cpu": Machine(operations=1e5, bytes=2e4, launch=0.5, branch=4),
-    "cuda": Machine(operations=2e8, bytes=2.5e6, launch=5, branch=20),
-}
-
-
 class Costs:
-    def __init__(self, facts: Facts, options: Options) -> None:
-        self.machine = MACHINES[options.target]
-        self._facts = facts
-        self._sizes = options.dims
+    """Times in microseconds. `sizes` are the caller's typical sizes, by name."""
 
-    def compare(
-        self, then_nodes: Iterable[ir.Node], else_nodes: Iterable[ir.Node]
-    ) -> dict[str, float]:
-        """What running one side saves over running both, if each is taken half the time."""
-        then_us, else_us = self.time(then_nodes), self.time(else_nodes)
-        figures = {"then_us": then_us, "else_us": else_us, "saving_us": (then_us + else_us) / 2}
-        return {
-            name: round(us, 1) for name, us in {**figures, "if_us": self.machine.branch}.items()
-        }
+    def __init__(self, facts: Facts, machine: Machine, sizes: Mapping[str, int]) -> None:
+        self.machine = machine
+        self._facts = facts
+        self._sizes = sizes
 
     def time(self, nodes: Iterable[ir.Node]) -> float:
         return sum(map(self._node_time, nodes))
@@ -69,7 +43,7 @@ class Costs:
         return self.machine.launch + busy
 
     def _operations(self, node: ir.Node) -> float:
-        results = self._count(self._facts[node.outputs[0]].shape)
+        results = self._count(self._facts[node.outputs[0]].nominal_shape)
         shapes = [self._facts[value].shape for value in operands(node)]
         if op_of(node) in ("MatMul", "Gemm") and shapes[0]:
             return 2 * results * self._size(shapes[0][0 if attribute(node, "transA") else -1])
@@ -80,7 +54,7 @@ class Costs:
     def _bytes(self, value: ir.Value) -> float:
         fact = self._facts[value]
         sized = fact.dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
-        return self._count(fact.shape) * (fact.dtype.itemsize if sized else 4)
+        return self._count(fact.nominal_shape) * (fact.dtype.itemsize if sized else 4)
 
     def _count(self, shape: dims.Shape | None) -> float:
         return DEFAULT_SIZE**2 if shape is None else math.prod(map(self._size, shape))

@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -39,6 +39,13 @@ Monomial: TypeAlias = tuple[Unknown, ...]
 class Polynomial:
     terms: tuple[tuple[Monomial, int], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
     @staticmethod
     def of(unknown: Unknown) -> Polynomial:
         return Polynomial((((unknown,), 1),))
@@ -56,6 +63,26 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def fresh(name: str | None = None) -> Polynomial:
     return Polynomial.of(Unknown(name=name))
+
+
+def element(value: ir.Value, position: int) -> Polynomial:
+    return Polynomial.of(Unknown(element=(value, position)))
+
+
+def either(a: Dim, b: Dim) -> Dim:
+    """A size that is one of the two."""
+    return a if a == b else fresh(_shared_name([a, b]))
+
+
+def name_of(dim: Dim) -> str | None:
+    """What the model calls it."""
+    unknown = None if isinstance(dim, int) else dim.unknown
+    return None if unknown is None else unknown.name
+
+
+def _shared_name(sizes: Sequence[Dim]) -> str | None:
+    names = set(map(name_of, sizes))
+    return names.pop() if len(names) == 1 else None
 
 
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -124,8 +151,7 @@ def alike(a: Shape | None, b: Shape | None) -> bool:
     """
 
     def names(dim: Dim) -> set[Hashable]:
-        unknowns = {p: None if isinstance(p, int) else p.unknown for p in parts_of(dim)}
-        return {(unknown and unknown.name) or part for part, unknown in unknowns.items()}
+        return {name_of(part) or part for part in parts_of(dim)}
 
     if a is None or b is None or len(a) != len(b):
         return False
@@ -143,14 +169,23 @@ class Unknowns:
             self._known[derivation] = fresh()
         return self._known[derivation]
 
+    def one_of(self, sizes: Sequence[Dim], derivation: Hashable) -> Dim:
+        """A size that is one of these, as the derivation decides."""
+        if len(set(sizes)) == 1:
+            return sizes[0]
+        return self._known.setdefault(("one of", derivation), fresh(_shared_name(sizes)))
+
     def broadcast(self, shapes: Sequence[Shape | None]) -> Shape | None:
         known = [shape for shape in shapes if shape is not None]
         if len(known) < len(shapes):
             return None
+        if len(distinct := set(known) - {()}) <= 1:
+            return next(iter(distinct), ())
         columns = itertools.zip_longest(*(reversed(shape) for shape in known), fillvalue=1)
-        return tuple(self._broadcast_dims(set(column) - {1}) for column in columns)[::-1]
+        return tuple(map(self.broadcast_sizes, columns))[::-1]
 
-    def _broadcast_dims(self, dims: set[Dim]) -> Dim:
+    def broadcast_sizes(self, sizes: Iterable[Dim]) -> Dim:
+        dims = set(sizes) - {1}
         if len(dims) <= 1:
             return next(iter(dims), 1)
         if fixed := [dim for dim in dims if isinstance(dim, int)]:

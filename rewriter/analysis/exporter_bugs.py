@@ -3,21 +3,21 @@ mend them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import all_nodes, attribute, describe, op_of, operands
-from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, as_row_scatter, with_reset
+from ortweld.rewriter.analysis.graphs import attribute, describe, op_of, operands
+from ortweld.rewriter.analysis.row_scatters import as_row_scatter, with_reset
+
+_NEVER_NEGATIVE_OPS = ("Relu", "Sigmoid", "Exp", "Abs", "Softmax")
 
 
-def exporter_warnings(graph: ir.Graph, facts: Facts) -> Iterator[str]:
-    for node in all_nodes(graph):
-        if op_of(node) not in SCATTER_OPS:
-            continue
+def exporter_warnings(scatters: Iterable[ir.Node], facts: Facts) -> Iterator[str]:
+    for node in scatters:
         if _is_lost_mean(facts, node):
             yield (
                 f"{describe(node)}: scatter_reduce was exported with no reduction, as the dynamo "
@@ -29,10 +29,10 @@ def exporter_warnings(graph: ir.Graph, facts: Facts) -> Iterator[str]:
                 "exporter writes index_add, so repeated indices are dropped. "
                 "Export with dynamo=True."
             )
-        if _is_clamped_maximum(facts, node):
+        if effect := _effect_of_clamped_maximum(facts, node):
             yield (
                 f"{describe(node)}: this maximum starts from 0, as the legacy exporter writes "
-                "PyG's, so negative maxima come out as 0. Export with dynamo=True."
+                f"PyG's, so {effect}. Export with dynamo=True."
             )
 
 
@@ -58,27 +58,18 @@ def _is_lost_accumulation(facts: Facts, node: ir.Node) -> bool:
     return all(facts[value].shape == facts[result].shape for value in operands(readers[0]))
 
 
-def _is_clamped_maximum(facts: Facts, node: ir.Node) -> bool:
+def _effect_of_clamped_maximum(facts: Facts, node: ir.Node) -> str | None:
     scatter = as_row_scatter(facts, node.outputs[0])
     if scatter is None or scatter.reduction != "max":
-        return False
+        return None
     whole = with_reset(facts, scatter)
-    if (
-        whole is scatter
-        or whole.reset is not None
-        or not indexing.is_filled_with(facts, whole.data, 0)
-    ):
-        return False
-    # A softmax subtracts its maximum again, and after a Relu nothing is negative.
-    users = [
-        user for reader in node.outputs[0].consumers() for user in reader.outputs[0].consumers()
-    ]
-    shifts = any(op_of(user) == "Sub" and scatter.updates in user.inputs for user in users)
+    has_no_reset = whole is not scatter and whole.reset is None
+    if not has_no_reset or not indexing.is_filled_with(facts, whole.data, 0):
+        return None
     source, _ = indexing.as_row_gather(facts, scatter.updates) or (scatter.updates, None)
-    return not shifts and op_of(source.producer()) not in (
-        "Relu",
-        "Sigmoid",
-        "Exp",
-        "Abs",
-        "Softmax",
-    )
+    if op_of(source.producer()) in _NEVER_NEGATIVE_OPS:
+        return None
+    users = (user for reader in node.successors() for user in reader.successors())
+    if any(op_of(user) == "Sub" and scatter.updates in user.inputs for user in users):
+        return "a softmax over scores that are all very negative gives weights of 0"
+    return "negative maxima come out as 0"

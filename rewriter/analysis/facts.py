@@ -1,232 +1,219 @@
 """Proves a Fact for every value, in one pass over the model.
 
-Facts come from the inputs' declared types and from the ops. A model's other `value_info` is used
-only where nothing can be derived, since hand-edited models carry stale ones.
+Sizes come from the model's inputs, whose shapes ONNX Runtime enforces, and from the ops. Any other
+declaration gives a type at most: nothing checks its shape, and edited models carry stale ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import dims
-from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown
-from ortweld.rewriter.analysis.fact import Fact
-from ortweld.rewriter.analysis.graphs import (
-    RANDOM_OPS,
-    VIEW_OPS,
-    attribute,
-    branches,
-    op_of,
-    reads,
-    subgraphs,
-)
-from ortweld.rewriter.analysis.onnx_inference import OnnxInference
-from ortweld.rewriter.analysis.shape_rules import SHAPE_RULES, contents_of
-from ortweld.rewriter.analysis.type_rules import result_type
-from ortweld.rewriter.narrow_types import FLOATS, is_float8
+from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.dims import Dim, Polynomial
+from ortweld.rewriter.analysis.fact import NOTHING, Fact
+from ortweld.rewriter.analysis.node_inference import NodeInference
+from ortweld.rewriter.analysis.signatures import is_well_formed
 
-_NOTHING = Fact()
-_MALFORMED = (ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError)
+# Each level of loops infers its bodies a few times, and each call its function's body.
+_MAX_LOOP_DEPTH, _LOOP_ATTEMPTS, _MAX_CALL_DEPTH, _MAX_CALLED_NODES = 2, 3, 8, 2_000_000
 
 
-def declared(value: ir.Value) -> Fact:
+def declared_type(value: ir.Value) -> Fact:
     if isinstance(value.type, ir.SequenceType) and isinstance(value.type.elem_type, ir.TensorType):
         return Fact(item_type=value.type.elem_type.dtype)
-    if not isinstance(value.type, ir.TensorType):
-        return _NOTHING
-    if value.shape is None:
-        return Fact(value.type.dtype)
-    shape = (
-        (dim if dim >= 0 else dims.fresh()) if isinstance(dim, int) else dims.fresh(dim.value)
-        for dim in value.shape
-    )
-    return Fact(value.type.dtype, tuple(shape))
+    return Fact(value.type.dtype) if isinstance(value.type, ir.TensorType) else NOTHING
+
+
+def _enforced(value: ir.Value) -> Fact:
+    """What ONNX Runtime checks of one of the model's inputs."""
+    fact = declared_type(value)
+    if not fact.dtype or value.shape is None:
+        return fact
+    if len(value.shape) == 0:
+        return Fact(fact.dtype, loose_shape=())
+    return Fact(fact.dtype, tuple(map(_input_size, value.shape)))
+
+
+def _input_size(dim: int | ir.SymbolicDim) -> Dim:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else dims.fresh()
+    return dims.fresh(dim.value)
 
 
 class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.unknowns = dims.Unknowns()
-        self.origins: dict[Dim, tuple[ir.Value, int]] = {}
-        """The first value, and its axis, to have each symbolic size."""
+        self._model = model
         self._facts: dict[ir.Value, Fact] = {}
-        self._onnx = OnnxInference(model, self.unknowns)
+        self._types: set[ir.DataType] = set()
+        self._origins: dict[Dim, tuple[ir.Value, int]] = {}
+        self._nodes = NodeInference(model, self.unknowns)
         self._rejected: list[ir.Node] = []
-        self._infer_graph(model.graph)
-        self.fragile = _upstream_of(self._rejected)
+        self._loop_depth = self._call_depth = self._called_nodes = 0
+        self._infer_graph(model.graph, [_enforced(value) for value in model.graph.inputs])
+        self.undeclarable = graphs.upstream_of(self._rejected)
         """Values whose shapes must stay hidden. They lead to a node that ONNX Runtime runs, but
         would refuse to load if it knew what is proven here."""
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
-        return _NOTHING if value is None else self._facts.get(value, _NOTHING)
+        return self._facts.get(value, NOTHING)  # type: ignore[arg-type]
 
     def __setitem__(self, value: ir.Value, fact: Fact) -> None:
-        if fact.contents is None and fact.dtype == ir.DataType.INT64 and fact.is_short:
-            fact = replace(fact, contents=_with_unknown_elements(value, fact, None))
+        is_unread = fact.dtype == ir.DataType.INT64 and fact.contents is None
+        if is_unread and (length := fact.short_length) is not None:
+            fact = replace(fact, contents=tuple(dims.element(value, k) for k in range(length)))
         self._facts[value] = fact
-        for axis, dim in enumerate(fact.shape or ()):
-            if isinstance(dim, Polynomial):
-                self.origins.setdefault(dim, (value, axis))
+        self._types.add(fact.dtype)
+        if self._call_depth == 0:
+            for axis, dim in enumerate(fact.shape or ()):
+                if isinstance(dim, Polynomial) and dim not in self._origins:
+                    self._origins[dim] = (value, axis)
+
+    def has_any(self, types: Iterable[ir.DataType]) -> bool:
+        """Whether a value has, or once had, one of these types."""
+        return not self._types.isdisjoint(types)
+
+    def origin(self, size: Dim) -> tuple[ir.Value, int] | None:
+        """The first value to have a symbolic size, and its axis."""
+        value, axis = self._origins.get(size, (None, 0))
+        # A loop's body may have been inferred again since.
+        if value is None or (self[value].shape or ())[axis : axis + 1] != (size,):
+            return None
+        return value, axis
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         """Record that `new` holds what `old` did."""
         self[new] = self[old]
-        if old in self.fragile:
-            self.fragile.add(new)
+        if old in self.undeclarable:
+            self.undeclarable.add(new)
         for axis, dim in enumerate(self[old].shape or ()):
-            if self.origins.get(dim) == (old, axis):
-                self.origins[dim] = (new, axis)
+            if self._origins.get(dim) == (old, axis):
+                self._origins[dim] = (new, axis)
 
     def infer(self, node: ir.Node) -> None:
         """Derive the facts of a node's outputs, and of all that its subgraphs hold."""
-        inputs = [self[value] for value in node.inputs]
-        try:
-            results = self._infer_control_flow(node, inputs) or self._infer_plain(node, inputs)
-        except _MALFORMED:
-            results = []
+        results = self._results_of(node, [self[value] for value in node.inputs])
         for k, value in enumerate(node.outputs):
-            fact = results[k] if k < len(results) else _NOTHING
-            if fact.shape is None or fact.dtype == ir.DataType.UNDEFINED:
-                fact = fact.completed_by(declared(value))
-            self[value] = fact
+            fact = results[k] if k < len(results) else NOTHING
+            self[value] = fact if fact.dtype else fact.typed_like(declared_type(value))
 
-    def _infer_graph(self, graph: ir.Graph, passed: Sequence[Fact] = ()) -> None:
+    def enter(self, call: ir.Node) -> None:
+        """Give the values in a function the facts that they have in this call of it."""
+        self._results_of(call, [self[value] for value in call.inputs])
+
+    def _results_of(self, node: ir.Node, inputs: list[Fact]) -> list[Fact]:
+        if not is_well_formed(node, self._model.opset_imports.get("", 0)):
+            return []
+        match graphs.op_of(node):
+            case "If":
+                return self._infer_if(node, inputs[0])
+            case "Loop":
+                return self._infer_loop(node, inputs[2:])
+            case "Scan" if self._model.opset_imports.get("", 0) >= 9:
+                return self._infer_scan(node, inputs)
+        if bodies := graphs.subgraphs(node):
+            for body in bodies:
+                self._infer_graph(body, [])
+            return []
+        if node.domain and (function := self._model.functions.get(node.op_identifier())):
+            return self._infer_call(node, function, inputs)
+        results = self._nodes.infer(node, inputs)
+        if results.is_rejected:
+            self._rejected.append(node)
+        return results.facts
+
+    def _infer_graph(self, graph: ir.Graph, inputs: Sequence[Fact]) -> list[Fact]:
         for value in graph.initializers.values():
             # An initializer that is also an input is only a default.
             if value.const_value is not None and not value.is_graph_input():
                 self[value] = Fact.of_tensor(value.const_value)
         for k, value in enumerate(graph.inputs):
-            self[value] = declared(value).completed_by(passed[k] if k < len(passed) else _NOTHING)
+            passed, declared = inputs[k] if k < len(inputs) else NOTHING, declared_type(value)
+            # The legacy exporter starts a bf16 list as an empty one of float.
+            self[value] = declared if declared.item_type else passed.typed_like(declared)
         for node in graph:
             self.infer(node)
+        return [self[value] for value in graph.outputs]
 
-    def _infer_control_flow(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-        bodies = subgraphs(node)
-        known = inputs[0].integers if op_of(node) == "If" else None
-        for body in bodies:
+    def _infer_if(self, node: ir.Node, condition: Fact) -> list[Fact]:
+        results = {}
+        for side, branch in zip((True, False), graphs.branches(node), strict=True):
             earlier = len(self._rejected)
-            self._infer_graph(body, _body_inputs(node, inputs))
-            if known in ([0], [1]) and body is branches(node)[known == [1]]:
+            results[side] = self._infer_graph(branch, [])
+            if condition.truth not in (None, side):
                 del self._rejected[earlier:]  # it never runs, and goes when the If is inlined
-        if not bodies:
+        if condition.truth is not None:
+            return results[condition.truth]
+        return [a.or_else(b) for a, b in zip(results[True], results[False], strict=True)]
+
+    def _infer_loop(self, node: ir.Node, initial: Sequence[Fact]) -> list[Fact]:
+        """The state may change shape, so a size holds only if an iteration is shown to keep it."""
+        body, earlier = graphs.attribute(node, "body"), len(self._rejected)
+        counters = [Fact(dtype, loose_shape=()) for dtype in (ir.DataType.INT64, ir.DataType.BOOL)]
+        self._loop_depth += 1
+        start = [fact.type_and_shape for fact in initial]
+        state = start
+        for _ in range(_LOOP_ATTEMPTS if self._loop_depth <= _MAX_LOOP_DEPTH else 0):
+            _, *results = self._infer_graph(body, [*counters, *state])
+            widened = list(map(_widened, start, state, results))
+            if widened == state:
+                break
+            state = widened
+            del self._rejected[earlier:]
+        else:
+            state = [fact.type_only for fact in initial]
+            _, *results = self._infer_graph(body, [*counters, *state])
+        self._loop_depth -= 1
+        finals = [a.or_else(b) for a, b in zip(start, results, strict=False)]
+        return finals + [fact.type_only for fact in results[len(start) :]]
+
+    def _infer_scan(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+        """ONNX Runtime holds the state to its first shape. The other inputs lose an axis."""
+        scanned = graphs.attribute(node, "num_scan_inputs")
+        state = [fact.type_and_shape for fact in inputs[: len(inputs) - scanned]]
+        axes = graphs.attribute(node, "scan_input_axes", [0] * scanned)
+        slices = list(map(_without_axis, inputs[len(state) :], axes))
+        results = self._infer_graph(graphs.attribute(node, "body"), state + slices)
+        return [fact.type_only for fact in results]
+
+    def _infer_call(self, node: ir.Node, function: ir.Function, inputs: list[Fact]) -> list[Fact]:
+        self._called_nodes += len(function.graph)
+        if self._call_depth >= _MAX_CALL_DEPTH or self._called_nodes > _MAX_CALLED_NODES:
             return []
-        if op_of(node) != "If":
-            results = bodies[0].outputs[op_of(node) == "Loop" :] if op_of(node) else ()
-            return [self[value].type_only for value in results] or [_NOTHING]
-        yes, no = ([self[value] for value in branch.outputs] for branch in branches(node))
-        if known in ([0], [1]):
-            return yes if known == [1] else no
-        return [_either(*pair) for pair in zip(yes, no, strict=True)]
-
-    def _infer_plain(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-        op = op_of(node)
-        if op == "Constant" and "sparse_value" not in node.attributes:
-            # The helper would rename a tensor that the caller's model shares.
-            tensor = attribute(node, "value")
-            tensor = ir.convenience.get_const_tensor(node.outputs[0]) if tensor is None else tensor
-            return [] if tensor is None else [Fact.of_tensor(tensor)]
-        inferred = self._onnx.infer(node, inputs)
-        if inferred == [] and op:
-            self._rejected.append(node)
-        results = inferred or [_NOTHING]
-        if not op:
+        self._call_depth += 1
+        earlier = len(self._rejected)
+        results = [fact.type_and_shape for fact in self._infer_graph(function.graph, inputs)]
+        self._call_depth -= 1
+        if len(self._rejected) > earlier:
+            self._rejected[earlier:] = [node]
+        if all(fact.dtype for fact in results):
             return results
-        first = results[0]
-        if not first.dtype:
-            first = first.completed_by(result_type(node, inputs))
-        if (
-            op in SHAPE_RULES
-            and (shape := SHAPE_RULES[op](node, inputs, self.unknowns)) is not None
-        ):
-            first = replace(first, shape=shape)
-        if first.is_short and first.dtype in (ir.DataType.INT64, ir.DataType.BOOL):
-            contents = contents_of(node, inputs, first)
-            if first.dtype == ir.DataType.INT64 or (contents and None not in contents):
-                first = replace(
-                    first, contents=_with_unknown_elements(node.outputs[0], first, contents)
-                )
-        first = replace(first, constant=_folded_constant(op, inputs, first))
-
-        present = [
-            fact for fact, value in zip(inputs, node.inputs, strict=True) if value is not None
-        ][: 1 if op == "CastLike" else None]
-        pure = op not in RANDOM_OPS
-        foldable = pure and (first.integers is not None or all(f.foldable for f in present))
-        from_shapes = pure and all(f.on_host or (f.foldable and f.is_short) for f in present)
-        return [
-            replace(
-                f,
-                foldable=foldable,
-                on_host=op in ("Shape", "Size") or (from_shapes and f.is_short),
-            )
-            for f in (first, *results[1:])
-        ]
+        # A node that refers to the function's attributes has no facts of its own.
+        types = self._nodes.types_of_call(node, function, inputs)
+        return [fact.typed_like(other) for fact, other in zip(results, types, strict=False)]
 
 
-def _body_inputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-    """A Loop's state may change shape. A Scan's may not, and its other inputs lose an axis."""
-    if op_of(node) == "Loop":
-        return [fact.type_only for fact in inputs]
-    if op_of(node) != "Scan":
-        return []
-    scanned = attribute(node, "num_scan_inputs")
-    facts = [Fact(fact.dtype, fact.shape) for fact in inputs[: len(inputs) - scanned]]
-    axes = attribute(node, "scan_input_axes") or [0] * scanned
-    for fact, axis in zip(inputs[len(facts) :], axes, strict=True):
-        sizes = fact.shape or ()
-        rest = tuple(size for k, size in enumerate(sizes) if k != axis % len(sizes))
-        facts.append(Fact(fact.dtype, rest if sizes else None))
-    return facts
-
-
-def _upstream_of(nodes: Sequence[ir.Node]) -> set[ir.Value]:
-    found: set[ir.Value] = set()
-    pending = [value for node in nodes for value in reads(node)]
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending.extend(reads(producer) if (producer := value.producer()) else ())
-    return found
-
-
-def _with_unknown_elements(
-    value: ir.Value, fact: Fact, contents: Sequence[Dim | None] | None
-) -> dims.Shape:
-    count = dims.product(fact.shape or ())
-    assert isinstance(count, int)
-    known = contents if contents is not None and len(contents) == count else [None] * count
-    return tuple(
-        Polynomial.of(Unknown(element=(value, k))) if dim is None else dim
-        for k, dim in enumerate(known)
+def _widened(start: Fact, assumed: Fact, result: Fact) -> Fact:
+    """What to assume of a loop's state next, given what an iteration made of the last guess."""
+    first, old, new = start.nominal_shape, assumed.nominal_shape, result.nominal_shape
+    if first is None or old is None or new is None or len(old) != len(new):
+        return assumed.type_only
+    # A size that already differs from the first one is an unknown that stands for any.
+    shape = tuple(
+        dims.either(size, after) if size == before else size
+        for before, size, after in zip(first, old, new, strict=True)
     )
+    if assumed.shape is None or result.shape is None:
+        return replace(assumed.type_only, loose_shape=shape)
+    return replace(assumed.type_only, shape=shape)
 
 
-def _folded_constant(op: str, inputs: Sequence[Fact], result: Fact) -> ir.TensorProtocol | None:
-    """Exporters wrap literals in views and casts; rules want to see the number."""
-    if op == "Identity":
-        return inputs[0].constant
-    scalar = inputs[0].scalar if op in VIEW_OPS or op in ("Cast", "CastLike") else None
-    if scalar is None or not result.is_single:
-        return None
-    # NumPy converts to these as Cast does. Float8 may saturate, and integers may overflow.
-    if result.dtype != inputs[0].dtype and (result.dtype not in FLOATS or is_float8(result.dtype)):
-        return None
-    with np.errstate(over="ignore"):
-        return ir.tensor(scalar.astype(result.dtype.numpy()).reshape((1,) * (result.rank or 0)))
-
-
-def _either(a: Fact, b: Fact) -> Fact:
-    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
-        return a.type_only.completed_by(b.type_only)
-    pairs = zip(a.shape, b.shape, strict=True)
-    return Fact(
-        a.dtype or b.dtype, tuple(x if x == y else dims.fresh(_shared_name(x, y)) for x, y in pairs)
-    )
-
-
-def _shared_name(a: Dim, b: Dim) -> str | None:
-    unknown = a.unknown if isinstance(a, Polynomial) and dims.alike((a,), (b,)) else None
-    return unknown.name if unknown else None
+def _without_axis(fact: Fact, axis: int) -> Fact:
+    if not fact.shape or not -len(fact.shape) <= axis < len(fact.shape):
+        return fact.type_only
+    sizes = list(fact.shape)
+    del sizes[axis]
+    return Fact(fact.dtype, tuple(sizes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,12 @@ RANDOM_OPS = frozenset(
 # They give the same elements in the same order under another shape.
 VIEW_OPS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 _TYPE_NAMING = ("dtype", "output_datatype", "output_dtype", "stash_type", "precision")
+_DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType}
+
+
+def data_type(number: int) -> ir.DataType:
+    """UNDEFINED for a number that ONNX has no type for."""
+    return _DATA_TYPES.get(number, ir.DataType.UNDEFINED)
 
 
 def op_of(node: ir.Node | None) -> str:
@@ -81,7 +87,7 @@ def bodies(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
-def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Every node at any depth, each before those in its subgraphs."""
     for node in graph:
         yield node
@@ -110,6 +116,77 @@ def reads(node: ir.Node) -> list[ir.Value]:
         inner = (value for child in subgraph for value in reads(child))
         values.extend(value for value in inner if value.graph is not subgraph)
     return values
+
+
+def outer_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """What the nodes read that none of them makes, each value once."""
+    own = dict.fromkeys(nodes)
+    values = (value for node in own for value in reads(node) if value.producer() not in own)
+    return list(dict.fromkeys(values))
+
+
+def nodes_between(
+    results: Iterable[ir.Value], is_given: Callable[[ir.Value], bool]
+) -> list[ir.Node]:
+    """The nodes that compute the results from the given values, producers first."""
+    ordered: dict[ir.Node, None] = {}
+    entered: set[ir.Node] = set()
+    pending = list(results)[::-1]
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in ordered or is_given(value):
+            continue
+        if node in entered:
+            ordered[node] = None
+        else:
+            entered.add(node)
+            pending += (value, *reversed(reads(node)))
+    return list(ordered)
+
+
+def upstream_of(nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    found: set[ir.Value] = set()
+    pending = [value for node in nodes for value in reads(node)]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            if producer := value.producer():
+                pending.extend(reads(producer))
+    return found
+
+
+def sort(graph: ir.Graph) -> None:
+    """Put each node after those that it reads, moving few. Raises ValueError on a cycle."""
+    nodes, ordered = list(graph), dict[ir.Node, None]()
+    entered: set[ir.Node] = set()
+    pending = nodes[::-1]
+    while pending:
+        node = pending[-1]
+        producers = (value.producer() for value in reads(node))
+        missing = [p for p in producers if p is not None and p not in ordered and p.graph is graph]
+        if not missing:
+            ordered[pending.pop()] = None
+        elif node in entered:
+            raise ValueError("the graph has a cycle")
+        else:
+            entered.add(node)
+            pending += reversed(missing)
+    if list(ordered) != nodes:
+        graph.extend(ordered)
+    for node in nodes:
+        for body in subgraphs(node):
+            sort(body)
+
+
+def mentions(graph: ir.Graph, types: Collection[ir.DataType]) -> bool:
+    """Whether a declaration, a Cast or a constant has one of these types."""
+    attributes = (attr for node in all_nodes(graph) for attr in node.attributes.values())
+    return any(value.dtype in types for value in all_values(graph)) or any(
+        (attr.name == "to" and attr.value in tuple(types))
+        or getattr(attr.value, "dtype", None) in types
+        for attr in attributes
+    )
 
 
 def nesting_depth(graph: ir.Graph) -> int:

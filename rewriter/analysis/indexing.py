@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, op_of, operands
 from ortweld.rewriter.analysis.shape_rules import slice_bounds
 
 # Larger constants are weights, which the rewriter must not have to read.
 _MAX_INSPECTED_BYTES = 1 << 28
+_FLOAT_ZERO = ir.tensor(np.zeros(1, np.float32))
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,11 @@ class Broadcast:
     shape: ir.Value | NDArray[Any] | None = None
 
     def source_shape(self, facts: Facts) -> dims.Shape | None:
-        return facts[self.source].shape if isinstance(self.source, ir.Value) else self.source.shape
+        if isinstance(self.source, np.ndarray):
+            return self.source.shape
+        # A broadcast pads the shape with ones anyway.
+        fact = facts[self.source]
+        return fact.nominal_shape if fact.is_single else fact.shape
 
 
 def as_broadcast(facts: Facts, value: ir.Value) -> Broadcast:
@@ -37,12 +42,13 @@ def as_broadcast(facts: Facts, value: ir.Value) -> Broadcast:
     if node := made_by(value, "Tile"):
         source, repeats = operands(node)
         sizes, counts = facts[source].shape, facts[repeats].contents
-        if sizes and counts and all(1 in pair for pair in zip(sizes, counts, strict=False)):
+        fits = sizes and counts and len(sizes) == len(counts)
+        if fits and all(1 in pair for pair in zip(sizes or (), counts or (), strict=True)):
             return Broadcast(source, repeats)
     if node := made_by(value, "ConstantOfShape"):
-        fill = attribute(node, "value")
-        scalar = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
-        return Broadcast(scalar, operands(node)[0])
+        fill = attribute(node, "value", _FLOAT_ZERO)
+        if fill.size == 1:
+            return Broadcast(fill.numpy().reshape(()), operands(node)[0])
     tensor = facts[value].constant
     if tensor is None or tensor.dtype == ir.DataType.STRING or tensor.size <= 1:
         return Broadcast(value)
@@ -103,6 +109,12 @@ def without_crop(facts: Facts, updates: ir.Value, indices: ir.Value) -> ir.Value
     bounds = slice_bounds([facts[value] for value in node.inputs])
     expected = [(axis, 0, size, 1) for axis, size in enumerate(shape)]
     return operands(node)[0] if bounds == expected else updates
+
+
+def is_matrix_transpose(facts: Facts, node: ir.Node) -> bool:
+    if op_of(node) != "Transpose" or facts[node.outputs[0]].rank != 2:
+        return False
+    return tuple(attribute(node, "perm", (1, 0))) == (1, 0)
 
 
 def as_row_gather(facts: Facts, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

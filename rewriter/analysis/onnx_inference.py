@@ -1,8 +1,10 @@
-"""ONNX's own type and shape inference, one node at a time, with symbolic sizes carried through."""
+"""What ONNX's own inference claims of one node, with symbolic sizes carried through.
+
+Its shapes are not all ONNX Runtime's: `shape_rules.trusted_shape` says which are.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 
 import onnx
@@ -12,109 +14,102 @@ from onnx import helper
 from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.dims import Dim
 from ortweld.rewriter.analysis.fact import Fact
-from ortweld.rewriter.narrow_types import STORAGE
+from ortweld.rewriter.analysis.signatures import schema_of
+from ortweld.rewriter.narrow_types import NARROW
 
+UNSTATED = dims.fresh()
+"""Stands in a claimed shape for every size that ONNX cannot state."""
+# What the binding makes of the C++ exceptions that an invalid node sets off.
 _FAILURES = (onnx.checker.ValidationError, ValueError, IndexError, RuntimeError)
-# Equal input shapes give equal output shapes, whatever the data.
-_SHAPE_DETERMINED = frozenset(
-    {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "Flatten", "MatMul", "Einsum"}
-)
-
-
-@functools.cache
-def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
+_PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.STRING)
 
 
 def attribute_key(node: ir.Node) -> Hashable:
     """Equal for nodes with equal attributes."""
-    protos = (ir.serde.serialize_attribute(attr) for _, attr in sorted(node.attributes.items()))
-    return tuple(proto.SerializeToString() for proto in protos)
+    return tuple(
+        (name, attr.value)
+        if attr.type in _PLAIN_ATTRIBUTES
+        else ir.serde.serialize_attribute(attr).SerializeToString()
+        for name, attr in sorted(node.attributes.items())
+    )
 
 
 class OnnxInference:
-    def __init__(self, model: ir.Model, unknowns: dims.Unknowns) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._unknowns = unknowns
-        self._opsets = [helper.make_opsetid(*item) for item in model.opset_imports.items()]
         self._names: dict[Dim, str] = {}
         self._dims: dict[str, Dim] = {}
-        self._results: dict[Hashable, list[onnx.TypeProto] | None] = {}
+        self._claims: dict[Hashable, list[Fact] | None] = {}
 
     def infer(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact] | None:
         """The outputs' types and shapes: None if ONNX cannot tell, [] if it rejects the node."""
         key = (
-            node.op_identifier(),
+            node.domain,
+            node.op_type,
             attribute_key(node),
             tuple(value is None for value in node.inputs),
             tuple((fact.dtype, fact.shape, tuple(fact.integers or [None])) for fact in inputs),
             len(node.outputs),
         )
-        if key not in self._results:
+        if key not in self._claims:
             found = self._run(node, inputs, node.attributes)
-            self._results[key] = found or self._run_in_float32(node, inputs) or found
-        types = self._results[key]
-        if types is None:
-            return None
-        derivation = None
-        if node.op_type in _SHAPE_DETERMINED and all(fact.shape is not None for fact in inputs):
-            derivation = key
-        return [self._to_fact(proto, derivation) for proto in types]
+            self._claims[key] = found or self._run_in_float32(node, inputs) or found
+        return self._claims[key]
 
-    def _run_in_float32(self, node: ir.Node, inputs: Sequence[Fact]) -> list[onnx.TypeProto] | None:
+    def infer_call(
+        self, node: ir.Node, function: ir.Function, inputs: Sequence[Fact]
+    ) -> list[Fact]:
+        types = [self._to_proto(fact) if fact.dtype else onnx.TypeProto() for fact in inputs]
+        attributes = [ir.serde.serialize_attribute(attr) for attr in node.attributes.values()]
+        try:
+            found = onnx.shape_inference.infer_function_output_types(
+                ir.serde.serialize_function(function), types, attributes
+            )
+        except (onnx.shape_inference.InferenceError, *_FAILURES):
+            found = [onnx.TypeProto()] * len(function.outputs)
+        return list(map(self._to_fact, found))
+
+    def _run_in_float32(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact] | None:
         """For nodes like a bf16 Conv at opset 20, which exporters write and ONNX rejects."""
         named = [graphs.type_named_by(attr) for attr in node.attributes.values()]
         given = (*named, *(fact.dtype for fact in inputs))
-        narrow = next((dtype for dtype in given if dtype in STORAGE), None)
+        narrow = next((ir.DataType(dtype) for dtype in given if dtype in NARROW), None)
         if narrow is None:
             return None
-        widened = [Fact(ir.DataType.FLOAT, f.shape) if f.dtype in STORAGE else f for f in inputs]
-        types = self._run(node, widened, graphs.attributes_in_float32(node, STORAGE))
-        follows_float32 = narrow not in named and inputs[0].dtype == ir.DataType.FLOAT
-        for proto in types or ():
-            if proto.tensor_type.elem_type == onnx.TensorProto.FLOAT and not follows_float32:
-                proto.tensor_type.elem_type = narrow
-        return types
+        widened = [Fact(ir.DataType.FLOAT, f.shape) if f.dtype in NARROW else f for f in inputs]
+        claims = self._run(node, widened, graphs.attributes_in_float32(node, NARROW))
+        if not claims or (narrow not in named and inputs[0].dtype == ir.DataType.FLOAT):
+            return claims
+        return [Fact(narrow, f.shape) if f.dtype == ir.DataType.FLOAT else f for f in claims]
 
     def _run(
         self, node: ir.Node, inputs: Sequence[Fact], attributes: Mapping[str, ir.Attr]
-    ) -> list[onnx.TypeProto] | None:
+    ) -> list[Fact] | None:
+        opsets = self._model.opset_imports
+        schema = schema_of(node.op_type, opsets.get(node.domain, 0), node.domain)
         names = ["" if value is None else f"x{k}" for k, value in enumerate(node.inputs)]
         given = {name: fact for name, fact in zip(names, inputs, strict=True) if name}
-        if any(fact.dtype == ir.DataType.UNDEFINED for fact in given.values()):
+        if schema is None or not all(fact.dtype for fact in given.values()):
             return None
         types = {name: self._to_proto(fact) for name, fact in given.items()}
         outputs = [f"y{k}" for k in range(len(node.outputs))]
         proto = helper.make_node(node.op_type, names, outputs, domain=node.domain)
         proto.attribute.extend(map(ir.serde.serialize_attribute, attributes.values()))
-        function = self._model.functions.get(node.op_identifier())
-        opset = self._model.opset_imports.get(node.domain, 0)
-        schema = schema_of(node.op_type, opset, node.domain)
+        data = {
+            name: helper.make_tensor(name, fact.dtype, [len(numbers)] if fact.rank else [], numbers)
+            for name, fact in given.items()
+            if (numbers := fact.integers) is not None
+        }
+        imports = [helper.make_opsetid(*item) for item in opsets.items()]
         try:
-            if function is not None:
-                return onnx.shape_inference.infer_function_output_types(
-                    ir.serde.serialize_function(function),
-                    [types.get(name, onnx.TypeProto()) for name in names],
-                    proto.attribute,
-                )
-            if schema is None:
-                return None
-            data = {
-                name: helper.make_tensor(name, fact.dtype, [len(numbers)][: fact.rank], numbers)
-                for name, fact in given.items()
-                if (numbers := fact.integers) is not None
-            }
             found = onnx.shape_inference.infer_node_outputs(
-                schema, proto, types, data, opset_imports=self._opsets
+                schema, proto, types, data, opset_imports=imports
             )
         except onnx.shape_inference.InferenceError:
             return []
         except _FAILURES:
             return None
-        return [found.get(name, onnx.TypeProto()) for name in outputs]
+        return [self._to_fact(found.get(name, onnx.TypeProto())) for name in outputs]
 
     def _to_proto(self, fact: Fact) -> onnx.TypeProto:
         shape = None if fact.shape is None else [self._encode(dim) for dim in fact.shape]
@@ -127,18 +122,14 @@ class OnnxInference:
         self._dims[name] = dim
         return name
 
-    def _to_fact(self, proto: onnx.TypeProto, derivation: Hashable) -> Fact:
+    def _decode(self, dim: onnx.TensorShapeProto.Dimension) -> Dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return self._dims.get(dim.dim_param, UNSTATED)
+
+    def _to_fact(self, proto: onnx.TypeProto) -> Fact:
         tensor = proto.tensor_type
+        dtype = graphs.data_type(tensor.elem_type)
         if not tensor.HasField("shape"):
-            return Fact(ir.DataType(tensor.elem_type))
-        shape: list[Dim] = []
-        for axis, dim in enumerate(tensor.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                shape.append(dim.dim_value)
-            elif dim.dim_param in self._dims:
-                shape.append(self._dims[dim.dim_param])
-            else:
-                shape.append(
-                    self._unknowns.derived(derivation, axis) if derivation else dims.fresh()
-                )
-        return Fact(ir.DataType(tensor.elem_type), tuple(shape))
+            return Fact(dtype)
+        return Fact(dtype, tuple(map(self._decode, tensor.shape.dim)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ortweld import _native
 from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
 
@@ -21,6 +23,14 @@ REDUCIBLE_TYPES = frozenset(
 SCATTER_OPS = ("ScatterElements", "ScatterND")
 
 Operand = ir.Value | NDArray[Any]
+
+
+class Reach(enum.Enum):
+    """What the graph broadcasts the index to, should it have one element at run time."""
+
+    NOTHING = enum.auto()
+    UPDATES = enum.auto()
+    OTHER_SIZE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,9 @@ class RowScatter:
     """A row number per update, in whatever shape."""
     count: dims.Dim
     """The index's length."""
+    positions: dims.Dim
+    """Its length once expanded."""
+    reach: Reach
     updates: ir.Value
     reset: tuple[str, Operand] | None = None
     """The reduction and value that rows with updates take first."""
@@ -48,47 +61,72 @@ def same_index(facts: Facts, a: Operand, b: Operand) -> bool:
 
 def as_row_scatter(facts: Facts, value: ir.Value) -> RowScatter | None:
     node = made_by(value, *SCATTER_OPS)
-    shape = facts[value].shape
-    if node is None or not shape or len(shape) > _native.MAX_SCATTER_RANK:
+    try:
+        return row_scatter(facts, node) if node else None
+    except Declined:
         return None
+
+
+def row_scatter(facts: Facts, node: ir.Node) -> RowScatter:
+    """Declines a scatter that does not provably move whole rows."""
     data, indices, updates = operands(node)
-    space = facts[indices].shape
-    if space is None or facts[value].dtype not in REDUCIBLE_TYPES:
-        return None
-    index: Operand = indices
+    result, space = facts[node.outputs[0]], facts[indices].shape
+    shape = result.shape
+    if not shape or not space:
+        raise Declined("its shapes are unknown")
+    require(
+        len(shape) <= _native.MAX_SCATTER_RANK,
+        f"it has more than {_native.MAX_SCATTER_RANK} dimensions",
+    )
+    require(result.dtype in REDUCIBLE_TYPES, f"no row kernel has {result.dtype.name.lower()}")
+    require(0 not in (*shape, *space), "it is empty")
     if node.op_type == "ScatterND":
-        if space[1:] != (1,):
-            return None
+        require(space[1:] == (1,), "its indices do not each name one row")
+        index: Operand = indices
         count = space[0]
     else:
-        spread = indexing.as_broadcast(facts, indices)
-        if len(shape) == 1 and isinstance(spread.source, np.ndarray):
-            spread = indexing.Broadcast(indices)
-        index, sizes = spread.source, spread.source_shape(facts)
-        along_rows = attribute(node, "axis", 0) in (0, -len(shape))
-        if not along_rows or space[1:] != shape[1:] or len(space) != len(shape):
-            return None
-        if sizes is None or not indexing.varies_only_along(sizes, 0, len(shape)):
-            return None
-        count = dims.product(sizes)
-        uncropped = indexing.without_crop(facts, updates, indices)
-        if uncropped is not updates and not _is_within(facts[uncropped].shape, space):
-            return None  # the general kernel checks the crop at run time
-        updates = uncropped
-    if (facts[updates].shape or ())[1:] != shape[1:] or facts[updates].rank != len(shape):
-        return None
+        index, count = _unexpanded_index(facts, node, shape, space)
+        updates = _uncropped(facts, updates, indices)
+    sizes = facts[updates].shape
+    if not sizes or sizes[1:] != shape[1:]:
+        raise Declined("its updates are not provably whole rows")
+
+    if space[0] == count:
+        reach = Reach.NOTHING
+    elif space[0] == facts.unknowns.broadcast_sizes([count, sizes[0]]):
+        reach = Reach.UPDATES
+    else:
+        reach = Reach.OTHER_SIZE
     if isinstance(index, ir.Value):
         index = indexing.without_views(index)
-    return RowScatter(
-        node, attribute(node, "reduction", "none"), shape, data, index, count, updates
+    reduction = attribute(node, "reduction", "none")
+    return RowScatter(node, reduction, shape, data, index, count, space[0], reach, updates)
+
+
+def _unexpanded_index(
+    facts: Facts, node: ir.Node, shape: dims.Shape, space: dims.Shape
+) -> tuple[Operand, dims.Dim]:
+    require(attribute(node, "axis", 0) in (0, -len(shape)), "it does not scatter along axis 0")
+    require(space[1:] == shape[1:], "its index does not provably span whole rows")
+    indices = operands(node)[1]
+    spread = indexing.as_broadcast(facts, indices)
+    if len(shape) == 1 and isinstance(spread.source, np.ndarray):
+        spread = indexing.Broadcast(indices)
+    sizes = spread.source_shape(facts)
+    if sizes is None or not indexing.varies_only_along(sizes, 0, len(shape)):
+        raise Declined("its index is not provably the same across each row")
+    return spread.source, dims.product(sizes)
+
+
+def _uncropped(facts: Facts, updates: ir.Value, indices: ir.Value) -> ir.Value:
+    """If the indices' shape was broadcast from the updates', cropping to it takes nothing away."""
+    whole = indexing.without_crop(facts, updates, indices)
+    shape, space = facts[whole].shape or (), facts[indices].shape or ()
+    is_within = len(shape) == len(space) and all(
+        dims.parts_of(a) <= dims.parts_of(b) for a, b in zip(shape, space, strict=True)
     )
-
-
-def _is_within(shape: dims.Shape | None, space: dims.Shape) -> bool:
-    """Whether `space` was broadcast from `shape`, so that cropping to it takes nothing away."""
-    if shape is None or len(shape) != len(space):
-        return False
-    return all(dims.parts_of(a) <= dims.parts_of(b) for a, b in zip(shape, space, strict=True))
+    require(whole is updates or is_within, "its updates may be larger than its index")
+    return whole
 
 
 def with_reset(facts: Facts, scatter: RowScatter) -> RowScatter:
@@ -98,6 +136,8 @@ def with_reset(facts: Facts, scatter: RowScatter) -> RowScatter:
         return scatter
     fill = indexing.fill_value(facts, first.updates)
     if fill is None or not same_index(facts, first.index, scatter.index):
+        return scatter
+    if first.positions != scatter.positions:
         return scatter
     # The legacy exporter's first step applies the least update, which the second always outdoes.
     redundant = first.reduction == scatter.reduction and _is_extreme_of(facts, fill, scatter)

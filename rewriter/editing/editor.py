@@ -10,55 +10,73 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortweld.rewriter.analysis import graphs
-from ortweld.rewriter.analysis.dims import Polynomial
+from ortweld.customops.schemas import DOMAIN
+from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.narrow_types import IMITABLE
 from ortweld.rewriter.options import Options
-from ortweld.rewriter.report import Decision, Report
-
-HIDDEN_RANK = "its rank is unknown, and the Scan around it needs that"
+from ortweld.rewriter.targets import TARGETS
 
 
 class Editor:
-    """A model with its facts. Nodes that an edit leaves unread are removed at once."""
+    """A model with its facts. It removes nothing, so a rule's values stay valid while it edits."""
 
-    def __init__(self, model: ir.Model, options: Options, report: Report) -> None:
+    def __init__(self, model: ir.Model, options: Options) -> None:
         self.model = model
         self.options = options
-        self.report = report
-        self.rule = ""
-        """The rule that decisions are reported under."""
-        self.opset = model.opset_imports.get("", 0)
+        self.target = TARGETS[options.target]
         self.imitated = frozenset(IMITABLE[name] for name in options.imitate or ())
         self.facts = Facts(model)
-        self._owners = {
-            body: node for node in graphs.all_nodes(model.graph) for body in graphs.subgraphs(node)
-        }
+        self.released: list[ir.Value] = []
+        """Values that edits may have left unread, for `pruning.prune`."""
+        self.predicated: set[ir.Node] = set()
+        """The Ifs that `choose` gave to fused kernels."""
+        self.welded_earlier: dict[ir.Node, None] = {}
+        """The custom nodes that the model came with."""
+        self._owners: dict[ir.Graph, ir.Node] = {}
+        self._op_types: set[str] = set()
         self._taken_names = {value.name for value in graphs.all_values(model.graph)}
-        self._taken_names.update(node.name for node in graphs.all_nodes(model.graph))
+        for node in graphs.all_nodes(model.graph):
+            self._taken_names.add(node.name)
+            self._note(node)
+            if node.domain == DOMAIN:
+                self.welded_earlier[node] = None
         self._serials = itertools.count()
         self._constants: dict[Hashable, ir.Value] = {}
+        self.definition_prefix = "v"
+        """No name in the model starts with it and a digit. ONNX Runtime does not keep the names in
+        a function's branches apart from the model's."""
+        stems = {name.rstrip("0123456789") for name in self._taken_names if name}
+        while self.definition_prefix in stems:
+            self.definition_prefix += "_"
 
-    def nodes(self, *op_types: str, backwards: bool = False) -> Iterator[ir.Node]:
-        """The standard nodes of these types, or all nodes, that are still there when reached."""
-        found = [
-            node
-            for node in graphs.all_nodes(self.model.graph)
-            if not op_types or graphs.op_of(node) in op_types
-        ]
-        return (node for node in (found[::-1] if backwards else found) if node.graph is not None)
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
 
-    def applied(self, node: ir.Node, reason: str, figures: dict[str, float] | None = None) -> None:
-        self.report.applied.append(self._decision(node, reason, figures))
+    def _note(self, node: ir.Node) -> None:
+        self._op_types.add(node.op_type)
+        self._owners.update(dict.fromkeys(graphs.subgraphs(node), node))
 
-    def declined(self, node: ir.Node, reason: str, figures: dict[str, float] | None = None) -> None:
-        self.report.declined.append(self._decision(node, reason, figures))
+    def has(self, *op_types: str) -> bool:
+        """Whether the model has, or once had, a node of one of these types."""
+        return not self._op_types.isdisjoint(op_types)
 
-    def _decision(self, node: ir.Node, reason: str, figures: dict[str, float] | None) -> Decision:
-        return Decision(self.rule, graphs.describe(node), node.op_type, reason, figures or {})
+    def nodes(self, *op_types: str, domain: str = "", backwards: bool = False) -> Iterator[ir.Node]:
+        """The nodes of these types, or all nodes, that are still there when reached."""
+        if op_types and not self.has(*op_types):
+            return iter(())
+        found = list(graphs.all_nodes(self.model.graph))
+        if op_types:
+            found = [node for node in found if node.op_type in op_types and node.domain == domain]
+        if backwards:
+            found.reverse()
+        return (node for node in found if node.graph is not None)
+
+    def owners(self, node: ir.Node) -> list[ir.Node]:
+        """The nodes whose subgraphs hold this one, innermost first."""
+        return [self._owners[scope] for scope in self.scopes(node) if scope in self._owners]
 
     def scopes(self, node: ir.Node) -> list[ir.Graph]:
         """The graphs whose values the node can read, innermost first."""
@@ -68,12 +86,6 @@ class Editor:
             found.append(owner.graph)
             owner = self._owners.get(owner.graph)
         return found
-
-    def would_hide_rank(self, node: ir.Node) -> bool:
-        """ONNX Runtime must infer the ranks that a Scan gives, and cannot through a custom node."""
-        return any(self.facts[value].rank is None for value in node.outputs) and any(
-            graphs.op_of(self._owners.get(scope)) == "Scan" for scope in self.scopes(node)
-        )
 
     def fresh_name(self, stem: str) -> str:
         names = (f"ortweld_{stem}_{serial}" for serial in self._serials)
@@ -89,6 +101,7 @@ class Editor:
             )
             self.model.graph.register_initializer(value)
             self.facts[value] = Fact.of_tensor(tensor)
+            self.released.append(value)
         return self._constants[key]
 
     def value(self, given: ir.Value | NDArray[Any]) -> ir.Value:
@@ -108,7 +121,8 @@ class Editor:
         name = self.fresh_name(op_type)
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
         anchor.prepend(node)
-        self._owners.update(dict.fromkeys(graphs.subgraphs(node), node))
+        self._note(node)
+        self.released.append(values[0])
         return node
 
     def add(
@@ -125,11 +139,10 @@ class Editor:
     def declare(self, value: ir.Value) -> None:
         """Write a value's fact into the model, where ONNX Runtime needs it for a custom node."""
         fact = self.facts[value]
-        value.type = ir.TensorType(fact.dtype)
-        if fact.shape is not None and value not in self.facts.fragile:
+        value.type, value.shape = ir.TensorType(fact.dtype), None
+        if fact.shape is not None and value not in self.facts.undeclarable:
             value.shape = ir.Shape(
-                (dim.unknown.name if dim.unknown else None) if isinstance(dim, Polynomial) else dim
-                for dim in fact.shape
+                dim if isinstance(dim, int) else dims.name_of(dim) for dim in fact.shape
             )
 
     def replace(self, olds: Sequence[ir.Value], news: Sequence[ir.Value]) -> None:
@@ -140,84 +153,27 @@ class Editor:
             new.metadata_props.update(old.metadata_props)
             self.facts.hand_over(old, new)
             if old.is_graph_output():
-                # The legacy exporter declares a wrong rank, which its Ifs hid from ONNX's checker.
-                rank = self.facts[old].rank
-                if old.shape is None:
-                    new.shape = None if old.graph is self.model.graph else new.shape
-                elif rank in (None, len(old.shape)):
-                    new.shape = old.shape
-                else:
-                    self.declare(new)
                 new.type = old.type or new.type
+                if old.shape is not None or old.graph is self.model.graph:
+                    new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self.release(*olds)
+        self.released += (*olds, *news)
 
     def forward(self, old: ir.Value, existing: ir.Value) -> None:
         """Have nodes read an equal value that is already there. A graph output keeps its node."""
         for reader, position in old.uses():
             reader.replace_input_with(position, existing)
-        self.release(old)
+        self.released.append(old)
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
-        old = node.inputs[position]
+        if (old := node.inputs[position]) is not None:
+            self.released.append(old)
         node.replace_input_with(position, value)
-        if old is not None:
-            self.release(old)
-
-    def remove_dead_nodes(self) -> None:
-        """Those of other domains stay, since they may have side effects."""
-        for node in self.nodes(backwards=True):
-            if graphs.op_of(node) and not any(map(is_read, node.outputs)):
-                self.release(*node.outputs)
-
-    def release(self, *values: ir.Value) -> None:
-        """Remove what only these values needed, if nothing reads more of them than their shapes."""
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            node = value.producer()
-            if node is None:
-                if value.is_initializer() and not (is_read(value) or value.is_graph_input()):
-                    assert value.graph is not None and value.name is not None
-                    del value.graph.initializers[value.name]
-            elif node.graph is not None and not any(map(is_read_in_full, node.outputs)):
-                for output in node.outputs:
-                    self._bypass_shape_readers(output)
-                if node.graph is not None and not any(map(is_read, node.outputs)):
-                    pending.extend(graphs.reads(node))
-                    _remove(node)
-
-    def _bypass_shape_readers(self, value: ir.Value) -> None:
-        for reader in value.consumers():
-            result = reader.outputs[0]
-            contents = self.facts[result].contents
-            sizes = SizeBuilder(self, reader, avoid={value})
-            if contents is None or result.is_graph_output() or not sizes.can_build(contents):
-                return
-            rebuilt = sizes.vector(contents)
-            for user, position in result.uses():
-                user.replace_input_with(position, rebuilt)
-            _remove(reader)
 
 
-def is_read(value: ir.Value) -> bool:
-    return value.is_graph_output() or any(True for _ in _readers(value))
-
-
-def is_read_in_full(value: ir.Value) -> bool:
-    return value.is_graph_output() or any(graphs.op_of(n) != "Shape" for n in _readers(value))
-
-
-def _readers(value: ir.Value) -> Iterator[ir.Node]:
-    # `uses()` copies, which would take quadratic time over a value with many readers.
-    return (use.node for use in value._uses)
-
-
-def _remove(node: ir.Node) -> None:
-    for body in graphs.subgraphs(node):
-        for child in list(body):
-            _remove(child)
-    for position in range(len(node.inputs)):
-        node.replace_input_with(position, None)
-    assert node.graph is not None
-    node.graph.remove(node)
+def inherit(heir: ir.Node, node: ir.Node) -> None:
+    """Have a new node take over the name and descriptions of one that it replaces."""
+    if node.name:
+        heir.name, node.name = node.name, heir.name
+    heir.doc_string = node.doc_string
+    heir.metadata_props.update(node.metadata_props)

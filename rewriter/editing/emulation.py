@@ -1,16 +1,16 @@
-"""Computing a node in float32 between a widen and a narrow."""
+"""Computing a node in a wider type, where stock ONNX Runtime lacks its own."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import onnx_ir as ir
+from onnx_ir import DataType
 
-from ortweld.customops.schemas import TYPE_NAMES
-from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import (
     VIEW_OPS,
-    all_values,
     attribute,
     attributes_in_float32,
     op_of,
@@ -18,38 +18,29 @@ from ortweld.rewriter.analysis.graphs import (
     subgraphs,
 )
 from ortweld.rewriter.analysis.support import runs_natively
-from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.quantization import QUANTIZING_OPS, spell_out_imitated_quantization
-from ortweld.rewriter.editing.transposes import part_from_transposes
+from ortweld.rewriter.analysis.type_rules import CONTRIB_TYPES
+from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.workarounds import guard_product
 from ortweld.rewriter.narrow_types import NARROW, STORAGE, is_float8
+
+Widening: TypeAlias = Mapping[DataType, DataType]
 
 # These only move elements, so they work as well on the integers that imitate a type.
 MOVING_OPS = VIEW_OPS | {
     *("Shape", "Size", "Transpose", "Concat", "Split", "Slice", "Expand", "Tile"),
     *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
 }
+QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear")
+TO_FLOAT32: Widening = dict.fromkeys(NARROW, DataType.FLOAT)
+# Each holds every value of the type, or for uint64 its bits.
+WHERE_WIDENING: Widening = {
+    **dict.fromkeys((DataType.BOOL, DataType.INT8, DataType.INT16), DataType.INT32),
+    DataType.UINT16: DataType.INT32,
+    **dict.fromkeys((DataType.UINT32, DataType.UINT64), DataType.INT64),
+    **dict.fromkeys((DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ), DataType.FLOAT),
+}
 # For these the type is their meaning, or there is nothing to compute.
-_KEPT_OPS = frozenset({"Constant", "BitCast", "CastLike"})
-# These name a sequence's item type, or move tensors in or out.
-_ITEM_OPS = (
-    *("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SplitToSequence"),
-    *("SequenceAt", "ConcatFromSequence"),
-)
-
-
-def emulate_all(editor: Editor) -> None:
-    spell_out_imitated_quantization(editor)
-    _widen_sequences(editor)
-    for node in editor.nodes():
-        types = {editor.facts[value].dtype for value in (*operands(node), *node.outputs)}
-        narrow = types & _widened_types(node)
-        if not narrow or not op_of(node) or subgraphs(node) or node.op_type in _KEPT_OPS:
-            continue
-        if node.op_type == "Cast":
-            _simplify_cast(editor, node, types)
-        elif not holds_containers(node) and not all(_can_stay(editor, node, t) for t in narrow):
-            editor.applied(node, f"computed in float32: no kernel for {min(narrow).name.lower()}")
-            _emulate(editor, node)
+_KEPT_OPS = frozenset({"Constant", "BitCast", "Cast", "CastLike"})
 
 
 def holds_containers(node: ir.Node) -> bool:
@@ -57,69 +48,76 @@ def holds_containers(node: ir.Node) -> bool:
     return op_of(node).startswith(("Sequence", "Optional", "SplitToSequence", "ConcatFromSequence"))
 
 
-def _widen_sequences(editor: Editor) -> None:
-    """ONNX's sequence ops take no narrow type, so such a sequence holds float32."""
-    graph, facts = editor.model.graph, editor.facts
-    narrow = {value for value in all_values(graph) if facts[value].item_type in STORAGE}
-    if not narrow or narrow.intersection((*graph.inputs, *graph.outputs)):
-        return
-    for value in narrow:
-        facts[value] = Fact(item_type=ir.DataType.FLOAT)
-        value.type = value.type and ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))
-    nodes = editor.nodes(*_ITEM_OPS)
-    for node in [node for node in nodes if narrow.intersection((*node.inputs, *node.outputs))]:
-        editor.applied(node, "its sequence holds float32")
-        _emulate(editor, node)
+def integer_widening(editor: Editor, node: ir.Node) -> Widening:
+    """For a Where in a type that stock lacks, and a max or min scatter of bools. Else empty."""
+    dtype = editor.facts[node.outputs[0]].dtype
+    lacks_where = op_of(node) == "Where" and dtype in WHERE_WIDENING
+    lacks_scatter = dtype == DataType.BOOL and attribute(node, "reduction") in ("max", "min")
+    return {dtype: WHERE_WIDENING[dtype]} if lacks_where or lacks_scatter else {}
 
 
-def _widened_types(node: ir.Node) -> frozenset[ir.DataType]:
-    """To a quantizing op, float8 is its meaning and not its precision."""
-    return frozenset({ir.DataType.BFLOAT16}) if node.op_type in QUANTIZING_OPS else NARROW
+def float_widening(editor: Editor, node: ir.Node) -> Widening:
+    """For a node that the target lacks in a narrow float type. Else empty."""
+    types = {editor.facts[value].dtype for value in (*node.inputs, *node.outputs)}
+    if types.isdisjoint(NARROW):
+        return {}
+    if (node.domain, node.op_type) in CONTRIB_TYPES:
+        has_kernel = editor.target.has_bf16_kernels and DataType.BFLOAT16 not in editor.imitated
+        return {} if has_kernel or DataType.BFLOAT16 not in types else TO_FLOAT32
+    if not op_of(node) or node.op_type in _KEPT_OPS or subgraphs(node) or holds_containers(node):
+        return {}
+    # To a quantizing op, float8 is its meaning and not its precision.
+    widening = {DataType.BFLOAT16: DataType.FLOAT} if node.op_type in QUANTIZING_OPS else TO_FLOAT32
+    stays = all(_can_stay(editor, node, dtype) for dtype in types & widening.keys())
+    return {} if stays else widening
 
 
-def _can_stay(editor: Editor, node: ir.Node, dtype: ir.DataType) -> bool:
+def _can_stay(editor: Editor, node: ir.Node, dtype: DataType) -> bool:
     if dtype in editor.imitated:
         if node.op_type not in MOVING_OPS:
             return False
         dtype = STORAGE[dtype]
-    return runs_natively(node, dtype, editor.options.target, editor.opset)
+    return runs_natively(node, dtype, editor.target, editor.opset)
 
 
-def _emulate(editor: Editor, node: ir.Node) -> None:
-    widened = _widened_types(node)
-    inputs = [
-        editor.add(node, "Cast", value, to=ir.DataType.FLOAT)
-        if value is not None and editor.facts[value].dtype in widened
-        else value
-        for value in node.inputs
-    ]
-    attributes = attributes_in_float32(node, widened)
-    twin = editor.insert(node, node.op_type, inputs, attributes, len(node.outputs))
-    twin.name, twin.doc_string = node.name or twin.name, node.doc_string
-    twin.metadata_props.update(node.metadata_props)
-    part_from_transposes(editor, twin)
-    olds, news = [], []
+def emulate(editor: Editor, node: ir.Node, widening: Widening) -> None:
+    """Replace the node by its twin in the wider types, between Casts."""
+    inputs = list(node.inputs)
+    for position, value in enumerate(node.inputs):
+        is_condition = (node.op_type, position) == ("Where", 0)
+        if value is not None and editor.facts[value].dtype in widening and not is_condition:
+            inputs[position] = editor.add(
+                node, "Cast", value, to=widening[editor.facts[value].dtype]
+            )
+    attributes = attributes_in_float32(node, NARROW & widening.keys())
+    twin = editor.insert(node, node.op_type, inputs, attributes, len(node.outputs), node.domain)
+    inherit(twin, node)
+    guard_product(editor, twin)
     for old, new in zip(node.outputs, twin.outputs, strict=True):
         fact = editor.facts[old]
         if not old.name:
             new.name = ""
             continue
-        if fact.dtype in widened:
-            editor.facts[new] = replace(fact, dtype=ir.DataType.FLOAT, constant=None)
+        if fact.dtype in widening:
+            editor.facts[new] = replace(fact, dtype=widening[fact.dtype], constant=None)
+            if old in editor.facts.undeclarable:
+                editor.facts.undeclarable.add(new)
             rounding = {"saturate": 0} if is_float8(fact.dtype) else {}
             new = editor.add(node, "Cast", new, to=fact.dtype, **rounding)
-        olds.append(old)
-        news.append(new)
-    editor.replace(olds, news)
-    editor.release(*news)  # an output that nothing reads needs no narrowing
+        editor.replace([old], [new])
 
 
-def _simplify_cast(editor: Editor, node: ir.Node, types: set[ir.DataType]) -> None:
-    """Leave only Casts that a program can hold: the others go by way of float32."""
-    source, result = operands(node)[0], editor.facts[node.outputs[0]]
-    if not types & STORAGE.keys() or not result.dtype or types <= TYPE_NAMES.keys():
-        return
-    editor.applied(node, "converted by way of float32")
-    source = editor.add(node, "Cast", source, to=ir.DataType.FLOAT)
-    rounding = {"saturate": attribute(node, "saturate", 1)} if is_float8(result.dtype) else {}
-    editor.replace(node.outputs, [editor.add(node, "Cast", source, to=result.dtype, **rounding)])
+def select(editor: Editor, anchor: ir.Node, condition: ir.Value, *sides: ir.Value) -> ir.Value:
+    """A Where that stock can run, if its type is not a narrow float."""
+    dtype = editor.facts[sides[0]].dtype
+    if dtype not in WHERE_WIDENING:
+        return editor.add(anchor, "Where", condition, *sides)
+    wide = (editor.add(anchor, "Cast", side, to=WHERE_WIDENING[dtype]) for side in sides)
+    return editor.add(anchor, "Cast", editor.add(anchor, "Where", condition, *wide), to=dtype)
+
+
+def cast_through_float32(editor: Editor, node: ir.Node) -> None:
+    dtype = editor.facts[node.outputs[0]].dtype
+    wide = editor.add(node, "Cast", operands(node)[0], to=DataType.FLOAT)
+    rounding = {"saturate": attribute(node, "saturate", 1)} if is_float8(dtype) else {}
+    editor.replace(node.outputs, [editor.add(node, "Cast", wide, to=dtype, **rounding)])

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown
-
-if TYPE_CHECKING:
-    from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import Editor
 
 
 class SizeBuilder:
     """Adds its nodes before `anchor`, and reads no value in `avoid`."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node, avoid: Container[ir.Value] = ()) -> None:
+    def __init__(self, editor: Editor, anchor: ir.Node, avoid: Iterable[ir.Value] = ()) -> None:
         self._editor = editor
         self._add = partial(editor.add, anchor)
         self._scopes = editor.scopes(anchor)
-        self._avoid = avoid
+        self._avoid = set(avoid)
 
     def can_build(self, sizes: Sequence[Dim]) -> bool:
         return all(
@@ -45,7 +42,7 @@ class SizeBuilder:
         return value not in self._avoid and any(graph is scope for scope in self._scopes)
 
     def _origin(self, size: Polynomial) -> tuple[ir.Value, int] | None:
-        origin = self._editor.facts.origins.get(size)
+        origin = self._editor.facts.origin(size)
         return origin if origin and self._is_usable(origin[0]) else None
 
     def _can_derive(self, unknown: Unknown) -> bool:

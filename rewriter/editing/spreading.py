@@ -6,7 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.dims import Dim
+from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.row_scatters import Reach, RowScatter
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
 
@@ -23,11 +26,47 @@ def expanded(editor: Editor, anchor: ir.Node, source: ir.Value, shape: ir.Value 
     return source if shape is None else editor.add(anchor, "Expand", source, shape)
 
 
-def spread_rows(editor: Editor, anchor: ir.Node, index: ir.Value, updates: ir.Value) -> ir.Value:
-    """A row index, repeated to the shape of its updates."""
-    ones = [1] * ((editor.facts[updates].rank or 1) - 1)
-    column = editor.add(anchor, "Reshape", index, [-1, *ones])
-    return editor.add(anchor, "Expand", column, editor.add(anchor, "Shape", updates))
+def require_row_index(editor: Editor, anchor: ir.Node, scatter: RowScatter) -> None:
+    """Declines unless `row_index` can be made."""
+    sizes = SizeBuilder(editor, anchor, {operands(scatter.node)[1]})
+    require(
+        scatter.reach is not Reach.OTHER_SIZE or sizes.can_build([scatter.positions]),
+        "the length that its index is expanded to is unknown",
+    )
+
+
+def row_index(editor: Editor, anchor: ir.Node, scatter: RowScatter) -> ir.Value:
+    """The index for a kernel, which can broadcast it to the updates but to nothing else."""
+    index = editor.value(scatter.index)
+    if scatter.reach is not Reach.OTHER_SIZE:
+        return index
+    length = SizeBuilder(editor, anchor, {operands(scatter.node)[1]}).vector([scatter.positions])
+    return editor.add(anchor, "Expand", editor.add(anchor, "Reshape", index, [-1]), length)
+
+
+def reach_attributes(scatter: RowScatter) -> dict[str, int]:
+    return {} if scatter.reach is Reach.UPDATES else {"broadcast_index": 0}
+
+
+def as_column(editor: Editor, anchor: ir.Node, index: ir.Value, rank: int) -> ir.Value:
+    return editor.add(anchor, "Reshape", index, [-1, *[1] * (rank - 1)])
+
+
+def row_shape(editor: Editor, anchor: ir.Node, rows: ir.Value, rank: int) -> ir.Value:
+    """The tensor's sizes after its first."""
+    return editor.add(anchor, "Slice", editor.add(anchor, "Shape", rows), [1], [rank])
+
+
+def spread_rows(
+    editor: Editor, anchor: ir.Node, scatter: RowScatter, index: ir.Value, updates: ir.Value
+) -> ir.Value:
+    """What `row_index` gave, repeated along each row of the updates."""
+    rank = len(scatter.shape)
+    if scatter.reach is Reach.UPDATES:
+        shape = editor.add(anchor, "Shape", updates)
+    else:
+        shape = editor.add(anchor, "Concat", [1], row_shape(editor, anchor, updates, rank), axis=0)
+    return editor.add(anchor, "Expand", as_column(editor, anchor, index, rank), shape)
 
 
 def filled(
@@ -38,5 +77,5 @@ def filled(
 
 def row_count(editor: Editor, anchor: ir.Node, rows: Dim, like: ir.Value) -> ir.Value:
     """A shape that starts with `rows`, which is the first dimension of `like`."""
-    sizes = SizeBuilder(editor, anchor)
+    sizes = SizeBuilder(editor, anchor, anchor.outputs)
     return sizes.vector([rows]) if sizes.can_build([rows]) else editor.add(anchor, "Shape", like)

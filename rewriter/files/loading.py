@@ -15,7 +15,7 @@ import onnx_ir as ir
 from google.protobuf import json_format, text_format  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from ortweld.errors import ModelError
+from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.files import diagnosis, protos, validation, weights
 
@@ -48,7 +48,7 @@ class LoadedModel:
         try:
             # ONNX Runtime takes nodes in any order, and onnx-ir can copy only sorted ones.
             for body in graphs.bodies(model):
-                body.sort()
+                graphs.sort(body)
         except ValueError as error:
             raise ModelError(f"{self.label} has a cycle in its graph") from error
         return model
@@ -80,16 +80,6 @@ def load(source: PathLike | bytes, weights_folder: PathLike | None = None) -> Lo
 
 def format_of(path: Path) -> str:
     return onnx.serialization.registry.get_format_from_file_extension(path.suffix) or BINARY
-
-
-def first_cause(error: BaseException) -> str:
-    """The innermost error's message, on one short line."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = error.args[0] if error.args and isinstance(error.args[0], bytes) else str(error)
-    words = (text.decode(errors="replace") if isinstance(text, bytes) else text).split()
-    line = "".join(c if c.isprintable() else "?" for c in " ".join(words)[:400])
-    return line or type(error).__name__
 
 
 def _parse_file(path: Path, label: str) -> onnx.ModelProto:

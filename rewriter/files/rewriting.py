@@ -8,13 +8,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ortweld.errors import ModelError
+from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.files import protos
-from ortweld.rewriter.files.loading import LoadedModel, PathLike, first_cause, load
+from ortweld.rewriter.files.loading import LoadedModel, PathLike, load
 from ortweld.rewriter.files.saving import save, superseded_weights
 from ortweld.rewriter.options import Options
-from ortweld.rewriter.pipeline import Progress, Result, rewrite_ir
+from ortweld.rewriter.pipeline import Result, rewrite_ir
 from ortweld.rewriter.report import Report
+from ortweld.rewriter.running import Progress
 
 
 def rewrite_file(
@@ -43,8 +44,6 @@ def rewrite_loaded(
         return Result(ir.to_proto(result.model) if changed else loaded.proto, result.report)
     except ir.serde.SerdeError as error:
         raise ModelError(f"{loaded.label} is malformed: {first_cause(error)}") from error
-    except RecursionError as error:
-        raise ModelError(f"{loaded.label} is nested too deeply") from error
     finally:
         for tensor, name in names:
             if tensor.name != name:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from ortweld.errors import ModelError
 from ortweld.rewriter.files import protos
+from ortweld.rewriter.preparation import MAX_NESTING
 
-MAX_NESTING = 30
 _COMPLEX_TYPES = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 
 

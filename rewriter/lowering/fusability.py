@@ -1,38 +1,168 @@
-"""Which nodes and edges of one graph may lie inside a fused region."""
+"""Every reason not to fuse: a node, an edge between two nodes, or a whole region."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from ortweld import _native
-from ortweld.customops.schemas import DOMAIN
-from ortweld.rewriter.analysis import dims
+from ortweld.customops.schemas import DOMAIN, TYPE_NAMES
+from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import made_by, op_of, operands, reads
-from ortweld.rewriter.editing.editor import HIDDEN_RANK, Editor
+from ortweld.rewriter.analysis.no_ops import does_nothing
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.emulation import MOVING_OPS
+from ortweld.rewriter.editing.welding import require_weldable
 from ortweld.rewriter.lowering import opcodes
-from ortweld.rewriter.narrow_types import NARROW, STORAGE
+from ortweld.rewriter.lowering.elementwise import Lowering
+from ortweld.rewriter.narrow_types import NARROW, STORAGE, is_float8
 
+MAX_IF_NODES = 96
 # Work up to this cost is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
 # ONNX Runtime folds a constant's Cast at load. Above this size, the wide copy would matter.
 _MAX_FOLDED_ELEMENTS = 64
 
 
+def require_fusable(editor: Editor, node: ir.Node) -> None:
+    """Declines a node that no kernel should hold."""
+    facts = editor.facts
+    if op_of(node) == "If":
+        _require_fusable_if(editor, node)
+    else:
+        require(opcodes.is_elementwise(facts, node), "its type is not one that programs have")
+    require_weldable(editor, node)
+    if must_fuse(editor, node):
+        return
+    results, most = [facts[value] for value in node.outputs], _native.MAX_PROGRAM_RANK
+    require(all((fact.rank or 0) <= most for fact in results), f"it has over {most} dimensions")
+    require(not _stock_merges_it(editor, node), "ONNX Runtime merges it into its neighbour")
+    require(not all(fact.foldable for fact in results), "it depends on constants alone")
+    require(not all(fact.on_host for fact in results), "it is shape arithmetic")
+
+
+def _require_fusable_if(editor: Editor, node: ir.Node) -> None:
+    facts, (_, *inner) = editor.facts, graphs.all_nodes([node])
+    on_host = editor.target.is_device and facts[node.inputs[0]].on_host
+    require(not on_host, "its condition is already on the host")
+    require(len(inner) <= MAX_IF_NODES, f"its branches have more than {MAX_IF_NODES} nodes")
+    for child in inner:
+        require(child.op_type not in graphs.RANDOM_OPS, "a branch draws random numbers")
+        is_constant = op_of(child) == "Constant" and facts[child.outputs[0]].constant is not None
+        holds = opcodes.is_elementwise(facts, child) or opcodes.is_predicate_step(facts, child)
+        require(
+            holds or is_constant or op_of(child) == "If",
+            f"a branch holds {child.op_type}, which is not elementwise in a supported type",
+        )
+    for each in (node, *(child for child in inner if op_of(child) == "If")):
+        require(facts[each.inputs[0]].dtype == ir.DataType.BOOL, "its condition's type is unknown")
+        require(opcodes.has_alike_branches(facts, each), "its branches may differ in shape")
+        has_types = all(facts[value].dtype in TYPE_NAMES for value in each.outputs)
+        require(has_types, "its result has a type that programs lack")
+    require(len(node.outputs) <= _native.MAX_OUTPUTS, "it has too many results for one kernel")
+    lowering = Lowering(editor, {node, *inner})
+    lower_whole(lowering, node)
+    require(not lowering.program.excess(), f"its program would have {lowering.program.excess()}")
+
+
+def lower_whole(lowering: Lowering, node: ir.Node) -> None:
+    """An If's definition has all of its nodes, so even what no result needs is an input."""
+    for value in node.outputs:
+        lowering.lower(value)
+    for value in graphs.outer_reads([node]) if node.op_type == "If" else ():
+        if lowering.facts[value].constant is None:
+            lowering.lower(value)
+
+
+def must_fuse(editor: Editor, node: ir.Node) -> bool:
+    """Whether it is a Cast that stock cannot do, or would fold into a wide copy of weights."""
+    if op_of(node) != "Cast":
+        return False
+    source, result = editor.facts[node.inputs[0]], editor.facts[node.outputs[0]]
+    if {source.dtype, result.dtype} & editor.imitated:
+        return True
+    if source.dtype not in STORAGE or not source.foldable:
+        return False
+    size = dims.product(source.shape or ())
+    return isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
+
+
+def _stock_merges_it(editor: Editor, node: ir.Node) -> bool:
+    """Whether it is a 16-bit bias, scale or residual that costs stock no launch."""
+    facts, result = editor.facts, node.outputs[0]
+    if not editor.target.merges_16_bit_neighbours or facts[result].dtype not in NARROW:
+        return False
+    readers = {op_of(reader) for reader in result.consumers()}
+    follows_product = any(made_by(value, "MatMul") for value in operands(node))
+    constants = [fact for value in operands(node) if (fact := facts[value]).foldable]
+    if op_of(node) == "Add":
+        is_bias = follows_product and bool(constants)
+        return is_bias or not readers.isdisjoint({"LayerNormalization", "Softmax"})
+    is_scale = op_of(node) in ("Mul", "Div") and any(fact.is_single for fact in constants)
+    return is_scale and (follows_product or readers == {"MatMul"})
+
+
+def is_worth_fusing(editor: Editor, nodes: Sequence[ir.Node]) -> bool:
+    if any(node.op_type in ("Where", "If") or must_fuse(editor, node) for node in nodes):
+        return True
+    working = [
+        node
+        for node in nodes
+        if node.op_type not in graphs.VIEW_OPS and not does_nothing(editor.facts, node)
+    ]
+    if any(node.op_type in opcodes.REDUCTIONS for node in nodes):
+        return len(working) > 1
+    values = [value for node in working for value in (*operands(node), *node.outputs)]
+    types = {editor.facts[value].dtype for value in values} & NARROW
+    # Where the type is not native even a lone Cast gains: stock's is not vectorized.
+    if any(is_float8(t) or (t in STORAGE and not editor.target.has_bf16_kernels) for t in types):
+        return True
+    # ORT fuses a spelled-out normalization itself, and computes it in float32.
+    neighbours = (other for node in nodes for other in (*node.predecessors(), *node.successors()))
+    return bool(types) and len(working) > 1 and all(n.op_type != "ReduceMean" for n in neighbours)
+
+
+def require_no_new_rounding(
+    editor: Editor, nodes: Sequence[ir.Node], results: Sequence[ir.Value]
+) -> None:
+    """Declines a region whose edge would round a float16 value that stock keeps in float32."""
+    if not editor.target.widens_float16 or any(must_fuse(editor, node) for node in nodes):
+        return
+    facts, inside = editor.facts, set(nodes)
+    edges = [(value, node) for node in nodes for value in operands(node)]
+    edges += ((value, reader) for value in results for reader in value.consumers())
+    for value, reader in edges:
+        producer = value.producer()
+        if facts[value].dtype != ir.DataType.FLOAT16 or facts[value].foldable or producer is None:
+            continue
+        crosses = (producer in inside) != (reader in inside)
+        if crosses and _computes_wide(producer) and _computes_wide(reader):
+            raise Declined("stock keeps float32 around it, which a float16 kernel would lose")
+
+
+def _computes_wide(node: ir.Node) -> bool:
+    """Whether stock has no float16 kernel for it, as it has for what only moves elements."""
+    return node.domain != DOMAIN and node.op_type not in (*MOVING_OPS, "Cast", "If", "Loop", "Scan")
+
+
 class Fusability:
+    """The nodes and edges of one graph that may lie inside a region."""
+
     def __init__(self, editor: Editor, graph: ir.Graph) -> None:
         self._editor = editor
         self._facts = editor.facts
         self.nodes: set[ir.Node] = set()
         self.obstacles: dict[ir.Node, str] = {}
-        """Why each Where or If that is not among the nodes is not."""
+        """Why each Where that is not among the nodes is not."""
         for node in graph:
             self._review_folding(node)
-            if (obstacle := self._obstacle(node)) is None:
+            if node in editor.predicated:
                 self.nodes.add(node)
-            elif op_of(node) in ("Where", "If"):
-                self.obstacles[node] = obstacle
+            elif op_of(node) == "Where" or opcodes.is_elementwise(self._facts, node):
+                self._admit(node)
         self._add_predicates(graph)
 
         self._cost: dict[ir.Node, int] = {}
@@ -58,65 +188,24 @@ class Fusability:
         )
         return not grows or self._cost[producer] <= _CHEAP
 
+    def _admit(self, node: ir.Node) -> None:
+        try:
+            require_fusable(self._editor, node)
+        except Declined as refusal:
+            if node.op_type == "Where":
+                self.obstacles[node] = refusal.reason
+        else:
+            self.nodes.add(node)
+
     def _review_folding(self, node: ir.Node) -> None:
         """ONNX Runtime folds no custom node, and so nothing after one."""
-        facts, is_custom = self._facts, node.domain == DOMAIN or self.must_fuse(node)
-        if is_custom or not all(facts[value].foldable for value in operands(node)):
-            for value in node.outputs:
-                fact = facts[value]
-                if fact.foldable and fact.constant is None and fact.integers is None:
-                    facts[value] = replace(fact, foldable=False)
-
-    def _obstacle(self, node: ir.Node) -> str | None:
         facts = self._facts
-        if op_of(node) == "If":
-            if self._editor.options.target == "cuda" and facts[node.inputs[0]].on_host:
-                return "its condition is already on the host"
-            if obstacle := opcodes.if_obstacle(facts, node):
-                return obstacle
-        elif not opcodes.is_elementwise(facts, node):
-            return "its type is not one that programs have"
-        results = [facts[value] for value in node.outputs]
-        if any((fact.rank or 0) > _native.MAX_PROGRAM_RANK for fact in results):
-            return (
-                None
-                if self.must_fuse(node)
-                else f"it has over {_native.MAX_PROGRAM_RANK} dimensions"
-            )
-        if self.must_fuse(node):
-            return None
-        if self._stock_merges_it(node):
-            return "ONNX Runtime merges it into its neighbour"
-        if self._editor.would_hide_rank(node):
-            return HIDDEN_RANK
-        if all(fact.foldable for fact in results):
-            return "it depends on constants alone"
-        return "it is shape arithmetic" if all(fact.on_host for fact in results) else None
-
-    def must_fuse(self, node: ir.Node) -> bool:
-        """Whether it is a Cast that stock cannot do, or would fold into a wide copy of weights."""
-        if op_of(node) != "Cast":
-            return False
-        source, result = self._facts[node.inputs[0]], self._facts[node.outputs[0]]
-        if {source.dtype, result.dtype} & self._editor.imitated:
-            return True
-        size = dims.product(source.shape or ())
-        is_large = isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
-        return source.dtype in STORAGE and source.foldable and is_large
-
-    def _stock_merges_it(self, node: ir.Node) -> bool:
-        """Whether it is a 16-bit bias, scale or residual that costs stock CUDA no launch."""
-        result = node.outputs[0]
-        if self._editor.options.target != "cuda" or self._facts[result].dtype not in NARROW:
-            return False
-        readers = {op_of(reader) for reader in result.consumers()}
-        follows_product = any(made_by(value, "MatMul") for value in operands(node))
-        constants = [fact for value in operands(node) if (fact := self._facts[value]).foldable]
-        if op_of(node) == "Add":
-            is_bias = follows_product and bool(constants)
-            return is_bias or not readers.isdisjoint({"LayerNormalization", "Softmax"})
-        is_scale = op_of(node) in ("Mul", "Div") and any(fact.is_single for fact in constants)
-        return is_scale and (follows_product or readers == {"MatMul"})
+        for value in node.outputs:
+            fact = facts[value]
+            if not fact.foldable or fact.constant is not None or fact.integers is not None:
+                continue
+            if must_fuse(self._editor, node) or not all(facts[x].foldable for x in operands(node)):
+                facts[value] = replace(fact, foldable=False)
 
     def _add_predicates(self, graph: ir.Graph) -> None:
         """Reductions and reshapes count as fusable only on the way to a one-element condition."""

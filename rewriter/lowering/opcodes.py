@@ -12,7 +12,7 @@ from ortweld import _native
 from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.onnx_inference import schema_of
+from ortweld.rewriter.analysis.signatures import schema_of
 from ortweld.rewriter.narrow_types import FLOATS, wide
 
 OPCODES = {opcode.name: opcode for opcode in _native.OPCODES}
@@ -20,7 +20,6 @@ REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "Red
 # Ops that are spelled with other opcodes, and the opcode whose types they take.
 _DERIVED = {"Sum": "add", "Mean": "sqrt", "Clip": "max", "PRelu": "leaky_relu"}
 _TYPE_BLIND = frozenset({"Where", "Cast", "Identity"})
-MAX_IF_NODES = 96
 
 _BY_ONNX_OP: dict[str, list[_native.Opcode]] = defaultdict(list)
 for _opcode in _native.OPCODES:
@@ -57,7 +56,7 @@ def is_elementwise(facts: Facts, node: ir.Node) -> bool:
     types = [facts[value].dtype for value in (*inputs, *node.outputs)]
     if not all(dtype in TYPE_NAMES for dtype in types):
         return False
-    if op == "Clip" and not all(facts[bound].rank == 0 for bound in inputs[1:]):
+    if op == "Clip" and not all(facts[bound].is_single for bound in inputs[1:]):
         return False
     return opcode is None or opcode.accepts(TYPE_NAMES[wide(types[0])])
 
@@ -68,7 +67,8 @@ def is_predicate_step(facts: Facts, node: ir.Node) -> bool:
     if not inputs or not all(facts[value].constant is not None for value in inputs[1:]):
         return False
     source = facts[inputs[0]]
-    if source.dtype not in TYPE_NAMES or not facts[node.outputs[0]].is_single:
+    result = facts[node.outputs[0]]
+    if source.dtype not in TYPE_NAMES or result.rank is None or not result.is_single:
         return False
     if op == "ReduceMean":
         return source.dtype in FLOATS
@@ -77,30 +77,9 @@ def is_predicate_step(facts: Facts, node: ir.Node) -> bool:
     return op in REDUCTIONS or (op in graphs.VIEW_OPS and source.is_single)
 
 
-def if_obstacle(facts: Facts, node: ir.Node) -> str | None:
-    """Why an If cannot become part of a program, if it cannot."""
-    then_branch, else_branch = graphs.branches(node)
-    inner = [child for branch in (then_branch, else_branch) for child in graphs.all_nodes(branch)]
-    if len(inner) > MAX_IF_NODES:
-        return f"its branches have more than {MAX_IF_NODES} nodes"
-    for child in inner:
-        if child.op_type in graphs.RANDOM_OPS:
-            return "a branch draws random numbers"
-        if graphs.op_of(child) == "Constant":
-            continue
-        holds = is_elementwise(facts, child) or is_predicate_step(facts, child)
-        if not holds and graphs.op_of(child) != "If":
-            return f"a branch holds {child.op_type}, which is not elementwise in a supported type"
-    for each in (node, *(child for child in inner if graphs.op_of(child) == "If")):
-        if not has_alike_branches(facts, each):
-            return "its branches may differ in shape"
-        if any(facts[value].dtype not in TYPE_NAMES for value in each.outputs):
-            return "its result has a type that programs lack"
-    return None
-
-
 def has_alike_branches(facts: Facts, node: ir.Node) -> bool:
     yes, no = (branch.outputs for branch in graphs.branches(node))
-    return len(yes) == len(no) == len(node.outputs) and all(
-        dims.alike(facts[a].shape, facts[b].shape) for a, b in zip(yes, no, strict=True)
+    return all(
+        dims.alike(facts[a].nominal_shape, facts[b].nominal_shape)
+        for a, b in zip(yes, no, strict=True)
     )

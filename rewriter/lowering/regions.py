@@ -15,6 +15,10 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis.graphs import reads
 
 
+def _delay(may_lie_inside: bool) -> int:
+    return 0 if may_lie_inside else 1
+
+
 def find_regions(
     graph: ir.Graph,
     fusable: Container[ir.Node],
@@ -34,7 +38,7 @@ def find_regions(
     time: dict[ir.Node, int] = defaultdict(int)
     for node in reversed(nodes):
         for producer, inside in edges[node]:
-            time[producer] = min(time[producer], time[node] - (not inside))
+            time[producer] = min(time[producer], time[node] - _delay(inside))
 
     def connect() -> list[list[ir.Node]]:
         leader = {node: node for node in nodes if node in fusable}
@@ -58,7 +62,7 @@ def find_regions(
     for region in sorted(connect(), key=lambda region: time[region[0]]):
         own = set(region)
         feeds = [edge for node in region for edge in edges[node] if edge[0] not in own]
-        earliest = max((time[producer] + (not inside) for producer, inside in feeds), default=0)
+        earliest = max((time[producer] + _delay(inside) for producer, inside in feeds), default=0)
         if any(inside and time[producer] == earliest for producer, inside in feeds):
             time.update(dict.fromkeys(region, earliest))
     return connect()

@@ -1,1 +1,1 @@
-"""One rule a file. Each has `apply(editor)` and opens with its before and after."""
+"""One rule a file, which opens with its before and after. table.py puts them in order."""

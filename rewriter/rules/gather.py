@@ -8,43 +8,53 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
+from ortweld.rewriter.rules.rule import Finding, each
+
+_OPSET_WITH_ALLOWZERO = 14
 
 
-def apply(editor: Editor) -> None:
-    for node in editor.nodes("GatherElements"):
-        if reason := _rewrite(editor, node):
-            editor.declined(node, reason)
-
-
-def _rewrite(editor: Editor, node: ir.Node) -> str | None:
-    facts = editor.facts
-    data, indices = operands(node)
-    shape, space = facts[data].shape, facts[indices].shape
+def _match(editor: Editor, node: ir.Node) -> Finding:
+    facts, (data, indices) = editor.facts, operands(node)
+    shape, space, axis = facts[data].shape, facts[indices].shape, attribute(node, "axis", 0)
     if not shape or space is None or len(space) != len(shape):
-        return "the shapes are unknown"
-    if not -len(shape) <= attribute(node, "axis", 0) < len(shape):
-        return "its axis is out of range"
-    axis = attribute(node, "axis", 0) % len(shape)
+        raise Declined("the shapes are unknown")
+    require(-len(shape) <= axis < len(shape), "its axis is out of range")
+    require(0 not in space, "it is empty")
+    axis %= len(shape)
     spread = indexing.as_broadcast(facts, indices)
     sizes = spread.source_shape(facts)
-    if (
-        spread.shape is None
-        or sizes is None
-        or not indexing.varies_only_along(sizes, axis, len(shape))
-    ):
-        return "the index is not provably the same across each row"
-    if any(a != b for k, (a, b) in enumerate(zip(shape, space, strict=True)) if k != axis):
-        return "the index does not provably span whole rows"
-    length = SizeBuilder(editor, node, avoid={indices})
-    if not length.can_build([space[axis]]):
-        return "the index's length is unknown"
+    is_repeated = spread.shape is not None and indexing.varies_only_along(sizes, axis, len(shape))
+    require(is_repeated, "the index is not provably the same across each row")
+    across = space[:axis] + space[axis + 1 :]
+    require(
+        across == shape[:axis] + shape[axis + 1 :], "the index does not provably span whole rows"
+    )
+    builder = SizeBuilder(editor, node, avoid=(indices, *node.outputs))
+    require(builder.can_build(space), "the index's length is unknown")
+    # Gather checks its index even if it has nothing to read.
+    may_be_empty = not all(isinstance(size, int) for size in across)
+    require(
+        not may_be_empty or editor.opset >= _OPSET_WITH_ALLOWZERO,
+        f"its rows may be empty, which takes opset {_OPSET_WITH_ALLOWZERO} to handle",
+    )
 
-    editor.applied(node, "gathers whole rows")
-    index = editor.add(node, "Reshape", editor.value(spread.source), [-1])
-    if dims.product(sizes) != space[axis]:
-        index = editor.add(node, "Expand", index, length.vector([space[axis]]))
-    editor.replace(node.outputs, [editor.add(node, "Gather", data, index, axis=axis)])
-    return None
+    def rewrite() -> None:
+        index = editor.add(node, "Reshape", editor.value(spread.source), [-1])
+        if dims.product(sizes or ()) != space[axis]:
+            index = editor.add(node, "Expand", index, builder.vector([space[axis]]))
+        if may_be_empty:
+            whole = builder.vector(space)
+            index = editor.add(node, "Slice", index, [0], editor.add(node, "ReduceProd", whole))
+        result = editor.add(node, "Gather", data, index, axis=axis)
+        if may_be_empty:
+            result = editor.add(node, "Reshape", result, whole, allowzero=1)
+        editor.replace(node.outputs, [result])
+
+    return Finding(node, "gathers whole rows", rewrite)
+
+
+search = each("GatherElements", match=_match)

@@ -3,45 +3,64 @@
     GatherND(x, index[E,1])                          ->   Gather(x, index[E])
     Transpose(GatherND(Transpose(x), index[E,1]))    ->   Gather<axis=1>(x, index[E])
 
-On CUDA only GatherND reports a bad index, so this is done just for an index that comes from a mask
-or that one of ortweld's scatters checks as well.
+Where only GatherND reports a bad index, the index has to be in range, or checked by another node.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 import onnx_ir as ir
 
-from ortweld.customops.schemas import DOMAIN
-from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import made_by, operands
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.lowering.chains import is_matrix_transpose
+from ortweld.rewriter.rules.index_checks import Check, checks_of, row_nodes
+from ortweld.rewriter.rules.rule import Finding, each
 
 
-def apply(editor: Editor) -> None:
-    facts = editor.facts
-    scattered = {value for node in editor.nodes() if node.domain == DOMAIN for value in node.inputs}
-    for node in editor.nodes("GatherND"):
-        result = node.outputs[0]
-        gather = indexing.as_row_gather(facts, result)
-        if gather is None or not (gather[1] in scattered or _lists_positions(gather[1])):
-            continue
-        (table, index), axis = gather, 0
-        before, after = table.producer(), result.consumers()
-        if (
-            before
-            and len(after) == 1
-            and all(is_matrix_transpose(facts, n) for n in (before, *after))
-        ):
-            table, axis, result = operands(before)[0], 1, after[0].outputs[0]
-        editor.applied(node, "gathers whole " + ("columns" if axis else "rows"))
-        if facts[index].rank != 1:
-            index = editor.add(node, "Reshape", index, [-1])
-        editor.replace([result], [editor.add(node, "Gather", table, index, axis=axis)])
+def search(editor: Editor) -> Iterator[Finding]:
+    checks = {check for node in row_nodes(editor) for check in checks_of(editor, node)}
+    return each("GatherND", match=partial(_match, checks))(editor)
 
 
-def _lists_positions(index: ir.Value) -> bool:
-    """Whether it is what a boolean mask selects."""
+def _match(checks: set[Check], editor: Editor, node: ir.Node) -> Finding:
+    facts, result = editor.facts, node.outputs[0]
+    gather = indexing.as_row_gather(facts, result)
+    if gather is None:
+        raise Declined("its indices do not provably each name one row")
+    table, index = gather
+    rows = (facts[table].shape or ())[0]
+    require(
+        editor.target.gather_checks_indices
+        or not editor.options.index_check
+        or any(Check(graph, index, rows) in checks for graph in editor.scopes(node))
+        or _positions_below(facts, index) == rows,
+        "a Gather would not report a bad index here, and no other node checks this one",
+    )
+    before, readers = table.producer(), result.consumers()
+    if before and len(readers) == 1 and not result.is_graph_output():
+        after = readers[0]
+        swaps = all(indexing.is_matrix_transpose(facts, each) for each in (before, after))
+        if swaps and after.graph is node.graph:
+            rewrite = partial(_rewrite, editor, after, operands(before)[0], index, 1)
+            return Finding(node, "gathers whole columns", rewrite)
+    return Finding(node, "gathers whole rows", partial(_rewrite, editor, node, table, index, 0))
+
+
+def _positions_below(facts: Facts, index: ir.Value) -> dims.Dim | None:
+    """The length of the boolean mask that selected the index, if one did."""
     if transpose := made_by(index, "Transpose"):
         index = operands(transpose)[0]
-    return made_by(index, "NonZero") is not None
+    node = made_by(index, "NonZero")
+    mask = facts[node.inputs[0]].shape if node else None
+    return mask[0] if mask and len(mask) == 1 else None
+
+
+def _rewrite(editor: Editor, last: ir.Node, table: ir.Value, index: ir.Value, axis: int) -> None:
+    if editor.facts[index].rank != 1:
+        index = editor.add(last, "Reshape", index, [-1])
+    editor.replace(last.outputs, [editor.add(last, "Gather", table, index, axis=axis)])

@@ -8,6 +8,9 @@ By now only ortweld's kernels compute on such tensors, and stock nodes only move
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -19,16 +22,24 @@ from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import MOVING_OPS, holds_containers
 from ortweld.rewriter.narrow_types import STORAGE
-from ortweld.rewriter.report import Decision
+from ortweld.rewriter.rules.rule import Finding
 
 _TYPE_BLIND_OPS = MOVING_OPS | {"Constant", "BitCast", "If", "Loop", "Scan"}
 
 
-def apply(editor: Editor) -> None:
-    model, types = editor.model, editor.imitated
-    values = [v for v in graphs.all_values(model.graph) if {editor.facts[v].dtype, v.dtype} & types]
-    if not values:
+def search(editor: Editor) -> Iterator[Finding]:
+    types, facts = editor.imitated, editor.facts
+    if not types:
         return
+    graph = editor.model.graph
+    values = [v for v in graphs.all_values(graph) if {facts[v].dtype, v.dtype} & types]
+    if values and len(graph):
+        reason = f"{len(values)} tensors are stored as unsigned integers"
+        yield Finding(graph[0], reason, partial(_rewrite, editor, values))
+
+
+def _rewrite(editor: Editor, values: list[ir.Value]) -> None:
+    model, types = editor.model, editor.imitated
     signature = {
         value.name: value.dtype.numpy().name
         for value in (*model.graph.inputs, *model.graph.outputs)
@@ -39,21 +50,20 @@ def apply(editor: Editor) -> None:
         if not imitated.isdisjoint((*node.inputs, *node.outputs)):
             _imitate_node(editor, node)
     for value in values:
+        if (fact := editor.facts[value]).dtype in types:
+            editor.facts[value] = replace(fact, dtype=STORAGE[fact.dtype], constant=None)
         if value.type is not None and value.type.dtype in types:
             value.type = _imitate_type(value.type)
         if value.const_value is not None:
             value.const_value = _imitate_tensor(value.const_value)
     earlier = json.loads(model.metadata_props.get(IMITATED_KEY, "{}"))
     model.metadata_props[IMITATED_KEY] = json.dumps(earlier | signature)
-    reason = f"{len(values)} tensors are stored as unsigned integers"
-    editor.report.applied.append(Decision(editor.rule, model.graph.name or "", "Graph", reason))
 
 
 def _imitate_node(editor: Editor, node: ir.Node) -> None:
     if node.domain == DOMAIN:
         # Its definition needs the real type, of which nothing may remain.
         node.overload = ""
-        editor.report.needs_library = True
     elif graphs.op_of(node) not in _TYPE_BLIND_OPS and not _is_typed_container(editor, node):
         raise ModelError(
             f"cannot imitate the type: the {node.op_type!r} node {graphs.describe(node)!r} needs it"

@@ -5,26 +5,36 @@ If(Equal(Size(Shape(x)), 0), then, else)   ->   else
 
 from __future__ import annotations
 
-from ortweld.rewriter.analysis.graphs import branches
+from functools import partial
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.moving import hoist
+from ortweld.rewriter.rules.rule import Finding, each
 
 
-def apply(editor: Editor) -> None:
-    for node in editor.nodes("If"):
-        condition = editor.facts[node.inputs[0]].integers
-        if condition not in ([0], [1]):
-            continue
-        if not editor.facts.fragile.isdisjoint(node.outputs):
-            editor.declined(
-                node, "without it, ONNX Runtime's shape check would reject a later node"
-            )
-            continue
-        editor.applied(node, f"its condition is always {'true' if condition == [1] else 'false'}")
-        results = hoist(editor, branches(node)[condition == [0]], node)
-        for old, result in zip(node.outputs, results, strict=True):
-            if old.is_graph_output():
-                editor.replace([old], [editor.add(node, "Identity", result)])
-            elif node.graph is not None:
-                editor.forward(old, result)
-        editor.release(*results)
+def _match(editor: Editor, node: ir.Node) -> Finding | None:
+    truth = editor.facts[node.inputs[0]].truth
+    if truth is None:
+        return None
+    require(
+        editor.facts.undeclarable.isdisjoint(node.outputs),
+        "without it, ONNX Runtime's shape check would reject a later node",
+    )
+    taken = attribute(node, "then_branch" if truth else "else_branch")
+    reason = f"its condition is always {str(truth).lower()}"
+    return Finding(node, reason, partial(_inline, editor, node, taken))
+
+
+def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
+    for old, result in zip(node.outputs, hoist(editor, branch, node), strict=True):
+        if old.is_graph_output():
+            editor.replace([old], [editor.add(node, "Identity", result)])
+        else:
+            editor.forward(old, result)
+
+
+search = each("If", match=_match)

@@ -9,102 +9,80 @@ A constant index is planned here and now, and its plan stored in the model.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from ortweld.customops.schemas import DOMAIN, INPUTS
+from ortweld.customops.schemas import INPUTS
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.spreading import filled, row_count
-from ortweld.rewriter.editing.welding import index_attributes, weld
+from ortweld.rewriter.editing.spreading import expanded, filled, row_count
+from ortweld.rewriter.editing.welding import index_attributes, named_input, weld
+from ortweld.rewriter.rules.index_checks import row_nodes, rows_of
+from ortweld.rewriter.rules.rule import Finding
 
 # Beyond this a stored plan would mostly be empty rows.
 _MAX_STORED_ROWS = 1 << 24
 
 
-def apply(editor: Editor) -> None:
-    users: dict[Hashable, list[ir.Node]] = defaultdict(list)
-    for node in editor.nodes():
-        if node.domain != DOMAIN or node.op_type not in ("Aggregate", "SegmentSoftmax"):
-            continue
-        index, rows = _input(node, "index"), _rows(editor, node)
-        if index is not None and rows is not None and _input(node, "offsets") is None:
+def search(editor: Editor) -> Iterator[Finding]:
+    users: dict[tuple[Hashable, ir.Value, dims.Dim], list[ir.Node]] = defaultdict(list)
+    for node in row_nodes(editor):
+        index, rows = named_input(node, "index"), rows_of(editor, node)
+        if index is not None and rows is not None and named_input(node, "offsets") is None:
             users[node.graph, index, rows].append(node)
-    checked: set[Hashable] = set()
-    for nodes in users.values():
-        if plan := _stored_plan(editor, nodes[0]) or _shared_plan(editor, nodes):
-            for node in nodes:
-                for name, value in zip(("offsets", "order"), plan, strict=True):
-                    editor.set_input(node, INPUTS[node.op_type].index(name), value)
-                _check_source_index_once(editor, node, checked)
+    for (_, index, rows), nodes in users.items():
+        if (keys := _constant_rows(editor, index, rows)) is not None:
+            reason = "its constant index is planned in advance"
+            yield Finding(nodes[0], reason, partial(_store_plan, editor, nodes, keys))
+        elif len(nodes) > 1 or nodes[0].op_type == "SegmentSoftmax":
+            reason = f"one plan of its index serves {len(nodes)} node{'s' * (len(nodes) > 1)}"
+            yield Finding(nodes[0], reason, partial(_share_plan, editor, nodes, index, rows))
 
 
-def _input(node: ir.Node, name: str) -> ir.Value | None:
-    return dict(zip(INPUTS[node.op_type], node.inputs, strict=False)).get(name)
-
-
-def _rows(editor: Editor, node: ir.Node) -> dims.Dim | None:
-    if node.op_type == "Aggregate":
-        sizes = editor.facts[node.outputs[0]].shape
-    else:
-        sizes = editor.facts[_input(node, "rows")].contents
-    return sizes[0] if sizes else None
-
-
-def _check_source_index_once(editor: Editor, node: ir.Node, checked: set[Hashable]) -> None:
-    """On CUDA each check is a wait, and one node's is enough to fail the run."""
-    index, table = _input(node, "source_index"), editor.facts[_input(node, "source")].shape
-    if index is None or not table:
-        return
-    key = (node.graph, index, table[0])
-    if key in checked:
-        node.attributes["check"] = ir.AttrInt64("check", 0)
-    checked.add(key)
-
-
-def _stored_plan(editor: Editor, node: ir.Node) -> Sequence[ir.Value] | None:
-    tensor, rows = editor.facts[_input(node, "index")].constant, _rows(editor, node)
+def _constant_rows(editor: Editor, index: ir.Value, rows: dims.Dim) -> NDArray[Any] | None:
+    """A constant index, counted from the front. A bad one is left for the kernel to report."""
+    tensor = editor.facts[index].constant
     if tensor is None or tensor.size < 2:
         return None
-    index = tensor.numpy().ravel().astype(np.int64)
+    keys, limit = tensor.numpy().ravel().astype(np.int64), _MAX_STORED_ROWS
     if isinstance(rows, int):
-        index = np.where(index < 0, index + rows, index)
-    # A bad index is left for the kernel to report.
-    if index.min() < 0 or index.max() >= min(
-        _MAX_STORED_ROWS, rows if isinstance(rows, int) else np.inf
-    ):
-        return None
-    editor.applied(node, "its constant index is planned in advance")
-    offsets = np.concatenate([[0], np.bincount(index).cumsum()])
-    return [
-        editor.constant(x.astype(np.int32)) for x in (offsets, np.argsort(index, kind="stable"))
-    ]
+        keys, limit = np.where(keys < 0, keys + rows, keys), min(limit, rows)
+    return keys if keys.min() >= 0 and keys.max() < limit else None
 
 
-def _shared_plan(editor: Editor, nodes: Sequence[ir.Node]) -> Sequence[ir.Value] | None:
+def _use_plan(editor: Editor, nodes: Sequence[ir.Node], plan: Sequence[ir.Value]) -> None:
+    for node in nodes:
+        names = INPUTS[node.op_type]
+        node.resize_inputs(len(names))
+        for name, value in zip(("offsets", "order"), plan, strict=True):
+            editor.set_input(node, names.index(name), value)
+
+
+def _store_plan(editor: Editor, nodes: Sequence[ir.Node], keys: NDArray[Any]) -> None:
+    arrays = (np.concatenate([[0], np.bincount(keys).cumsum()]), np.argsort(keys, kind="stable"))
+    _use_plan(editor, nodes, [editor.constant(array.astype(np.int32)) for array in arrays])
+
+
+def _share_plan(editor: Editor, nodes: Sequence[ir.Node], index: ir.Value, rows: dims.Dim) -> None:
     first = nodes[0]
-    index, rows = _input(first, "index"), _rows(editor, first)
-    if index is None or rows is None or (len(nodes) == 1 and first.op_type == "Aggregate"):
-        return None
-    shape = _input(first, "rows")
+    shape, data = named_input(first, "rows"), named_input(first, "data")
     if shape is None:
-        data, data_shape = _input(first, "data"), _input(first, "data_shape")
         assert data is not None
-        whole = data if data_shape is None else editor.add(first, "Expand", data, data_shape)
+        whole = expanded(editor, first, data, named_input(first, "data_shape"))
         shape = row_count(editor, first, rows, whole)
-        editor.release(whole)
     results = _define_plan(editor, first, shape, index)
     count = dims.product(editor.facts[index].shape or (dims.fresh(),))
     for result, length in zip(results, (dims.add(rows, 1), count), strict=True):
         editor.facts[result] = Fact(DataType.INT32, (length,))
     group = weld(editor, first, "Group", [shape, index], results, index_attributes(editor))
-    editor.release(*results)
-    editor.applied(first, f"one plan of its index serves {len(nodes)} node{'s' * (len(nodes) > 1)}")
-    return group.outputs
+    _use_plan(editor, nodes, group.outputs)
 
 
 def _define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value) -> list[ir.Value]:

@@ -8,6 +8,7 @@ The kernel finds out at run time whether whole rows move.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -15,12 +16,14 @@ from onnx_ir import DataType
 
 from ortweld import _native
 from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES, SCATTER_OPS
-from ortweld.rewriter.editing.editor import HIDDEN_RANK, Editor
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.spreading import expanded, filled, unexpanded
-from ortweld.rewriter.editing.welding import weld_scatter
+from ortweld.rewriter.editing.welding import require_weldable, weld_scatter
 from ortweld.rewriter.narrow_types import FLOATS, wide
+from ortweld.rewriter.rules.rule import Finding, each
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 _COPYABLE_TYPES = (
@@ -31,35 +34,28 @@ _COPYABLE_TYPES = (
 )
 
 
-def apply(editor: Editor) -> None:
-    for node in editor.nodes(*SCATTER_OPS, backwards=True):
-        if reason := _obstacle(editor, node):
-            editor.declined(node, reason)
-        else:
-            _rewrite(editor, node)
-
-
-def _obstacle(editor: Editor, node: ir.Node) -> str | None:
+def _match(editor: Editor, node: ir.Node) -> Finding:
     reduction, result = attribute(node, "reduction", "none"), editor.facts[node.outputs[0]]
-    if reduction not in _REDUCTIONS:
-        return "its reduction is unknown"
-    if node.op_type == "ScatterND" and reduction == "none":
-        return "without a reduction, stock ScatterND is already fast"
-    if result.dtype not in (_COPYABLE_TYPES if reduction == "none" else REDUCIBLE_TYPES):
-        return f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}"
-    if (result.rank or 0) > _native.MAX_SCATTER_RANK:
-        return f"it has more than {_native.MAX_SCATTER_RANK} dimensions"
-    if editor.would_hide_rank(node):
-        return HIDDEN_RANK
-    if node.op_type == "ScatterND" or reduction == "mean":
-        return None
-    if result.on_host or result.foldable:
-        return "it works on shapes or constants alone"
-    if editor.options.target != "cuda" or reduction != "none" or editor.options.deterministic:
-        return None
-    if indexing.as_broadcast(editor.facts, operands(node)[1]).shape is None:
-        return "with a full-size index and no reduction, stock is as fast on CUDA"
-    return None
+    overwrites, is_nd = reduction == "none", node.op_type == "ScatterND"
+    require(reduction in _REDUCTIONS, "its reduction is unknown")
+    require(not (is_nd and overwrites), "without a reduction, stock ScatterND is already fast")
+    require(
+        result.dtype in (_COPYABLE_TYPES if overwrites else REDUCIBLE_TYPES),
+        f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}",
+    )
+    most = _native.MAX_SCATTER_RANK
+    require((result.rank or 0) <= most, f"it has more than {most} dimensions")
+    require_weldable(editor, node)
+    # Stock has no mean, and its ScatterND loses updates even while it folds constants.
+    if not is_nd and reduction != "mean":
+        require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
+    unexpands = (
+        not is_nd and indexing.as_broadcast(editor.facts, operands(node)[1]).shape is not None
+    )
+    if overwrites and editor.target.overwrites_fast and not editor.options.deterministic:
+        require(unexpands, "with a full-size index and no reduction, stock is as fast on CUDA")
+    reason = "reads its index unexpanded" if unexpands else "runs on ortweld's kernel"
+    return Finding(node, reason, partial(_rewrite, editor, node))
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> None:
@@ -87,8 +83,6 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
         definition = _mean(editor, node, data, indices, updates, attributes)
     else:
         definition = editor.add(node, node.op_type, data, indices, updates, **attributes)
-    unexpands = inputs.get("indices_shape") is not None
-    editor.applied(node, "reads its index unexpanded" if unexpands else "runs on ortweld's kernel")
     weld_scatter(editor, node, node.op_type, inputs, definition, attributes | crop)
 
 
@@ -117,3 +111,6 @@ def _mean(
     if dtype not in FLOATS:  # round down, where Div would truncate
         total = editor.add(node, "Sub", total, editor.add(node, "Mod", total, count))
     return editor.add(node, "Cast", editor.add(node, "Div", total, count), to=dtype)
+
+
+search = each(*SCATTER_OPS, match=_match, backwards=True)

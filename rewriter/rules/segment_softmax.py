@@ -8,6 +8,7 @@ Div(e, Gather(Add(Scatter<add>(zeros, dst, e), epsilon), dst))
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,20 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import made_by, operands
 from ortweld.rewriter.analysis.row_scatters import (
+    SCATTER_OPS,
     RowScatter,
-    as_row_scatter,
+    row_scatter,
     same_index,
     with_reset,
 )
+from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.spreading import filled, row_count, spread_rows
-from ortweld.rewriter.editing.welding import weld_scatter
+from ortweld.rewriter.editing.welding import require_weldable, weld_scatter
+from ortweld.rewriter.rules.rule import Finding, each
 
 
 @dataclass(frozen=True)
@@ -36,37 +40,45 @@ class Softmax:
     epsilon: NDArray[Any]
 
 
-def apply(editor: Editor) -> None:
-    for node in editor.nodes("Div"):
-        if softmax := _match(editor.facts, node):
-            _rewrite(editor, node, softmax)
-
-
-def _match(facts: Facts, node: ir.Node) -> Softmax | None:
-    weights, divisor = operands(node)
-    exp = made_by(weights, "Exp")
-    difference = made_by(exp.inputs[0], "Sub") if exp else None
-    if difference is None:
-        return None
-    scores, shift = operands(difference)
-    peaks, sums = (indexing.as_row_gather(facts, value) for value in (shift, divisor))
-    if peaks is None or sums is None:
+def _match(editor: Editor, node: ir.Node) -> Finding | None:
+    """A candidate divides an Exp by what is gathered from a scatter."""
+    facts, (weights, divisor) = editor.facts, operands(node)
+    exp, sums = made_by(weights, "Exp"), indexing.as_row_gather(facts, divisor)
+    if exp is None or sums is None:
         return None
     totals, epsilon = _without_epsilon(facts, sums[0])
-    maximum, total = as_row_scatter(facts, peaks[0]), as_row_scatter(facts, totals)
-    if maximum is None or total is None:
-        return None
-    maximum = with_reset(facts, maximum)
-    floor = _floor_of(facts, maximum)
-    matches = (
-        (maximum.reduction, total.reduction) == ("max", "add")
-        and maximum.updates is scores
-        and total.updates is weights
-        and maximum.shape == total.shape
-        and indexing.is_filled_with(facts, total.data, 0)
-        and all(same_index(facts, maximum.index, i) for i in (total.index, peaks[1], sums[1]))
+    total = _scatter_behind(facts, totals, "add", "sum")
+    require(total.updates is weights, "it divides by the sum of something else")
+    require(indexing.is_filled_with(facts, total.data, 0), "its sum does not start from 0")
+
+    difference = made_by(exp.inputs[0], "Sub")
+    peaks = indexing.as_row_gather(facts, operands(difference)[1]) if difference else None
+    if difference is None or peaks is None:
+        raise Declined("it does not subtract a gathered maximum first")
+    maximum = with_reset(facts, _scatter_behind(facts, peaks[0], "max", "maximum"))
+    require(maximum.updates is difference.inputs[0], "it subtracts the maximum of something else")
+    require(maximum.shape == total.shape, "its maximum and its sum may differ in shape")
+    require(
+        all(same_index(facts, maximum.index, i) for i in (total.index, peaks[1], sums[1])),
+        "its gathers and scatters do not all have one index",
     )
-    return Softmax(maximum, floor, epsilon) if matches and floor is not None else None
+    softmax = Softmax(maximum, _floor_of(facts, maximum), epsilon)
+    require_weldable(editor, node)
+    spreading.require_row_index(editor, node, maximum)
+    reason = "max, subtract, exp, sum and divide by segments in one node"
+    return Finding(node, reason, partial(_rewrite, editor, node, softmax))
+
+
+def _scatter_behind(facts: Facts, value: ir.Value, reduction: str, what: str) -> RowScatter:
+    node = made_by(value, *SCATTER_OPS)
+    if node is None:
+        raise Declined(f"its {what} is no scatter")
+    try:
+        scatter = row_scatter(facts, node)
+    except Declined as refusal:
+        raise Declined(f"its {what} is no scatter of rows: {refusal.reason}") from refusal
+    require(scatter.reduction == reduction, f"its {what} has the reduction {scatter.reduction}")
+    return scatter
 
 
 def _without_epsilon(facts: Facts, value: ir.Value) -> tuple[ir.Value, NDArray[Any]]:
@@ -75,41 +87,44 @@ def _without_epsilon(facts: Facts, value: ir.Value) -> tuple[ir.Value, NDArray[A
             epsilon = facts[other].scalar
             if epsilon is not None and facts[total].shape == facts[value].shape:
                 return total, epsilon
+    require(facts[value].dtype, "its type is unknown")
     return value, np.zeros((), facts[value].dtype.numpy())
 
 
-def _floor_of(facts: Facts, maximum: RowScatter) -> NDArray[Any] | None:
+def _floor_of(facts: Facts, maximum: RowScatter) -> NDArray[Any]:
     """Only rows that have edges are read, so a reset is simply where they start."""
     start = indexing.fill_value(facts, maximum.data)
     how, reset = maximum.reset or ("none", start)
     if not isinstance(start, np.ndarray) or not isinstance(reset, np.ndarray):
-        return None
-    return (
-        reset
-        if how == "none"
-        else np.asarray((np.maximum if how == "max" else np.minimum)(start, reset))
-    )
+        raise Declined("its maximum does not start from one constant")
+    if how == "none":
+        return reset
+    return np.asarray((np.maximum if how == "max" else np.minimum)(start, reset))
 
 
 def _rewrite(editor: Editor, node: ir.Node, softmax: Softmax) -> None:
     maximum, add = softmax.maximum, editor.add
-    index, scores = editor.value(maximum.index), maximum.updates
-    rows = row_count(editor, node, maximum.shape[0], maximum.data)
+    index, scores = spreading.row_index(editor, node, maximum), maximum.updates
+    rows = spreading.row_count(editor, node, maximum.shape[0], maximum.data)
     floor, epsilon = editor.constant(softmax.floor), editor.constant(softmax.epsilon)
 
-    row_shape = add(node, "Slice", add(node, "Shape", scores), [1], [len(maximum.shape)])
+    row_shape = spreading.row_shape(editor, node, scores, len(maximum.shape))
     shape = add(node, "Concat", add(node, "Gather", rows, [0]), row_shape, axis=0)
-    indices, flat = spread_rows(editor, node, index, scores), add(node, "Reshape", index, [-1])
+    indices = spreading.spread_rows(editor, node, maximum, index, scores)
+    flat = add(node, "Reshape", index, [-1])
     peaks = add(
         node, "ScatterElements", add(node, "Expand", floor, shape), indices, scores, reduction="max"
     )
     weights = add(node, "Exp", add(node, "Sub", scores, add(node, "Gather", peaks, flat)))
-    zeros = filled(editor, node, 0, editor.facts[scores].dtype, shape)
+    zeros = spreading.filled(editor, node, 0, editor.facts[scores].dtype, shape)
     totals = add(
         node, "Add", add(node, "ScatterElements", zeros, indices, weights, reduction="add"), epsilon
     )
     result = add(node, "Div", weights, add(node, "Gather", totals, flat))
 
-    editor.applied(node, "max, subtract, exp, sum and divide by segments in one node")
     inputs = {"rows": rows, "index": index, "scores": scores, "floor": floor, "epsilon": epsilon}
-    weld_scatter(editor, node, "SegmentSoftmax", inputs, result, {})
+    attributes = spreading.reach_attributes(maximum)
+    weld_scatter(editor, node, "SegmentSoftmax", inputs, result, attributes)
+
+
+search = each("Div", match=_match)

@@ -15,3 +15,13 @@ class OptionError(OrtweldError, ValueError):
 
 class SetupError(OrtweldError, RuntimeError):
     """A package, kernel or device that is needed and missing."""
+
+
+def first_cause(error: BaseException) -> str:
+    """The innermost error's message, on one short line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = error.args[0] if error.args and isinstance(error.args[0], bytes) else str(error)
+    words = (text.decode(errors="replace") if isinstance(text, bytes) else text).split()
+    line = "".join(c if c.isprintable() else "?" for c in " ".join(words)[:400])
+    return line or type(error).__name__

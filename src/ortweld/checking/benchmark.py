@@ -20,7 +20,7 @@ from ortweld.checking.runners import RunError
 from ortweld.checking.subject import Analysis, target_of
 from ortweld.errors import ModelError
 from ortweld.rewriter.files import PathLike, load
-from ortweld.rewriter.pipeline import Progress
+from ortweld.rewriter.running import Progress
 
 _TURNS = 7
 _SETTLING_SECONDS = 0.05  # for the other session's threads to stop spinning

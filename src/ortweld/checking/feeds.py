@@ -18,11 +18,10 @@ from numpy.typing import NDArray
 
 from ortweld.checking import tracing
 from ortweld.customops.schemas import IMITATED_KEY
-from ortweld.errors import ModelError, OptionError
-from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown, terms_of
+from ortweld.errors import ModelError, OptionError, first_cause
+from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown, name_of, terms_of
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import PathLike
-from ortweld.rewriter.files.loading import first_cause
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
@@ -144,7 +143,7 @@ class FeedMaker:
         sizes = self._sizes(layout)
         feed = {}
         for name, value in self._inputs.items():
-            dims = self._facts[value].shape or ()
+            dims = self._facts[value].nominal_shape or ()
             shape = tuple(dim if isinstance(dim, int) else sizes[_key(dim)] for dim in dims)
             if math.prod(shape) > _MAX_ELEMENTS:
                 raise OptionError(f"the input {name!r} is too large to generate: {shape}")
@@ -204,8 +203,7 @@ class FeedMaker:
 
 
 def _key(dim: Dim) -> str | Dim:
-    unknown = None if isinstance(dim, int) else dim.unknown
-    return unknown.name if unknown and unknown.name else dim
+    return name_of(dim) or dim
 
 
 def _evaluate(dim: Dim | None, sizes: Mapping[str | Dim, int]) -> int | None:

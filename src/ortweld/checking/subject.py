@@ -14,7 +14,8 @@ from ortweld.customops.library import import_onnxruntime, require_cuda
 from ortweld.customops.schemas import TARGET_KEY
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import LoadedModel, protos
-from ortweld.rewriter.options import TARGETS, Options
+from ortweld.rewriter.options import Options
+from ortweld.rewriter.targets import TARGETS
 
 
 @dataclass(frozen=True)

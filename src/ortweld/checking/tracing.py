@@ -78,5 +78,5 @@ def _sources(value: ir.Value) -> list[ir.Value]:
         return [out for g in graphs.subgraphs(node) for out in g.outputs[position : position + 1]]
     operands = graphs.operands(node)
     if op in _FROM_ANY_INPUT:
-        return operands[op == "Where" :]
+        return operands[1:] if op == "Where" else operands
     return operands[:1] if op in _FROM_FIRST_INPUT else []

@@ -16,9 +16,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ortweld.errors import ModelError, OptionError, OrtweldError
-from ortweld.rewriter.files.loading import first_cause
-from ortweld.rewriter.pipeline import Progress
+from ortweld.errors import ModelError, OptionError, OrtweldError, first_cause
+from ortweld.rewriter.running import Progress
 
 _MAX_LENGTH = 1000
 _PIPE_WIDTH = 160

@@ -1,0 +1,96 @@
+"""The elements of short integer vectors, which is what shape arithmetic works on."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis.dims import Dim
+from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute
+from ortweld.rewriter.analysis.shape_rules import slice_bounds
+
+Elements = Sequence[Dim | None]
+
+
+def _equal(a: Dim, b: Dim) -> Dim | None:
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return int(a == b)
+    negative = any(isinstance(dim, int) and dim < 0 for dim in (a, b))
+    return 0 if negative and (dims.is_size(a) or dims.is_size(b)) else None
+
+
+def _on_numbers(function: Callable[..., int]) -> Callable[..., Dim | None]:
+    return lambda *xs: int(function(*xs)) if all(isinstance(x, int) for x in xs) else None
+
+
+def _where(flag: Dim, a: Dim, b: Dim) -> Dim | None:
+    if not isinstance(flag, int):
+        return None
+    return a if flag else b
+
+
+_ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
+    "Add": dims.add,
+    "Sub": dims.subtract,
+    "Mul": dims.multiply,
+    "Div": dims.divide,
+    "Equal": _equal,
+    "Less": _on_numbers(operator.lt),
+    "LessOrEqual": _on_numbers(operator.le),
+    "Greater": _on_numbers(operator.gt),
+    "GreaterOrEqual": _on_numbers(operator.ge),
+    "And": _on_numbers(operator.and_),
+    "Or": _on_numbers(operator.or_),
+    "Not": _on_numbers(operator.not_),
+    "Where": _where,
+}
+
+
+def contents_of(
+    node: ir.Node, inputs: Sequence[Fact], dtype: ir.DataType, length: int
+) -> Elements | None:
+    """The elements of a short int64 or bool result; None for each that is not known."""
+    op = node.op_type
+    if not inputs:
+        return None
+    shape, first = inputs[0].shape, inputs[0].contents
+    if op == "Shape" and shape is not None:
+        return shape[attribute(node, "start", 0) : attribute(node, "end")]
+    if op == "Size" and shape is not None:
+        return [dims.product(shape)]
+    if first is None:
+        return None
+    if op in VIEW_OPS or (op == "Cast" and dtype in (ir.DataType.INT64, inputs[0].dtype)):
+        return first
+    if op == "Cast":
+        return [int(dim != 0) if isinstance(dim, int) else None for dim in first]
+    if op == "ConstantOfShape":
+        fill = attribute(node, "value")
+        return [int(fill.numpy().item())] * length if fill.size == 1 else None
+    if op == "Gather":
+        return _gathered(first, inputs[1].integers)
+    if op == "Slice":
+        return _sliced(first, inputs)
+    columns = [fact.contents for fact in inputs if fact.contents is not None]
+    if len(columns) == len(inputs) and op == "Concat":
+        return [dim for column in columns for dim in column]
+    if len(columns) == len(inputs) and op in _ELEMENTWISE and all(columns):
+        return [_ELEMENTWISE[op](*(c[k % len(c)] for c in columns)) for k in range(length)]
+    return None
+
+
+def _gathered(elements: Elements, positions: list[int] | None) -> Elements | None:
+    if positions is None or not all(-len(elements) <= k < len(elements) for k in positions):
+        return None
+    return [elements[k] for k in positions]
+
+
+def _sliced(elements: Elements, inputs: Sequence[Fact]) -> Elements | None:
+    match slice_bounds(inputs):
+        case [(_, int(start), int(end), step)] if step > 0:
+            return elements[start:end:step]
+    return None

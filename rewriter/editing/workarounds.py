@@ -1,0 +1,60 @@
+"""Rows of nodes that ONNX Runtime mishandles while it loads, and a copy that breaks each up.
+
+The copy is a Concat or Sum of one tensor, which its optimizer leaves in place.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ortweld.customops.schemas import DOMAIN
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands
+from ortweld.rewriter.editing.editor import Editor
+
+# ONNX Runtime moves a QuantizeLinear up through the first of these, and may remove the second.
+_CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
+_REMOVABLE_OPS = ("Cast", "Expand", "Dropout", "Relu", "Clip", "Add", "Sub", "Mul", "Div")
+
+
+def crashing_factors(editor: Editor, product: ir.Node) -> list[int]:
+    """Transpose, Cast and MatMul can crash it, if the Transpose moves a batch axis and the factors
+    differ in rank, as in a MultiheadAttention with batch_first."""
+    ranks = {editor.facts[value].rank for value in product.inputs}
+    if product.op_type != "MatMul" or (len(ranks) == 1 and None not in ranks):
+        return []
+    positions = []
+    for position, value in enumerate(operands(product)):
+        cast = made_by(value, "Cast")
+        transpose = made_by(cast.inputs[0] if cast else value, "Transpose")
+        order = list(attribute(transpose, "perm", ())) if transpose else []
+        if len(order) > 2 and order[0] == 1:
+            positions.append(position)
+    return positions
+
+
+def guard_product(editor: Editor, product: ir.Node) -> None:
+    for position in crashing_factors(editor, product):
+        copy = editor.add(product, "Concat", operands(product)[position], axis=0)
+        editor.set_input(product, position, copy)
+
+
+def reader_that_loses_a_type(editor: Editor, quantize: ir.Node) -> ir.Node | None:
+    """A QuantizeLinear that it moves up to a custom node leaves that node's output with no type.
+    This is the node on the way that reads the output."""
+    value, reader = operands(quantize)[0], None
+    while node := made_by(value, *_CROSSED_OPS, *_REMOVABLE_OPS):
+        computed = [x for x in operands(node) if not editor.facts[x].foldable]
+        if not computed or (node.op_type in _REMOVABLE_OPS and len(computed) > 1):
+            return None
+        value, reader = computed[0], node
+    producer = value.producer()
+    return reader if producer is not None and producer.domain == DOMAIN else None
+
+
+def guard_types(editor: Editor, reader: ir.Node) -> None:
+    for position, value in enumerate(reader.inputs):
+        if value is not None and (producer := value.producer()) and producer.domain == DOMAIN:
+            is_float = editor.facts[value].dtype.is_floating_point()
+            editor.set_input(
+                reader, position, editor.add(reader, "Sum" if is_float else "Max", value)
+            )

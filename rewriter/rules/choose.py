@@ -1,0 +1,182 @@
+"""Settles the form of each choice between two sides: a Where with one condition, or an If.
+
+    Where(c, Relu(Gemm(x, a)), Gelu(Gemm(x, b)))  ->  If(c) {Relu(Gemm(x, a))} {Gelu(Gemm(x, b))}
+    either of those                               ->  ortweld.Conditional(c, x, a, b)
+    If(c) {Softmax(x)} {Neg(x)}                   ->  Where(c, Softmax(x), Neg(x))
+    If(c) {Mul(x, 2)} {Neg(x)}                    ->  left for a fused kernel
+
+One cost model prices the forms that are possible, with each side taken half the time:
+
+    a fused kernel or a Conditional    half of both sides
+    an If                              that, and the wait for its condition
+    a Where                            both sides
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import onnx_ir as ir
+
+from ortweld.customops.schemas import TYPE_NAMES
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.costs import Costs
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.safety import cannot_fail
+from ortweld.rewriter.editing import branching
+from ortweld.rewriter.editing.branching import Choice
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
+from ortweld.rewriter.lowering.chains import ChainBuilder
+from ortweld.rewriter.lowering.fusability import require_fusable
+from ortweld.rewriter.lowering.opcodes import has_alike_branches, is_elementwise
+from ortweld.rewriter.rules.rule import Finding
+
+NAMES = ("where-to-if", "device-if", "if-to-where", "fuse")
+
+
+@dataclass(frozen=True)
+class _Form:
+    rule: str
+    reason: str
+    overhead: float
+    """The time that it takes beyond half of both sides."""
+    too_slow: str
+    make: Callable[[], Callable[[], object]]
+    """Declines, or gives the rewrite."""
+
+
+def search(editor: Editor) -> Iterator[Finding]:
+    costs = Costs(editor.facts, editor.target.machine, editor.options.dims)
+    settled: set[ir.Node] = set()
+    for node in editor.nodes("Where", "If", backwards=True):
+        choice = None if node in settled else branching.choice_at(editor, node)
+        if choice is None:
+            continue
+        refusals = []
+        try:
+            if _fuses(editor, choice):
+                settled.update(*choice.sides)
+                continue
+        except Declined as refusal:
+            refusals.append(Finding(node, refusal.reason, rule="fuse"))
+        findings = _weigh(editor, costs, choice)
+        if findings and findings[-1].rewrite:
+            yield findings[-1]
+            continue
+        yield from refusals + findings
+        if not choice.is_if:
+            settled.update(*choice.sides)  # whatever lies within is lighter still
+
+
+def _fuses(editor: Editor, choice: Choice) -> bool:
+    """No form is cheaper than one kernel that skips a side by itself."""
+    if not editor.options.runs("fuse"):
+        return False
+    if not choice.is_if:
+        return all(is_elementwise(editor.facts, node) for side in choice.sides for node in side)
+    require_fusable(editor, choice.node)
+    editor.predicated.add(choice.node)
+    return True
+
+
+def _weigh(editor: Editor, costs: Costs, choice: Choice) -> list[Finding]:
+    """The forms declined, cheapest first, and then the one taken, if any is."""
+    then_us, else_us = map(costs.time, choice.sides)
+    saving, wait = (then_us + else_us) / 2, costs.machine.branch
+    current = wait if choice.is_if else saving
+    findings: list[Finding] = []
+    for form in sorted(_forms(editor, choice, saving, wait), key=lambda form: form.overhead):
+        figures = {"then_us": then_us, "else_us": else_us, "saving_us": saving}
+        figures["if_us"] = 0 if form.rule == "device-if" and not choice.is_if else wait
+        figures = {name: round(us, 1) for name, us in figures.items()}
+        finding = Finding(choice.node, form.reason, figures=figures, rule=form.rule)
+        try:
+            require(form.overhead < current, form.too_slow)
+            return [*findings, replace(finding, rewrite=form.make())]
+        except Declined as refusal:
+            findings.append(replace(finding, reason=refusal.reason))
+    return findings
+
+
+def _forms(editor: Editor, choice: Choice, saving: float, wait: float) -> Iterator[_Form]:
+    runs, is_device = editor.options.runs, editor.target.is_device
+    has_product = any(graphs.op_of(n) in ("MatMul", "Gemm") for side in choice.sides for n in side)
+    if is_device and has_product and runs("device-if") and (choice.is_if or runs("where-to-if")):
+        yield _Form(
+            "device-if",
+            "decides on the device, and runs only the branch taken",
+            0,
+            "its sides cost nothing",
+            partial(_as_conditional, editor, choice),
+        )
+    if choice.is_if and is_device and runs("if-to-where"):
+        yield _Form(
+            "if-to-where",
+            "running both sides costs less than waiting for the condition",
+            saving,
+            "running one side saves more than waiting for the condition costs",
+            partial(_as_where, editor, choice),
+        )
+    if not choice.is_if and runs("where-to-if"):
+        yield _Form(
+            "where-to-if",
+            "computes only the side that it takes",
+            wait,
+            "computing both sides costs less than an If",
+            partial(_as_if, editor, choice),
+        )
+
+
+def _require_device_condition(editor: Editor, choice: Choice) -> None:
+    require(not editor.facts[choice.condition].on_host, "its condition is already on the host")
+
+
+def _as_if(editor: Editor, choice: Choice) -> Callable[[], object]:
+    branching.require_branchable(editor, choice)
+    return partial(branching.to_if, editor, choice)
+
+
+def _as_where(editor: Editor, choice: Choice) -> Callable[[], object]:
+    facts = editor.facts
+    _require_device_condition(editor, choice)
+    require(facts[choice.condition].is_single, "its condition does not provably have one element")
+    for a, b in zip(*choice.results, strict=True):
+        has_one_shape = facts[a].shape is not None and facts[a].shape == facts[b].shape
+        require(has_one_shape, "its branches may differ in shape")
+        require(facts[a].dtype in TYPE_NAMES, "its result has a type that programs lack")
+    for child in (child for side in choice.sides for child in side):
+        reason = f"{child.op_type} is not provably safe to run on the side not taken"
+        require(cannot_fail(facts, child), reason)
+    require(
+        facts.undeclarable.isdisjoint(choice.node.outputs),
+        "without it, ONNX Runtime's shape check would reject a later node",
+    )
+    return partial(branching.to_where, editor, choice)
+
+
+def _as_conditional(editor: Editor, choice: Choice) -> Callable[[], object]:
+    facts, node = editor.facts, choice.node
+    _require_device_condition(editor, choice)
+    require_weldable(editor, node)
+    require(facts[choice.condition].dtype == ir.DataType.BOOL, "its condition's type is unknown")
+    has_types = all(facts[value].dtype in TYPE_NAMES for value in node.outputs)
+    require(has_types, "its result has a type that programs lack")
+    if choice.is_if:
+        require(has_alike_branches(facts, node), "its branches may differ in shape")
+    else:
+        branching.require_branchable(editor, choice)
+        require(not branching.grows(facts, choice), "a side is smaller than the result")
+    builder = ChainBuilder(editor, [choice.condition])
+    names = ("then_chain", "else_chain")
+    for name, nodes, results in zip(names, choice.sides, choice.results, strict=True):
+        builder.add_chain(name, nodes, results)
+
+    def rewrite() -> None:
+        branch = node if choice.is_if else branching.to_if(editor, choice)
+        inputs, attributes = builder.inputs, builder.attributes()
+        weld_in_place(editor, branch, "Conditional", inputs, branch.outputs, attributes)
+
+    return rewrite

@@ -1,0 +1,61 @@
+"""Every rule, in the order in which they run. docs/rewrites.md describes them."""
+
+from __future__ import annotations
+
+from ortweld.rewriter.options import RULES
+from ortweld.rewriter.rules import (
+    choose,
+    dense,
+    emulate,
+    fuse,
+    gather,
+    gather_nd,
+    guards,
+    imitate,
+    index_checks,
+    known_if,
+    message_passing,
+    opsets,
+    plan,
+    quantization,
+    scatter,
+    segment_softmax,
+    tidy,
+)
+from ortweld.rewriter.rules.rule import Rule
+
+_COMPARING = ("gather", "segment-softmax", "message-passing", "scatter", "plan", "gather-nd")
+
+PREPARING = (
+    Rule("emulate", emulate.legacy_casts),
+    Rule("tidy", tidy.dead_nodes, serves=RULES, summary="removed unread nodes"),
+    Rule("tidy", tidy.cast_likes, serves=RULES, summary="turned CastLike nodes into Casts"),
+    Rule("emulate", emulate.integer_types),
+    Rule("known-if", known_if.search),
+    Rule("tidy", tidy.repeats, serves=_COMPARING, summary="removed no-ops and repeated nodes"),
+)
+"""After these, an exporter's scatters show their shape, and with it the exporter's bugs."""
+
+REWRITING = (
+    Rule("gather", gather.search),
+    Rule("segment-softmax", segment_softmax.search),
+    Rule("message-passing", message_passing.search),
+    Rule("message-passing", message_passing.gathers_left),
+    Rule("scatter", scatter.search),
+    Rule("plan", plan.search),
+    Rule("choose", choose.search, serves=choose.NAMES),
+    # From here on, no node moves into or out of a branch.
+    Rule("gather-nd", gather_nd.search),
+    Rule("emulate", opsets.raising, serves=choose.NAMES),
+    Rule("dense", dense.search),
+    Rule("emulate", quantization.search),
+    Rule("emulate", emulate.sequences),
+    Rule("emulate", emulate.narrow_types),
+    Rule("tidy", tidy.filled_sides, serves=("fuse",), summary="shrank Where's filled operands"),
+    Rule("fuse", fuse.search),
+    Rule("plan", index_checks.search),
+    Rule("guard", guards.float16_products, is_finishing=True),
+    Rule("guard", guards.quantized_results, is_finishing=True),
+    Rule("guard", opsets.int32_indices, is_finishing=True),
+    Rule("imitate", imitate.search, serves=("emulate",)),
+)

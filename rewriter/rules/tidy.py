@@ -1,0 +1,108 @@
+"""Clears the way for the other rules. It counts as a change only together with one of theirs.
+
+The legacy exporter derives the same index anew for every layer, and wraps it in no-ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import indexing
+from ortweld.rewriter.analysis.graphs import RANDOM_OPS, made_by, op_of, operands, subgraphs
+from ortweld.rewriter.analysis.no_ops import does_nothing
+from ortweld.rewriter.analysis.onnx_inference import attribute_key
+from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
+from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.pruning import is_read
+from ortweld.rewriter.rules.rule import Finding, each
+
+
+def _dead_node(editor: Editor, node: ir.Node) -> Finding | None:
+    """Those of other domains stay, since they may have side effects."""
+    if not op_of(node) or any(map(is_read, node.outputs)):
+        return None
+    return Finding(node, "nothing reads it", partial(editor.released.extend, node.outputs))
+
+
+def _cast_like(editor: Editor, node: ir.Node) -> Finding | None:
+    source, like = operands(node)
+    if not (dtype := editor.facts[like].dtype):
+        return None
+
+    def rewrite() -> None:
+        cast = editor.insert(node, "Cast", [source], {"to": dtype, **node.attributes})
+        editor.facts.infer(cast)
+        inherit(cast, node)
+        editor.replace(node.outputs, cast.outputs)
+
+    return Finding(node, "it reads only the type of its second input", rewrite)
+
+
+def repeats(editor: Editor) -> Iterator[Finding]:
+    """The rules for gathers and scatters compare values, so equal ones have to be the same one."""
+    if "tidy" not in editor.options.only and not any(editor.nodes(*SCATTER_OPS, "GatherElements")):
+        return
+    first: dict[Hashable, ir.Value] = {}
+    for node in editor.nodes():
+        if not op_of(node) or len(node.outputs) != 1 or subgraphs(node):
+            continue
+        result = node.outputs[0]
+        if node.op_type in RANDOM_OPS or result in editor.facts.undeclarable:
+            continue
+        if does_nothing(editor.facts, node):
+            twin = operands(node)[0]
+        else:
+            key = _identity(editor, node)
+            twin = first.setdefault(key, result)
+            producer = twin.producer()
+            if producer is None or producer is node or producer.graph not in editor.scopes(node):
+                first[key] = result
+                continue
+        if result.uses():
+            yield Finding(node, "its value is there already", partial(editor.forward, result, twin))
+
+
+def _identity(editor: Editor, node: ir.Node) -> Hashable:
+    """Equal for nodes that compute the same thing."""
+
+    def value_key(value: ir.Value | None) -> Hashable:
+        fact = editor.facts[value]
+        if fact.contents is not None and fact.shape is not None:
+            return fact.dtype, fact.shape, fact.contents
+        scalar = fact.scalar
+        return value if scalar is None else (fact.dtype, fact.shape, scalar.tobytes())
+
+    result = node.outputs[0]
+    if node.op_type == "Constant" or editor.facts[result].on_host:
+        return value_key(result)
+    return node.op_type, attribute_key(node), tuple(map(value_key, node.inputs))
+
+
+def filled_sides(editor: Editor) -> Iterator[Finding]:
+    """`where(c, x, zeros_like(x))` needs no tensor of zeros."""
+    facts = editor.facts
+    for node in editor.nodes("Where"):
+        result = facts[node.outputs[0]]
+        for position in (1, 2):
+            side = operands(node)[position]
+            if result.on_host or result.shape is None:
+                continue
+            if not made_by(side, "Expand", "ConstantOfShape"):
+                continue
+            others = [facts[value].shape for k, value in enumerate(node.inputs) if k != position]
+            fill = indexing.fill_value(facts, side)
+            if fill is not None and facts.unknowns.broadcast(others) == result.shape:
+                yield Finding(
+                    node, "one value fills it", partial(_set, editor, node, position, fill)
+                )
+
+
+def _set(editor: Editor, node: ir.Node, position: int, fill: Operand) -> None:
+    editor.set_input(node, position, editor.value(fill))
+
+
+dead_nodes = each(match=_dead_node, backwards=True)
+cast_likes = each("CastLike", match=_cast_like)
