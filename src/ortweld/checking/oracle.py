@@ -17,13 +17,17 @@ from ortweld.rewriter.files import protos
 STOCK = "stock ONNX Runtime on one thread"
 REFERENCE = "onnx.reference"
 KERNELS = "ortweld's CPU kernels on one thread"
-# How stock words the lack of a kernel that it only notices in a run.
-_MISSING_KERNEL = ("NOT_IMPLEMENTED", "not supported", "not implemented")
+
+
+def _on_reference(model: onnx.ModelProto, keeps_nan: bool) -> Runner:
+    from ortweld.checking import reference  # slow to import, and seldom needed
+
+    return reference.runner(model, keeps_nan)
 
 
 class Oracle:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._reference: Callable[[], Runner] = cache(partial(runners.on_reference, model))
+        self._reference: Callable[[bool], Runner] = cache(partial(_on_reference, model))
         self._erases_nan = any(
             attribute.name == "reduction" and attribute.s in (b"max", b"min")
             for node in protos.nodes(model)
@@ -42,23 +46,23 @@ class Oracle:
         try:
             return self._run(feed)
         except RunError as error:
-            if self.name != STOCK or not any(words in str(error) for words in _MISSING_KERNEL):
+            if self.name != STOCK or not error.is_missing_kernel:
                 raise
             self._use_reference(error)
         return self._run(feed)
 
     def run_keeping_nan(self, feed: Feed) -> dict[str, Any] | None:
         """A second opinion, where stock's max and min scatters may have erased a NaN."""
-        if self.name != STOCK or not self._erases_nan:
+        if self.name == KERNELS or not self._erases_nan:
             return None
         try:
-            return self._reference()(feed)
+            return self._reference(True)(feed)
         except RunError:
             return None
 
     def _use_reference(self, stock_error: RunError) -> None:
         try:
-            self.name, self._run = REFERENCE, self._reference()
+            self.name, self._run = REFERENCE, self._reference(False)
         except RunError as error:
             raise stock_error from error
         self.stock_error = str(stock_error)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_loop, op_scatter_elements, op_split_to_sequence
 
-from ortweld.checking.feeds import Array
-from ortweld.rewriter.files import protos
+from ortweld.checking import runners
+from ortweld.checking.feeds import Array, Feed
+from ortweld.checking.runners import RunError, Runner
+from ortweld.rewriter.files import protos, weights
 from ortweld.rewriter.narrow_types import NARROW
 
 _NARROW = {np.dtype(dtype.numpy()) for dtype in NARROW}
 _TYPE_AWARE_OPS = frozenset(
-    {"Cast", "CastLike", "BitCast", "QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"}
-    | {"SequenceConstruct", "SequenceInsert", "SplitToSequence", "SequenceMap", "Optional"}
+    {"Cast", "CastLike", "BitCast", "QuantizeLinear", "DequantizeLinear", "Constant", "Optional"}
+    | {"SequenceConstruct", "SequenceInsert", "SequenceEmpty", "SplitToSequence", "ConstantOfShape"}
 )
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -32,17 +36,110 @@ class Reference(ReferenceEvaluator):
     """Computes each node on narrow floats in float32, and rounds once.
 
     Left alone, NumPy rounds every partial sum, and the oracle is less exact than what it judges.
+    Each node runs on stock if stock has it, since the two differ where a tensor is empty or small.
     """
+
+    own_ops: ClassVar[tuple[str, ...]] = ()
+    """These never run on stock."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["new_ops"] = [ScatterElements, GatherElements, Loop, SplitToSequence]
         super().__init__(*args, **kwargs)
-        for node in self.rt_nodes_:
-            if node.onnx_node.domain == "" and node.onnx_node.op_type not in _TYPE_AWARE_OPS:
-                node.run = _widened(node.run)
+
+    def _load_impl(self, node: NodeProto, input_types: Any = None) -> Any:
+        is_call = (node.domain, node.op_type) in self.functions_
+        if is_call or node.op_type in _TYPE_AWARE_OPS or any(protos.subgraphs(node)):
+            return super()._load_impl(node, input_types)
+        return partial(_WideNode, self)
+
+    def own_impl(self, node: NodeProto, types: Any) -> Any:
+        return super()._load_impl(node, types)
 
 
-def mend_legacy_casts(model: ModelProto) -> None:
+class ReferenceKeepingNan(Reference):
+    """Stock's max and min scatters let a later update erase a NaN."""
+
+    own_ops = ("ScatterElements", "ScatterND")
+
+
+class _WideNode:
+    """Stands in the evaluator where an OpRun would."""
+
+    def __init__(self, evaluator: Reference, node: NodeProto, run_params: dict[str, Any]) -> None:
+        self.onnx_node, self.input, self.output = node, node.input, node.output
+        self.op_type, self.domain = node.op_type, node.domain
+        self.has_linked_attribute = any(each.ref_attr_name for each in node.attribute)
+        self._evaluator, self._run_params = evaluator, run_params
+        self._runners: dict[tuple[Any, ...], Runner | None] = {}
+
+    def need_context(self) -> bool:
+        return False
+
+    def run(self, *inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        types = [getattr(each, "dtype", None) for each in inputs]
+        narrow = next((dtype for dtype in types if dtype in _NARROW), None)
+        pairs = zip(inputs, types, strict=True)
+        results = self._run([x.astype("f4") if t in _NARROW else x for x, t in pairs], kwargs)
+        if narrow is None:
+            return tuple(results)
+        return tuple(x.astype(narrow) if getattr(x, "dtype", None) == "f4" else x for x in results)
+
+    def _run(self, inputs: list[Any], kwargs: dict[str, Any]) -> Any:
+        feed = {name: x for name, x in zip(self.input, inputs, strict=True) if name}
+        types = [_type_of(x) for x in inputs]
+        if self.has_linked_attribute or any(isinstance(x, list) for x in inputs):
+            return self._run_own(inputs, types, kwargs)
+        key = tuple(map(str, types))
+        if key not in self._runners:
+            self._runners[key] = self._on_stock(feed)
+        if run := self._runners[key]:
+            try:
+                results = run({name: np.asarray(x) for name, x in feed.items()})
+                return tuple(results.get(name) for name in self.output)
+            except RunError as error:
+                if not error.is_missing_kernel:
+                    raise
+        return self._run_own(inputs, types, kwargs)
+
+    def _run_own(self, inputs: list[Any], types: list[Any], kwargs: dict[str, Any]) -> Any:
+        implementation = self._evaluator.own_impl(self.onnx_node, types)
+        return implementation(self.onnx_node, self._run_params).run(*inputs, **kwargs)
+
+    def _on_stock(self, feed: dict[str, Any]) -> Runner | None:
+        if self.op_type in self._evaluator.own_ops or any(x is None for x in feed.values()):
+            return None
+        inputs = [helper.make_value_info(name, _type_of(x)) for name, x in feed.items()]
+        outputs = [ValueInfoProto(name=name) for name in self.output if name]
+        graph = helper.make_graph([self.onnx_node], "node", inputs, outputs)
+        opsets = [helper.make_opsetid(*item) for item in self._evaluator.opsets.items()]
+        try:
+            return runners.on_stock(helper.make_model(graph, ir_version=10, opset_imports=opsets))
+        except RunError:
+            return None
+
+
+def _type_of(given: Any) -> Any:
+    if not hasattr(given, "dtype"):
+        return None
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(given.dtype), None)
+
+
+def runner(model: ModelProto, keeps_nan: bool = False) -> Runner:
+    model = copy.deepcopy(model)
+    for tensor in weights.external_tensors(model):
+        weights.read_inline(tensor)
+    _mend_legacy_casts(model)
+    with runners.running():
+        evaluator = ReferenceKeepingNan(model) if keeps_nan else Reference(model)
+
+    def run(feed: Feed) -> dict[str, Any]:
+        with runners.running(), np.errstate(all="ignore"):
+            return dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True))
+
+    return run
+
+
+def _mend_legacy_casts(model: ModelProto) -> None:
     """The legacy exporter writes a promotion to bf16 as a Cast to complex128."""
     if model.producer_name != "pytorch":
         return
@@ -50,21 +147,6 @@ def mend_legacy_casts(model: ModelProto) -> None:
         for attribute in cast.attribute:
             if attribute.name == "to" and attribute.i == TensorProto.COMPLEX128:
                 attribute.i = TensorProto.BFLOAT16
-
-
-def _widened(run: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    def run_wide(*inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        types = [getattr(each, "dtype", None) for each in inputs]
-        narrow = next((dtype for dtype in types if dtype in _NARROW), None)
-        if narrow is None:
-            return run(*inputs, **kwargs)
-        pairs = zip(inputs, types, strict=True)
-        results = run(*(x.astype(np.float32) if t == narrow else x for x, t in pairs), **kwargs)
-        return tuple(
-            x.astype(narrow) if getattr(x, "dtype", None) == np.float32 else x for x in results
-        )
-
-    return run_wide
 
 
 def _positions(indices: Array, axis: int) -> tuple[Array, ...]:

@@ -7,27 +7,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
 
 from ortweld.checking.feeds import Feed
 from ortweld.customops.arrays import FOREIGN_TYPES, to_array, to_ort_value
 from ortweld.customops.library import PROVIDERS, import_onnxruntime
+from ortweld.customops.schemas import DOMAIN
 from ortweld.customops.session import Provider, WeldedSession
-from ortweld.errors import ModelError, SetupError
-from ortweld.rewriter.files import weights
+from ortweld.errors import ModelError, SetupError, first_cause
 from ortweld.rewriter.files.handover import Handover
-from ortweld.rewriter.files.loading import first_cause
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
 Runner = Callable[[Feed], dict[str, Any]]
 _FATAL_ONLY = 4
+# TF32 keeps 10 bits, which would hide real mistakes.
+_FULL_FLOAT32 = {"use_tf32": "0"}
 
 
 class RunError(ModelError):
     """A runtime would not load a model, or would not run it on some inputs."""
+
+    @property
+    def is_missing_kernel(self) -> bool:
+        """Stock notices some only in a run."""
+        phrases = ("NOT_IMPLEMENTED", "not supported", "not implemented")
+        return any(words in str(self) for words in phrases)
 
 
 @contextmanager
@@ -52,16 +58,25 @@ def quiet_options(threads: int = 0) -> SessionOptions:
 def welded_session(
     model: onnx.ModelProto, options: SessionOptions, target: str, **cuda_options: str
 ) -> WeldedSession:
-    providers: list[Provider] = [PROVIDERS["cpu"]]
-    if target == "cuda":
-        providers.insert(0, (PROVIDERS["cuda"], cuda_options))
     with running(), Handover.of(model).opened(options) as source:
-        return WeldedSession(source, options, providers)
+        return WeldedSession(source, options, _providers(target, cuda_options))
+
+
+def _providers(target: str, cuda_options: dict[str, str]) -> list[Provider]:
+    first: list[Provider] = [(PROVIDERS["cuda"], cuda_options)] if target == "cuda" else []
+    return [*first, PROVIDERS["cpu"]]
 
 
 def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runner:
-    # TF32 keeps 10 bits, which would hide real mistakes.
-    session = welded_session(model, quiet_options(threads), target, use_tf32="0")
+    """The custom nodes' definitions are taken away, so only their kernels can run them."""
+    functions = [copy.deepcopy(function) for function in model.functions]
+    del model.functions[:]
+    model.functions.extend(function for function in functions if function.domain != DOMAIN)
+    try:
+        session = welded_session(model, quiet_options(threads), target, **_FULL_FLOAT32)
+    finally:
+        del model.functions[:]
+        model.functions.extend(functions)
     names = [output.name for output in session.get_outputs()]
 
     def run(feed: Feed) -> dict[str, Any]:
@@ -71,12 +86,12 @@ def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runne
     return run
 
 
-def on_stock(model: onnx.ModelProto) -> Runner:
+def on_stock(model: onnx.ModelProto, target: str = "cpu") -> Runner:
     """On one thread, since with more its scatters lose updates."""
     options = quiet_options(threads=1)
     with running(), Handover.of(model).opened(options) as source:
         session = import_onnxruntime().InferenceSession(
-            source, options, [PROVIDERS["cpu"]], enable_fallback=False
+            source, options, _providers(target, _FULL_FLOAT32), enable_fallback=False
         )
     names = [output.name for output in session.get_outputs()]
     foreign = any(a.type in FOREIGN_TYPES for a in (*session.get_inputs(), *session.get_outputs()))
@@ -88,22 +103,5 @@ def on_stock(model: onnx.ModelProto) -> Runner:
             values = {name: to_ort_value(array) for name, array in feed.items()}
             results = map(to_array, session.run_with_ort_values(names, values))
             return dict(zip(names, results, strict=True))
-
-    return run
-
-
-def on_reference(model: onnx.ModelProto) -> Runner:
-    from ortweld.checking import reference  # slow to import, and seldom needed
-
-    model = copy.deepcopy(model)
-    for tensor in weights.external_tensors(model):
-        weights.read_inline(tensor)
-    reference.mend_legacy_casts(model)
-    with running():
-        evaluator = reference.Reference(model)
-
-    def run(feed: Feed) -> dict[str, Any]:
-        with running(), np.errstate(all="ignore"):
-            return dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True))
 
     return run

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ortweld.checking import runners
@@ -14,9 +16,14 @@ from ortweld.checking.oracle import Oracle
 from ortweld.checking.runners import RunError, Runner
 from ortweld.checking.sides import Condition
 from ortweld.checking.subject import Analysis, target_of
+from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
-from ortweld.rewriter.files import PathLike, load
-from ortweld.rewriter.pipeline import Progress
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.files import LoadedModel, PathLike, load, protos
+from ortweld.rewriter.running import Progress
+from ortweld.rewriter.targets import TARGETS
 
 
 @dataclass
@@ -33,6 +40,10 @@ class Verification:
     conditions: list[Condition] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    kernels: dict[str, int] = field(default_factory=dict)
+    """B's custom nodes, by op. It ran without their definitions, so their kernels did the work."""
+    fallback: bool = False
+    """Whether B was also compared without the library, on those definitions."""
 
     @property
     def passed(self) -> bool:
@@ -54,7 +65,7 @@ def verify(
     tolerance: float | None = None,
     progress: Progress = lambda stage: None,
 ) -> Verification:
-    """Compare B, run with the library on `target`, with A on the oracle.
+    """Compare B, run on `target` with its kernels and then without them, with A on the oracle.
 
     Raises if nothing could be compared because A does not run.
     """
@@ -76,10 +87,8 @@ def verify(
     except RunError as error:
         raise ModelError(f"cannot load {first.label} to compare with: {error}") from error
     result.oracle = oracle.name
-    try:
-        candidate = runners.with_library(second.proto, target)
-    except RunError as error:
-        result.problems.append(f"B does not load: {error}")
+    candidates = _load_candidates(result, second)
+    if result.problems:
         return result
 
     failures = []
@@ -92,7 +101,15 @@ def verify(
             continue
         search.accept()
         result.data_sets.append({name: list(array.shape) for name, array in feed.items()})
-        _check(result, feed, expected, oracle, candidate)
+        for label, candidate in candidates.items():
+            _check(
+                result,
+                f"data set {len(result.data_sets)}{label}",
+                feed,
+                expected,
+                oracle,
+                candidate,
+            )
     if not result.data_sets:
         advice = (
             "these inputs" if inputs is not None else "generated inputs (try --dim or --inputs)"
@@ -107,10 +124,43 @@ def verify(
     return result
 
 
+def _load_candidates(result: Verification, model: LoadedModel) -> dict[str, Runner]:
+    """The ways that B has to run, by the words that tell them apart in a problem."""
+    ways: dict[str, Callable[..., Runner]] = {"": runners.with_library}
+    custom = Counter(n.op_type for n in protos.nodes(model.proto) if n.domain == DOMAIN)
+    if custom and _runs_without_library(model, result.target):
+        ways[" without the library"] = runners.on_stock
+    candidates = {}
+    for label, load_on in ways.items():
+        try:
+            candidates[label] = load_on(model.proto, result.target)
+        except RunError as error:
+            result.problems.append(f"B does not load{label}: {error}")
+            return {}
+    result.kernels, result.fallback = dict(custom), len(candidates) > 1
+    return candidates
+
+
+def _runs_without_library(loaded: LoadedModel, target: str) -> bool:
+    """Whether it should. Only imitation takes definitions away on purpose."""
+    if any(entry.key == IMITATED_KEY for entry in loaded.proto.metadata_props):
+        return False
+    if protos.unrepresentable(loaded.proto):
+        return True
+    model = replace(loaded, proto=copy.deepcopy(loaded.proto)).to_ir()
+    if not any(node.overload for node in graphs.all_nodes(model.graph)):
+        return False  # written by hand
+    return lacks_definitions(model) or not needs_library(model, Facts(model), TARGETS[target])
+
+
 def _check(
-    result: Verification, feed: Feed, expected: dict[str, Any], oracle: Oracle, candidate: Runner
+    result: Verification,
+    where: str,
+    feed: Feed,
+    expected: dict[str, Any],
+    oracle: Oracle,
+    candidate: Runner,
 ) -> None:
-    where = f"data set {len(result.data_sets)}"
     try:
         actual = candidate(feed)
     except RunError as error:

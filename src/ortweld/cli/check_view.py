@@ -20,6 +20,10 @@ def show_verification(result: Verification) -> None:
     if result.data_sets:
         sets = count(len(result.data_sets), "data set")
         say(f"Compared B on {result.target} with A on {result.oracle}, over {sets}.")
+        if result.kernels:
+            nodes = count(sum(result.kernels.values()), "custom node")
+            again = "and again on their definitions" if result.fallback else "which it needs"
+            say(f"B ran on the kernels of its {nodes}, {again}.")
         say(f"First inputs: {_shapes(result.data_sets[0])}")
     if result.errors:
         worst = sorted(result.errors.items(), key=lambda item: -item[1])[:_SHORT_LIST]
