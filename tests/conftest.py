@@ -1,11 +1,12 @@
 import functools
+import os
+import shutil
+import subprocess
 
 import harness
 import onnxruntime as ort
 import pytest
 from hypothesis import HealthCheck, settings
-
-import ortweld
 
 settings.register_profile(
     "seeded",
@@ -16,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# The rewriter's safety net would hide a rule's failure, here and in subprocesses.
+os.environ["ORTWELD_NO_RECOVERY"] = "1"
 ort.set_default_logger_severity(4)
 
 
@@ -25,18 +28,18 @@ def pytest_itemcollected(item):
 
 
 @functools.cache
-def why_no_gpu():
-    try:
-        harness.session(harness.parse("(float x) => (float y) { y = Neg(x) }"), "cuda")
-    except (ortweld.SetupError, RuntimeError) as error:
-        return f"no GPU to test on: {str(error).splitlines()[0]}"
-    return None
+def has_gpu():
+    if shutil.which("nvidia-smi") is None:
+        return False
+    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
 
 
 @pytest.fixture(scope="session")
 def cuda():
-    if reason := why_no_gpu():
-        pytest.skip(reason)
+    """With a GPU present, a CUDA provider that does not start is a failure."""
+    if not has_gpu():
+        pytest.skip("no GPU to test on")
+    harness.session(harness.parse("(float x) => (float y) { y = Neg(x) }"), "cuda")
     return "cuda"
 
 
