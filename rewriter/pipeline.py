@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import onnx
@@ -16,6 +16,7 @@ from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_libra
 from ortweld.rewriter.analysis.exporter_bugs import exporter_warnings
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
@@ -96,6 +97,10 @@ def _attempt(
         report.capture_blockers = capture_blockers(editor.model, editor.facts, editor.target)
     report.needs_library = needs_library(editor.model, editor.facts, editor.target)
     if not runner.has_gained:
+        if report.applied and editor.facts.has_any({*TO_FLOAT32, *WHERE_WIDENING}):
+            # What was tidied away comes back with the original, and stock may lack it.
+            untidy = replace(options, skip=(*options.skip, "tidy"))
+            return _attempt(original, untidy, progress, exclusions, is_wary)
         report.applied.clear()
         return Result(original.clone(), report)
     progress("validation")

@@ -16,11 +16,7 @@ from ortweld.rewriter.analysis.shape_rules import (
 from ortweld.rewriter.narrow_types import FLOATS
 
 # Safe once their other operands are constants and ONNX's inference has accepted them.
-_ONE_TENSOR_OPS = (
-    UNARY_OPS
-    | REDUCING_OPS
-    | {"Softmax", "LogSoftmax", "CumSum", "Transpose", "Trilu", "Shape", "Size", "Constant"}
-)
+_ONE_TENSOR_OPS = UNARY_OPS | REDUCING_OPS | {"Softmax", "LogSoftmax", "Shape", "Size", "Constant"}
 
 
 def cannot_fail(facts: Facts, node: ir.Node) -> bool:
@@ -34,8 +30,19 @@ def cannot_fail(facts: Facts, node: ir.Node) -> bool:
         return False
     if any(fact.dtype == ir.DataType.STRING for fact in inputs):
         return False
+    if op in REDUCING_OPS and inputs[0].dtype == ir.DataType.BOOL:
+        return False  # it has no result for an empty tensor
+    if op == "Clip":
+        return all(fact.is_short and fact.is_single for fact in inputs[1:])
     if op in _ONE_TENSOR_OPS:
         return all(fact.constant is not None for fact in inputs[1:])
+    if op == "Transpose":
+        return len(attribute(node, "perm", shapes[0])) == len(shapes[0])
+    if op == "Trilu":
+        return len(shapes[0]) >= 2 and all(fact.is_single for fact in inputs[1:])
+    if op == "CumSum":
+        axes = inputs[1].integers or []
+        return len(axes) == 1 and -len(result) <= axes[0] < len(result)
     if op in ("Div", "Mod") and inputs[0].dtype not in FLOATS:
         return False
     if op in BROADCASTING_OPS:

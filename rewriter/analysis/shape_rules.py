@@ -58,6 +58,7 @@ RANK_ONLY_OPS = frozenset(
 )
 # Equal input shapes give equal output shapes, whatever the data.
 _SHAPE_DETERMINED = WINDOW_OPS | {"Flatten", "MatMul", "Einsum"}
+_FLAGS = ("keepdims", "noop_with_empty_axes")
 _TO_THE_END = 2**62
 
 
@@ -66,7 +67,9 @@ def trusted_shape(
 ) -> Shape | None:
     """What can be kept of the shape that ONNX's inference claims for an output."""
     op = node.op_type
-    if claim is None or _has_empty_axes(node, inputs):
+    if claim is None or _is_read_differently(node, inputs):
+        return None
+    if op in WINDOW_OPS and len(claim) != inputs[0].rank:
         return None
     if op in AGREEING_OPS or (op in WINDOW_OPS and _has_plain_windows(node, inputs)):
         kept = claim
@@ -88,10 +91,10 @@ def trusted_shape(
     )
 
 
-def _has_empty_axes(node: ir.Node, inputs: Sequence[Fact]) -> bool:
-    """ONNX Runtime then squeezes every 1, and ONNX none."""
+def _is_read_differently(node: ir.Node, inputs: Sequence[Fact]) -> bool:
+    """To ONNX Runtime a flag is set only if it is 1, and empty axes squeeze every 1."""
     if node.op_type != "Squeeze":
-        return False
+        return any(attribute(node, flag, 0) not in (0, 1) for flag in _FLAGS)
     given = inputs[1].contents if len(inputs) > 1 else attribute(node, "axes")
     return given is not None and len(given) == 0
 
@@ -102,8 +105,10 @@ def _has_plain_windows(node: ir.Node, inputs: Sequence[Fact]) -> bool:
         return False
     if attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return False
-    weights = inputs[3 if node.op_type == "QLinearConv" else -1 if len(inputs) < 2 else 1]
-    kernel = attribute(node, "kernel_shape") or (weights.shape or ())[2:]
+    # Only convolutions may leave it to their weights.
+    kernel = attribute(node, "kernel_shape")
+    if kernel is None:
+        kernel = (inputs[3 if node.op_type == "QLinearConv" else 1].shape or ())[2:]
     sizes = (inputs[0].shape or ())[2:]
     dilations = attribute(node, "dilations") or [1] * len(sizes)
     pads = attribute(node, "pads") or [0] * (2 * len(sizes))
@@ -147,7 +152,7 @@ def _reshape(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape
     if len(inputs) < 2 or inputs[1].contents is None:
         return None
     source, target = inputs[0].shape, inputs[1].contents
-    copies_zeros = not attribute(node, "allowzero", 0)
+    copies_zeros = attribute(node, "allowzero", 0) != 1
     sizes: list[Dim | None] = []
     for axis, dim in enumerate(target):
         if not dims.is_size(dim):

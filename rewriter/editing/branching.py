@@ -131,3 +131,13 @@ def to_where(editor: Editor, choice: Choice) -> None:
     yes, no = (hoist(editor, branch, node) for branch in graphs.branches(node))
     picks = [select(editor, node, condition, a, b) for a, b in zip(yes, no, strict=True)]
     editor.replace(node.outputs, picks)
+
+
+def inline(editor: Editor, node: ir.Node, truth: bool) -> None:
+    """Replace an If by the branch that it is known to take."""
+    branch = graphs.attribute(node, "then_branch" if truth else "else_branch")
+    for old, result in zip(node.outputs, hoist(editor, branch, node), strict=True):
+        if old.is_graph_output():
+            editor.replace([old], [editor.add(node, "Identity", result)])
+        else:
+            editor.forward(old, result)

@@ -7,8 +7,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.type_rules import CONTRIB_DOMAIN
+from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
+
+_PURE_DOMAINS = ("", "ai.onnx.ml", CONTRIB_DOMAIN, DOMAIN)
 
 
 def prune(editor: Editor) -> None:
@@ -23,9 +27,14 @@ def prune(editor: Editor) -> None:
         elif node.graph is not None and not any(map(_is_read_in_full, node.outputs)):
             if any(map(is_read, node.outputs)):
                 _bypass_shape_readers(editor, node)
-            else:
+            elif is_removable(editor, node):
                 editor.released += graphs.reads(node)
                 _remove(node)
+
+
+def is_removable(editor: Editor, node: ir.Node) -> bool:
+    """Ops of a domain that is not known may have side effects."""
+    return node.domain in _PURE_DOMAINS or node.op_identifier() in editor.model.functions
 
 
 def is_read(value: ir.Value) -> bool:

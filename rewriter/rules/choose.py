@@ -7,9 +7,9 @@
 
 One cost model prices the forms that are possible, with each side taken half the time:
 
-    a fused kernel or a Conditional    half of both sides
-    an If                              that, and the wait for its condition
-    a Where                            both sides
+    a fused kernel, a Conditional, or the side known to be taken    half of both sides
+    an If                                                           that, and a wait
+    a Where                                                         both sides
 """
 
 from __future__ import annotations
@@ -103,6 +103,11 @@ def _weigh(editor: Editor, costs: Costs, choice: Choice) -> list[Finding]:
 
 def _forms(editor: Editor, choice: Choice, saving: float, wait: float) -> Iterator[_Form]:
     runs, is_device = editor.options.runs, editor.target.is_device
+    truth = editor.facts[choice.condition].truth
+    if truth is not None and not choice.is_if and runs("known-if") and runs("where-to-if"):
+        reason = f"its condition is always {str(truth).lower()}"
+        make = partial(_as_one_side, editor, choice, truth)
+        yield _Form("known-if", reason, 0, "its sides cost nothing", make)
     has_product = any(graphs.op_of(n) in ("MatMul", "Gemm") for side in choice.sides for n in side)
     if is_device and has_product and runs("device-if") and (choice.is_if or runs("where-to-if")):
         yield _Form(
@@ -137,6 +142,11 @@ def _require_device_condition(editor: Editor, choice: Choice) -> None:
 def _as_if(editor: Editor, choice: Choice) -> Callable[[], object]:
     branching.require_branchable(editor, choice)
     return partial(branching.to_if, editor, choice)
+
+
+def _as_one_side(editor: Editor, choice: Choice, truth: bool) -> Callable[[], object]:
+    branching.require_branchable(editor, choice)
+    return lambda: branching.inline(editor, branching.to_if(editor, choice), truth)
 
 
 def _as_where(editor: Editor, choice: Choice) -> Callable[[], object]:

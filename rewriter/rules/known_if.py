@@ -10,9 +10,8 @@ from functools import partial
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis.declined import require
-from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.moving import hoist
+from ortweld.rewriter.editing.branching import inline
 from ortweld.rewriter.rules.rule import Finding, each
 
 
@@ -24,17 +23,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
         editor.facts.undeclarable.isdisjoint(node.outputs),
         "without it, ONNX Runtime's shape check would reject a later node",
     )
-    taken = attribute(node, "then_branch" if truth else "else_branch")
     reason = f"its condition is always {str(truth).lower()}"
-    return Finding(node, reason, partial(_inline, editor, node, taken))
-
-
-def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
-    for old, result in zip(node.outputs, hoist(editor, branch, node), strict=True):
-        if old.is_graph_output():
-            editor.replace([old], [editor.add(node, "Identity", result)])
-        else:
-            editor.forward(old, result)
+    return Finding(node, reason, partial(inline, editor, node, truth))
 
 
 search = each("If", match=_match)

@@ -16,13 +16,12 @@ from ortweld.rewriter.analysis.no_ops import does_nothing
 from ortweld.rewriter.analysis.onnx_inference import attribute_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
 from ortweld.rewriter.editing.editor import Editor, inherit
-from ortweld.rewriter.editing.pruning import is_read
+from ortweld.rewriter.editing.pruning import is_read, is_removable
 from ortweld.rewriter.rules.rule import Finding, each
 
 
 def _dead_node(editor: Editor, node: ir.Node) -> Finding | None:
-    """Those of other domains stay, since they may have side effects."""
-    if not op_of(node) or any(map(is_read, node.outputs)):
+    if any(map(is_read, node.outputs)) or not is_removable(editor, node):
         return None
     return Finding(node, "nothing reads it", partial(editor.released.extend, node.outputs))
 

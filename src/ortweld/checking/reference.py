@@ -16,6 +16,7 @@ from onnx.reference.ops import op_loop, op_scatter_elements, op_split_to_sequenc
 from ortweld.checking import runners
 from ortweld.checking.feeds import Array, Feed
 from ortweld.checking.runners import RunError, Runner
+from ortweld.rewriter.editing.emulation import QUANTIZING_OPS
 from ortweld.rewriter.files import protos, weights
 from ortweld.rewriter.narrow_types import NARROW
 
@@ -48,7 +49,9 @@ class Reference(ReferenceEvaluator):
 
     def _load_impl(self, node: NodeProto, input_types: Any = None) -> Any:
         is_call = (node.domain, node.op_type) in self.functions_
-        if is_call or node.op_type in _TYPE_AWARE_OPS or any(protos.subgraphs(node)):
+        # The reference has no quantization before float8 came, in opset 19.
+        is_old = node.op_type in QUANTIZING_OPS and self.opsets[""] < 19
+        if is_call or (node.op_type in _TYPE_AWARE_OPS and not is_old) or any(protos.subgraphs(node)):
             return super()._load_impl(node, input_types)
         return partial(_WideNode, self)
 
@@ -163,13 +166,24 @@ class GatherElements(OpRun):
 
 
 class Loop(op_loop.Loop):
-    """The reference's own never starts if the condition is left out."""
+    """The reference's own never starts if the condition is left out, and joins the results of the
+    iterations along their first axis and not along a new one."""
 
     op_domain = ""
 
     def _run(self, M: Array | None, cond: Array | None, *state: Any, **kwargs: Any) -> Any:
-        standard: Callable[..., Any] = super()._run
-        return standard(M, np.array(True) if cond is None else cond, *state, **kwargs)
+        run_body: Callable[..., list[Any]] = self._run_body  # type: ignore[attr-defined]
+        names = self.body.input_names  # type: ignore[attr-defined]
+        settings = {name: kwargs.get(name) for name in ("attributes", "bindings")}
+        going, carried = np.array(True) if cond is None else cond, list(state)
+        scanned: list[list[Array]] = []
+        while going and (M is None or len(scanned) < M):
+            given = zip(names, [np.array(len(scanned)), going, *carried], strict=True)
+            going, *results = run_body((kwargs.get("context") or {}) | dict(given), **settings)
+            carried = results[: len(state)]
+            scanned.append(results[len(state) :])
+        stacks = [np.stack(each) for each in zip(*scanned, strict=True)]
+        return (*carried, *(stacks or [np.empty(0)] * self.K))
 
 
 class SplitToSequence(op_split_to_sequence.SplitToSequence):

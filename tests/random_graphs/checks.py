@@ -1,0 +1,167 @@
+"""What must hold of a rewritten model, and shrinking a test of which it does not."""
+
+import copy
+from collections import Counter
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import ortweld
+from ortweld.checking import reference, runners
+from ortweld.checking.runners import RunError
+from ortweld.customops.library import PROVIDERS
+from ortweld.customops.schemas import DOMAIN
+from ortweld.rewriter.files import protos
+from random_graphs.builder import BF16, F16
+from random_graphs.generator import Recipe, generate, smaller
+
+
+ROUNDING = {BF16: 2**-7, F16: 2**-10}
+
+
+class Failure(AssertionError):
+    def __init__(self, stage, detail):
+        super().__init__(f"{stage}: {detail}")
+        self.stage = stage
+
+
+@contextmanager
+def stage(name):
+    try:
+        yield
+    except Exception as error:
+        raise Failure(name, f"{type(error).__name__}: {error}") from error
+
+
+def unoptimized(model):
+    options = runners.quiet_options(threads=1)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with runners.running():
+        session = ort.InferenceSession(model.SerializeToString(), options, [PROVIDERS["cpu"]])
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feed):
+        with runners.running():
+            return dict(zip(names, session.run(names, feed), strict=True))
+
+    return run
+
+
+def mismatch(case, expected, actual):
+    rounding = max(ROUNDING.get(dtype, 2**-18) for dtype in case.types)
+    for tensor, (name, wanted) in zip(case.outputs, expected.items(), strict=True):
+        found = actual[name]
+        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+            return f"{name} is {found.dtype}{found.shape}, not {wanted.dtype}{wanted.shape}"
+        tolerance = 0 if tensor.exact else 8 * rounding * max(tensor.bound, 4)
+        if not np.allclose(found.astype("f8"), wanted.astype("f8"), 0, tolerance, equal_nan=True):
+            return f"{name} is {found.tolist()}, not {wanted.tolist()}"
+    return None
+
+
+def answers(case, provider):
+    """(feed, outputs) for each data set that the original has an undisputed answer to."""
+    try:
+        if BF16 not in case.types:
+            return stock_answers(case, provider)
+    except RunError as error:
+        if not error.is_missing_kernel:
+            return []
+    # What stock makes of a stale or loose declaration is not known without it.
+    ranks = [len(value.type.tensor_type.shape.dim) for value in case.model.graph.input]
+    feeds = [feed for feed in case.feeds if [x.ndim for x in feed.values()] == ranks]
+    run, found = reference.runner(case.model), []
+    for feed in () if case.is_stale else feeds:
+        with suppress(RunError):
+            found.append((feed, run(feed)))
+    return found
+
+
+def stock_answers(case, provider):
+    """Stock's optimizer has faults of its own, and trusts some stale declarations."""
+    plain, optimized, found = unoptimized(case.model), runners.on_stock(case.model, provider), []
+    for feed in case.feeds:
+        try:
+            expected = plain(feed)
+            if not mismatch(case, expected, optimized(feed)):
+                found.append((feed, expected))
+        except RunError as error:
+            if error.is_missing_kernel:
+                raise
+    return found
+
+
+def is_valid(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
+def compare(name, case, known, load):
+    with stage(f"{name}, loading"):
+        run = load()
+    for feed, expected in known:
+        with stage(f"{name}, running"):
+            actual = run(feed)
+        if problem := mismatch(case, expected, actual):
+            shapes = {key: x.shape for key, x in feed.items()}
+            raise Failure(f"{name}, result", f"{problem} on {shapes}")
+
+
+def check(recipe, provider):
+    """Raises Failure, or gives what the test covered."""
+    case = generate(recipe, provider)
+    if not (known := answers(case, provider)):
+        return Counter(["no answer"])
+    with stage("rewriting"):
+        result = ortweld.rewrite(case.model, **case.options)
+    model, report = result.model, result.report
+    compare("kernels", case, known, lambda: runners.with_library(model, provider, threads=1))
+    if not report.changed:
+        return Counter(["unchanged"])
+
+    if is_valid(case.model) and not report.needs_library:
+        with stage("checker"):
+            onnx.checker.check_model(model, full_check=True)
+    with stage("rewriting again"):
+        again = ortweld.rewrite(model, **case.options)
+        assert again.model == model, again.report.applied
+    custom = [node.op_type for node in protos.nodes(model) if node.domain == DOMAIN]
+    if "imitate" in case.options:
+        if not report.needs_library:
+            with stage("fallback, loading"):
+                runners.on_stock(model, provider)
+    elif custom:
+        if report.needs_library:
+            raise Failure("fallback", "the model is said to need the library")
+        compare("fallback", case, known, lambda: runners.on_stock(model, provider))
+        with stage("restoring"):
+            restored = ortweld.restore(copy.deepcopy(model))
+        compare("restored", case, known, lambda: runners.on_stock(restored, provider))
+    return Counter(["rewritten", *report.counts(), *set(custom)])
+
+
+def shrink(recipe, provider, failure):
+    """The smallest recipe found that fails at the same stage, and its failure."""
+    for candidate in smaller(recipe, len(generate(recipe, provider).outputs)):
+        try:
+            check(candidate, provider)
+        except Failure as other:
+            if other.stage == failure.stage:
+                return shrink(candidate, provider, other)
+    return recipe, failure
+
+
+def check_seed(seed, provider):
+    """Like `check`, and a failure is shrunk and comes with its model."""
+    try:
+        return check(Recipe.of(seed), provider)
+    except Failure as first:
+        recipe, failure = shrink(Recipe.of(seed), provider, first)
+    case = generate(recipe, provider)
+    text = onnx.printer.to_text(case.model)
+    raise AssertionError(f"seed {seed}: {failure}\n{recipe} {case.options}\n{text}") from failure

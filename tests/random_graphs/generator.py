@@ -1,0 +1,171 @@
+"""A whole test from a seed: a model, the options to rewrite it with, and data sets."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import ortweld
+from random_graphs import arithmetic, control_flow, scatters
+from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
+
+
+def step(scope):
+    patterns, weights = zip(*PATTERNS.items(), strict=True)
+    patterns[scope.random.choice(len(patterns), p=np.array(weights) / sum(weights))](scope)
+
+
+# A rule's patterns go here, with how often each is drawn.
+PATTERNS = {
+    arithmetic.elementwise: 3,
+    arithmetic.where_tree: 6,
+    arithmetic.guarded_root: 1,
+    arithmetic.heavy_where: 5,
+    arithmetic.linear: 2,
+    arithmetic.conversion: 2,
+    arithmetic.where_in_any_type: 1,
+    arithmetic.float8_round_trip: 0.5,
+    arithmetic.view: 3,
+    arithmetic.shape_of_anything: 4,
+    arithmetic.reshape_by_other_sizes: 0.3,
+    arithmetic.window: 0.5,
+    arithmetic.quantized: 2,
+    arithmetic.contrib: 0.7,
+    scatters.message_passing: 10,
+    scatters.segment_softmax: 3,
+    scatters.edge_scores: 2,
+    scatters.element_scatter: 2,
+    scatters.masked_columns: 1,
+    scatters.gather_along_an_axis: 1,
+    scatters.constant_rows: 0.5,
+    partial(control_flow.branch, steps=step): 7,
+    partial(control_flow.loop, steps=step): 2,
+    partial(control_flow.scan, steps=step): 1,
+    partial(control_flow.sequence_map, steps=step): 0.4,
+    partial(control_flow.function, steps=step): 2,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each step has a seed of its own, so that any of them can be left out."""
+
+    seed: int
+    steps: tuple
+    outputs: tuple | None = None
+    """The positions of the outputs to keep, if not all."""
+
+    @staticmethod
+    def of(seed):
+        return Recipe(seed, tuple(range(np.random.default_rng([seed, 1]).integers(1, 7))))
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    options: dict
+    feeds: list
+    outputs: list
+    types: tuple
+    is_stale: bool
+
+
+def generate(recipe, provider):
+    random = np.random.default_rng([recipe.seed, 2])
+    options = {"target": "cuda" if provider == "cuda" or random.random() < 0.4 else "cpu"}
+    opset = int(random.choice([11, 12, 13, 14, 15, 16, 17, *[18, 19, 20, 21, 22, 23] * 2]))
+    extra = [F32, F32, F32, F64, F16, I32, I64]
+    # A model for CUDA keeps bf16 nodes that the CPU lacks.
+    extra += [BF16, BF16] * (opset >= 13 and options["target"] == provider)
+    types = tuple({int(random.choice(extra)) for _ in range(random.integers(1, 3))})
+    shared = Model(opset, types, random.random() < 0.2, sizes_for(random))
+    shared.prefix = str(random.choice(["t", "t", "v", "ortweld_value_"]))
+    scope = Scope(shared, random)
+    for k in recipe.steps:
+        scope.random = np.random.default_rng([recipe.seed, 3, k])
+        step(scope)
+
+    scope.random = np.random.default_rng([recipe.seed, 4])
+    made = list(dict.fromkeys(scope.made)) or [scope.data()]
+    outputs = [t for t in made if t is made[-1] or scope.chance(0.45)]
+    if recipe.outputs is not None:
+        outputs = [outputs[k] for k in recipe.outputs if k < len(outputs)] or outputs[-1:]
+    graph = scope.graph(shared.inputs, outputs)
+    graph.initializer.extend(shared.initializers)
+    is_stale = declare(scope, graph, [t for t in made if t not in outputs])
+    domains = [("", opset), ("com.microsoft", 1), *[("local", 1)] * bool(shared.functions)]
+    opsets = [helper.make_opsetid(*pair) for pair in domains]
+    model = helper.make_model(
+        graph, ir_version=10, opset_imports=opsets, functions=shared.functions
+    )
+
+    options |= options_for(np.random.default_rng([recipe.seed, 5]), types)
+    sizes = [shared.static_sizes if shared.is_static else sizes_for(random) for _ in range(4)]
+    feeds = [feed_for(random, shared.inputs, each) for each in sizes]
+    return Case(model, options, feeds, outputs, types, is_stale)
+
+
+def sizes_for(random):
+    choices = [0, 1, 1, *list(range(2, MAX_SIZE + 1)) * 3]
+    sizes = {name: int(random.choice(choices)) for name in "NEC"}
+    sizes["E"] *= sizes["N"] > 0 or random.random() < 0.2
+    # A plan checks its whole index, even one that is then broadcast to no updates.
+    sizes["K"] = 1 if random.random() < 0.5 and sizes["N"] else sizes["E"]
+    return sizes | {"L": int(random.choice(choices))}
+
+
+def declare(scope, graph, tensors):
+    """Gives intermediate values declarations, of which some are stale, as outputs' may be."""
+    if scope.chance(0.5):
+        graph.value_info.extend(map(scope.model.value_info, tensors))
+    is_stale = BF16 not in scope.model.types and scope.chance(0.15)
+    for value in (*graph.value_info, *graph.output) if is_stale else ():
+        for dim in value.type.tensor_type.shape.dim:
+            if scope.chance(0.3):
+                dim.dim_value = scope.choice(1, 2, 7)
+    return is_stale
+
+
+def feed_for(random, inputs, sizes):
+    feed = {}
+    for tensor in inputs:
+        shape = [sizes.get(n, n) for n in tensor.shape]
+        if not shape and tensor.below is None and random.random() < 0.1:
+            shape = [1]  # ONNX Runtime lets callers pass a scalar so
+        if tensor.below == "trips":
+            array = random.integers(0, 4, shape)
+        elif tensor.below is not None:
+            rows = sizes.get(tensor.below, tensor.below)
+            array = random.integers(-rows * (random.random() < 0.3), max(rows, 1), shape)
+        elif tensor.dtype == BOOL:
+            array = random.random(shape) < 0.5
+        else:
+            array = random.integers(-3, 4, shape)
+        feed[tensor.name] = np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(tensor.dtype))
+    return feed
+
+
+def options_for(random, types):
+    options = {}
+    if random.random() < 0.5:
+        options["dims"] = {"N": 100_000, "E": 1_000_000}
+    if random.random() < 0.2:
+        options["strategy"] = str(random.choice(["branch", "predicate", "vote", "compact"]))
+    if random.random() < 0.15:
+        options["deterministic"] = True
+    if BF16 in types and random.random() < 0.15:
+        options["imitate"] = "bf16"
+    elif random.random() < 0.2:
+        options["skip"] = [r for r in ortweld.RULES if r != "emulate" and random.random() < 0.25]
+    return options
+
+
+def smaller(recipe, outputs):
+    """Recipes with a step or an output less."""
+    for k in recipe.steps:
+        yield replace(recipe, steps=tuple(n for n in recipe.steps if n != k), outputs=None)
+    kept = recipe.outputs if recipe.outputs is not None else tuple(range(outputs))
+    for k in kept if len(kept) > 1 else ():
+        yield replace(recipe, outputs=tuple(n for n in kept if n != k))
