@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 NATIVE := $(shell find csrc tests/native -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format sanitize sanitize-cuda fuzz abi packages
+.PHONY: demo test soak lint format sanitize sanitize-cuda fuzz abi packages
 
 $(INSTALLED): pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -30,6 +30,11 @@ test: lint
 	ORTWELD_CPU_ISA=portable $(VECTOR_TESTS)
 	ORTWELD_CPU_ISA=avx2 $(VECTOR_TESTS)
 	pytest -q -n auto
+
+# Random graphs against stock. `make test` runs the first 500.
+SEEDS ?= 20000
+soak: $(INSTALLED)
+	cd tests && python -m random_graphs --count $(SEEDS) --provider $(if $(filter gpu,$(RUNTIME)),cuda,cpu)
 
 lint: $(INSTALLED)
 	ruff check .

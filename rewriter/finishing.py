@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, TARGET_KEY
-from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.opsets import lower_opset
 from ortweld.rewriter.report import Report
@@ -19,8 +19,7 @@ def finish(editor: Editor, report: Report) -> None:
     called = {node.op_identifier() for node in editor.nodes() if node.domain == DOMAIN}
     for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
         del model.functions[identifier]
-    for graph in graphs.all_graphs(model.graph):
-        _mend_declarations(editor, graph)
+    _mend_declarations(editor, model.graph, None, in_loop=False)
     oldest = _IR_VERSION_WITH_OVERLOADS if DOMAIN in model.opset_imports else 4
     model.ir_version = max(model.ir_version, oldest)
     model.metadata_props[TARGET_KEY] = report.target
@@ -28,26 +27,40 @@ def finish(editor: Editor, report: Report) -> None:
     put_in_order(editor)
 
 
-def _mend_declarations(editor: Editor, graph: ir.Graph) -> None:
+def _mend_declarations(editor: Editor, graph: ir.Graph, owner: str | None, in_loop: bool) -> None:
     """ONNX Runtime overrules a stale shape where its own inference disagrees. A rewrite changes
-    what it can infer, so only sizes that are proven may stay declared."""
-    is_main = graph is editor.model.graph
-    for value in [value for node in graph for value in node.outputs]:
-        if value.shape is None or _is_confirmed(editor, value):
+    what it can infer, so only sizes that are proven may stay declared.
+
+    In a loop that goes for names too, since exporters declare the first iteration's."""
+    values = [value for node in graph for value in node.outputs]
+    for value in values + list(graph.inputs[2:]) if owner == "Loop" else values:
+        if value.shape is None:
             continue
-        if not (is_main and value.is_graph_output()):
-            _keep_what_is_proven(editor, value)
+        proven = _proven_part(editor, value, in_loop)
+        if proven is not None and proven.dims == value.shape.dims:
+            continue
+        if not value.is_graph_output() or owner in ("If", "Loop"):
+            value.shape = proven
         elif _is_contradicted(editor, value):
             editor.declare(value)
-        elif value.uses():
-            _part_from_readers(editor, value)
+        elif owner is None and value.uses():
+            _part_from_readers(editor, value, proven)
+    for node in graph:
+        for body in graphs.subgraphs(node):
+            _mend_declarations(editor, body, node.op_type, in_loop or node.op_type == "Loop")
 
 
-def _is_confirmed(editor: Editor, value: ir.Value) -> bool:
-    declared, shape = value.shape or (), editor.facts[value].shape
+def _proven_part(editor: Editor, value: ir.Value, doubts_names: bool) -> ir.Shape | None:
+    declared, shape = list(value.shape or ()), editor.facts[value].shape
     if shape is None or len(shape) != len(declared):
-        return False
-    return all(a == b or not isinstance(a, int) for a, b in zip(declared, shape, strict=True))
+        return None
+
+    def holds(claim: int | ir.SymbolicDim, size: dims.Dim) -> bool:
+        if isinstance(claim, int):
+            return claim == size
+        return not doubts_names or claim.value == dims.name_of(size)
+
+    return ir.Shape(a if holds(a, b) else None for a, b in zip(declared, shape, strict=True))
 
 
 def _is_contradicted(editor: Editor, value: ir.Value) -> bool:
@@ -60,16 +73,7 @@ def _is_contradicted(editor: Editor, value: ir.Value) -> bool:
     )
 
 
-def _keep_what_is_proven(editor: Editor, value: ir.Value) -> None:
-    declared, shape = list(value.shape or ()), editor.facts[value].shape
-    if shape is None or len(shape) != len(declared):
-        value.shape = None
-        return
-    pairs = zip(declared, shape, strict=True)
-    value.shape = ir.Shape(None if isinstance(a, int) and a != b else a for a, b in pairs)
-
-
-def _part_from_readers(editor: Editor, output: ir.Value) -> None:
+def _part_from_readers(editor: Editor, output: ir.Value, proven: ir.Shape | None) -> None:
     """The model's signature stays, but no node reads a custom node's result under that claim."""
     node = output.producer()
     if node is None or node.domain != DOMAIN:
@@ -86,4 +90,4 @@ def _part_from_readers(editor: Editor, output: ir.Value) -> None:
     outputs = editor.model.graph.outputs
     for position in [k for k, value in enumerate(outputs) if value is output]:
         outputs[position] = declared
-    _keep_what_is_proven(editor, output)
+    output.shape = proven

@@ -24,6 +24,11 @@ session = ortweld.InferenceSession("gcn.onnx")
 assert session.report.counts()["message-passing"] == 3
 stock = onnxruntime.InferenceSession("gcn.onnx", providers=["CPUExecutionProvider"])
 numpy.testing.assert_allclose(session.run(None, feed), stock.run(None, feed), atol=1e-5)
+try:  # only ortweld's kernels word this error so
+    session.run(None, feed | {"edge_index": numpy.array([[0], [3]])})
+    raise SystemExit("a bad index passed")
+except onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument as error:
+    assert "index 3 is out of range [-3, 2]" in str(error), error
 print("the main job ran on onnxruntime", onnxruntime.__version__, onnxruntime.get_device())
 PYTHON
 }

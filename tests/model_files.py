@@ -3,6 +3,9 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+
+import ortweld
 
 WEIGHT = np.linspace(-1, 1, 32 * 32, dtype=np.float32).reshape(32, 32)
 
@@ -71,6 +74,10 @@ def assert_passes_messages(session):
     expected = np.zeros_like(feed["x"])
     np.add.at(expected, feed["edges"][1], (feed["x"] @ WEIGHT)[feed["edges"][0]])
     np.testing.assert_allclose(session.run(None, feed)[0], expected, rtol=1e-2, atol=3e-2)
+    if isinstance(session, ortweld.InferenceSession):
+        # Only its kernels word it so. The definitions would give the right result too.
+        with pytest.raises(Exception, match=r"index 9 is out of range \[-9, 8\]"):
+            session.run(None, feed | {"edges": np.array([[0], [9]])})
 
 
 def snapshot(folder):

@@ -187,7 +187,8 @@ def test_one_reduction_may_feed_the_next(provider):
         }}"""
     )
     for scale in (0.1, 1, 3):
-        check_parity(model, {"x": floats(300, 400) * scale + 0.1}, provider, None)
+        # Far from 0, so that the variance is small only if the first mean is right.
+        check_parity(model, {"x": floats(300, 400) * scale + 5}, provider, FUSED)
 
 
 @pytest.mark.parametrize("choice", CHOICES)

@@ -174,10 +174,15 @@ SOFTMAX = """c = Reshape(dst, column) s = Shape(w) ix = Expand(c, s)
 @pytest.mark.parametrize("heads", [1, 3, 4, 700])
 def test_segment_softmax(provider, heads):
     feed = graph_feed(1, 1, (heads, 1))
-    feed["w"] = feed["w"] * 30 - 200
+    feed["w"] = feed["w"] * 5 - 200
     model = layer(feed, SOFTMAX, "float[E,?,1] y")
     ops = {"Group": 1, "SegmentSoftmax": 1}
-    assert_no_edge_tensors(check_parity(model, feed, provider, ops, tolerance=2e-6))
+    welded = check_parity(model, feed, provider, ops, tolerance=2e-6)
+    assert_no_edge_tensors(welded)
+    # Most weights are tiny, so each is also held to its own size.
+    actual, expected = run_kernels(welded, feed, provider)[0], stock(model, feed)[0]
+    assert expected.min() > 1e-30
+    np.testing.assert_allclose(actual, expected, rtol=2e-5)
 
 
 def two_layers(feed):

@@ -11,6 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
+# Each example leaves a session of the GCN. Only ortweld's kernels word this error so.
+KERNELS_RAN = """
+import numpy, pytest
+with pytest.raises(Exception, match="index 3 is out of range .-3, 2."):
+    session.run(None, {"x": numpy.ones((3, 64), "f"), "edge_index": numpy.array([[0], [3]])})
+"""
+
 
 def examples(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[0].read_text(), re.DOTALL | re.MULTILINE)
@@ -20,7 +27,7 @@ def test_examples_run_in_order(tmp_path):
     (tmp_path / "models").symlink_to(ROOT / "models")
     lines = (shlex.split(line, comments=True) for line in "".join(examples("sh")).splitlines())
     commands = [["-m", *words] for words in lines if words[:1] == ["ortweld"]]
-    scripts = [["-c", script] for script in examples("python")]
+    scripts = [["-c", script + KERNELS_RAN] for script in examples("python")]
     assert commands and scripts
     for arguments in commands + scripts:
         run = subprocess.run(

@@ -1,5 +1,7 @@
 """Verification passes right rewrites and catches wrong ones."""
 
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -61,6 +63,28 @@ def test_right_rewrite_passes_with_every_side_run(text, provider):
 def test_planted_fault_is_caught(fault):
     text, right, wrong = PLANTED[fault]
     assert not ortweld.verify(serialized(text), rewritten(text.replace(right, wrong))).passed
+
+
+def test_verification_needs_the_kernels(tmp_path, monkeypatch):
+    source = 'extern "C" void* RegisterCustomOps(void*, void*) { return nullptr; }'
+    command = ["c++", "-shared", "-fPIC", "-x", "c++", "-o", tmp_path / "empty.so", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    result = ortweld.verify(serialized(MESSAGES), rewritten(MESSAGES))
+    assert (result.passed, result.kernels, result.fallback) == (True, {"Aggregate": 1}, True)
+    monkeypatch.setenv("ORTWELD_LIBRARY", str(tmp_path / "empty.so"))
+    (problem,) = ortweld.verify(serialized(MESSAGES), rewritten(MESSAGES)).problems
+    assert problem.startswith("B does not load")
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_wrong_or_lost_definition_is_caught(is_lost):
+    model = ortweld.rewrite(parse(MESSAGES)).model
+    for attribute in model.functions[0].node[-1].attribute:
+        attribute.s = b"max"
+    if is_lost:
+        del model.functions[:]
+    problems = ortweld.verify(serialized(MESSAGES), model.SerializeToString()).problems
+    assert problems and all("without the library" in problem for problem in problems)
 
 
 def test_side_that_cannot_run_is_reported():

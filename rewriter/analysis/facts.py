@@ -56,7 +56,7 @@ class Facts:
         self._infer_graph(model.graph, [_enforced(value) for value in model.graph.inputs])
         self.undeclarable = graphs.upstream_of(self._rejected)
         """Values whose shapes must stay hidden. They lead to a node that ONNX Runtime runs, but
-        would refuse to load if it knew what is proven here."""
+        would refuse or mishandle if it knew what is proven here."""
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return self._facts.get(value, NOTHING)  # type: ignore[arg-type]
@@ -71,6 +71,12 @@ class Facts:
             for axis, dim in enumerate(fact.shape or ()):
                 if isinstance(dim, Polynomial) and dim not in self._origins:
                     self._origins[dim] = (value, axis)
+
+    @property
+    def misleads_runtime(self) -> bool:
+        """ONNX Runtime infers a wrong size somewhere. It would give that tensor's buffer to a value
+        that is declared with such a size, and then fail the run."""
+        return self._nodes.misleads_runtime
 
     def has_any(self, types: Iterable[ir.DataType]) -> bool:
         """Whether a value has, or once had, one of these types."""
@@ -91,7 +97,16 @@ class Facts:
             self.undeclarable.add(new)
         for axis, dim in enumerate(self[old].shape or ()):
             if self._origins.get(dim) == (old, axis):
-                self._origins[dim] = (new, axis)
+                self._origins[dim] = self._first_with(dim, new)
+
+    def _first_with(self, size: Dim, value: ir.Value) -> tuple[ir.Value, int]:
+        """The nodes that were made to compute the value may have the size before it."""
+        while node := value.producer():
+            earlier = [each for each in graphs.operands(node) if size in (self[each].shape or ())]
+            if not earlier:
+                break
+            value = earlier[0]
+        return value, (self[value].shape or ()).index(size)
 
     def infer(self, node: ir.Node) -> None:
         """Derive the facts of a node's outputs, and of all that its subgraphs hold."""

@@ -13,7 +13,7 @@ from ortweld.rewriter.analysis.contents import contents_of
 from ortweld.rewriter.analysis.fact import NOTHING, Fact
 from ortweld.rewriter.analysis.graphs import RANDOM_OPS, VIEW_OPS, attribute, op_of
 from ortweld.rewriter.analysis.onnx_inference import OnnxInference
-from ortweld.rewriter.analysis.shape_rules import SHAPE_RULES, trusted_shape
+from ortweld.rewriter.analysis.shape_rules import SHAPE_RULES, overcounts_windows, trusted_shape
 from ortweld.rewriter.analysis.type_rules import result_types
 from ortweld.rewriter.narrow_types import FLOATS, is_float8
 
@@ -22,7 +22,7 @@ from ortweld.rewriter.narrow_types import FLOATS, is_float8
 class Inferred:
     facts: list[Fact]
     is_rejected: bool = False
-    """ONNX's inference refuses the node on such inputs."""
+    """ONNX Runtime would refuse or mishandle the node if it knew these facts of its inputs."""
 
 
 class NodeInference:
@@ -31,6 +31,7 @@ class NodeInference:
     def __init__(self, model: ir.Model, unknowns: dims.Unknowns) -> None:
         self._unknowns = unknowns
         self._onnx = OnnxInference(model)
+        self.misleads_runtime = False
 
     def types_of_call(
         self, node: ir.Node, function: ir.Function, inputs: Sequence[Fact]
@@ -64,9 +65,13 @@ class NodeInference:
         # A CastLike reads only the type of its second input.
         read = [f for f, value in zip(inputs, node.inputs, strict=True) if value is not None]
         read = read[:1] if op == "CastLike" else read
-        is_pure = op not in RANDOM_OPS
+        is_pure = op not in RANDOM_OPS and not _needs_a_kernel(node)
         foldable = is_pure and all(fact.foldable for fact in read)
         from_shapes = is_pure and all(f.on_host or (f.foldable and f.is_short) for f in read)
+
+        # ONNX Runtime takes an Expand from 1 to a constant 0 for one that does nothing.
+        is_rejected |= op == "Expand" and 0 in (shapes[0] or ())
+        self.misleads_runtime |= overcounts_windows(node, inputs, claims[0].shape)
 
         results = []
         for claim, shape in zip(claims, shapes, strict=True):
@@ -77,6 +82,12 @@ class NodeInference:
         if results[0].is_short or results[0].is_single or op == "Identity":
             results[0] = _with_contents(node, inputs, results[0])
         return Inferred(results, is_rejected)
+
+
+def _needs_a_kernel(node: ir.Node) -> bool:
+    """Stock cannot be left to fold it: it has no mean, and its ScatterND loses updates."""
+    reduction = attribute(node, "reduction", "none")
+    return reduction != "none" and (node.op_type == "ScatterND" or reduction == "mean")
 
 
 def _tightened(inputs: Sequence[Fact], padding: dims.Shape) -> list[Fact]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import repeat
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -119,6 +120,18 @@ def _has_plain_windows(node: ir.Node, inputs: Sequence[Fact]) -> bool:
         for size, k, dilation, before, after in zip(
             sizes, kernel, dilations, pads, pads[len(sizes) :], strict=False
         )
+    )
+
+
+def overcounts_windows(node: ir.Node, inputs: Sequence[Fact], claim: Shape | None) -> bool:
+    """Whether the claim counts a pool's window that starts past the end, which is never made."""
+    if node.op_type not in WINDOW_OPS or not attribute(node, "ceil_mode") or claim is None:
+        return False
+    sizes = (inputs[0].shape or ())[2:]
+    strides, pads = attribute(node, "strides", repeat(1)), attribute(node, "pads", repeat(0))
+    return any(
+        isinstance(count, int) and isinstance(size, int) and (count - 1) * stride >= size + pad
+        for count, size, stride, pad in zip(claim[2:], sizes, strides, pads, strict=False)
     )
 
 

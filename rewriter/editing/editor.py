@@ -140,10 +140,10 @@ class Editor:
         """Write a value's fact into the model, where ONNX Runtime needs it for a custom node."""
         fact = self.facts[value]
         value.type, value.shape = ir.TensorType(fact.dtype), None
-        if fact.shape is not None and value not in self.facts.undeclarable:
-            value.shape = ir.Shape(
-                dim if isinstance(dim, int) else dims.name_of(dim) for dim in fact.shape
-            )
+        if fact.shape is None or value in self.facts.undeclarable:
+            return
+        sizes = [dim if isinstance(dim, int) else dims.name_of(dim) for dim in fact.shape]
+        value.shape = ir.Shape([None] * len(sizes) if self.facts.misleads_runtime else sizes)
 
     def replace(self, olds: Sequence[ir.Value], news: Sequence[ir.Value]) -> None:
         """Have new nodes' outputs take over old values' names, descriptions and readers."""

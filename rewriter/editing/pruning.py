@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.type_rules import CONTRIB_DOMAIN
-from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
 
@@ -52,6 +52,8 @@ def _readers(value: ir.Value) -> Iterator[ir.Node]:
 
 def _bypass_shape_readers(editor: Editor, node: ir.Node) -> None:
     """Have them compute the sizes from other tensors, if all of them can."""
+    if not editor.facts.undeclarable.isdisjoint(node.outputs):
+        return
     plans = []
     for reader in (reader for value in node.outputs for reader in value.consumers()):
         result = reader.outputs[0]

@@ -10,8 +10,8 @@ from functools import partial
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis.declined import require
-from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.branching import inline
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.rule import Finding, each
 
 

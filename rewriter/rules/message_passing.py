@@ -45,9 +45,7 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     if mean is None and attribute(node, "reduction") not in _REDUCTIONS:
         return None
     scatter = with_reset(facts, mean.total if mean else row_scatter(facts, node))
-    # Stock's ScatterND loses updates even while it folds constants.
-    is_folded = result.foldable and scatter.node.op_type != "ScatterND"
-    require(not result.on_host and not is_folded, "it works on shapes or constants alone")
+    require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
     require_weldable(editor, node)
     spreading.require_row_index(editor, node, scatter)
     found = Aggregation(node, scatter, match_message(facts, scatter), mean)

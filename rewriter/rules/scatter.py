@@ -46,9 +46,10 @@ def _match(editor: Editor, node: ir.Node) -> Finding:
     most = _native.MAX_SCATTER_RANK
     require((result.rank or 0) <= most, f"it has more than {most} dimensions")
     require_weldable(editor, node)
-    # Stock has no mean, and its ScatterND loses updates even while it folds constants.
-    if not is_nd and reduction != "mean":
-        require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
+    require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
+    require(
+        0 not in (editor.facts[node.inputs[1]].shape or ()) or reduction == "mean", "it is empty"
+    )
     unexpands = (
         not is_nd and indexing.as_broadcast(editor.facts, operands(node)[1]).shape is not None
     )

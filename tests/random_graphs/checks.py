@@ -17,7 +17,6 @@ from ortweld.rewriter.files import protos
 from random_graphs.builder import BF16, F16
 from random_graphs.generator import Recipe, generate, smaller
 
-
 ROUNDING = {BF16: 2**-7, F16: 2**-10}
 
 

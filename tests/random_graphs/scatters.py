@@ -1,4 +1,4 @@
-"""Patterns of gathers and scatters, in the spellings that exporters use and some that they do not."""
+"""Patterns of gathers and scatters, as exporters spell them and in other ways."""
 
 from dataclasses import replace
 

@@ -51,7 +51,11 @@ class Reference(ReferenceEvaluator):
         is_call = (node.domain, node.op_type) in self.functions_
         # The reference has no quantization before float8 came, in opset 19.
         is_old = node.op_type in QUANTIZING_OPS and self.opsets[""] < 19
-        if is_call or (node.op_type in _TYPE_AWARE_OPS and not is_old) or any(protos.subgraphs(node)):
+        if (
+            is_call
+            or (node.op_type in _TYPE_AWARE_OPS and not is_old)
+            or any(protos.subgraphs(node))
+        ):
             return super()._load_impl(node, input_types)
         return partial(_WideNode, self)
 

@@ -1,0 +1,51 @@
+"""A minute of what `make soak` does at length."""
+
+from collections import Counter
+
+import onnx
+import pytest
+from random_graphs.checks import check_seed
+from random_graphs.generator import Recipe, generate
+
+import ortweld
+from ortweld.customops.schemas import INPUTS
+from ortweld.rewriter.lowering import elementwise
+
+BATCHES, BATCH = 10, 50
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_rewritten_graphs_give_stock_results(provider, batch):
+    seeds = range(batch * BATCH, (batch + 1) * BATCH)
+    totals = sum((check_seed(seed, provider) for seed in seeds), Counter())
+    assert totals["rewritten"] > BATCH / 2
+
+
+def test_every_rule_and_op_is_reached():
+    missing = {*ortweld.RULES, *INPUTS}
+    for seed in range(BATCHES * BATCH):
+        case = generate(Recipe.of(seed), "cpu")
+        result = ortweld.rewrite(case.model, **case.options)
+        missing -= {
+            *result.report.counts(),
+            *(function.name for function in result.model.functions),
+        }
+        if not missing:
+            break
+    assert not missing
+
+
+def test_a_seed_always_gives_the_same_model():
+    first, second = (generate(Recipe.of(7), "cpu").model for _ in range(2))
+    assert onnx.printer.to_text(first) == onnx.printer.to_text(second)
+
+
+def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
+    real = elementwise._choice
+    monkeypatch.setattr(
+        elementwise, "_choice", lambda a, b, x, *rest: real(a, b, x[:1] + x[:0:-1], *rest)
+    )
+    with pytest.raises(AssertionError, match=r"kernels, result.*\n.*steps=\(\d,\)"):
+        for seed in range(BATCH):
+            if len(Recipe.of(seed).steps) > 2:
+                check_seed(seed, "cpu")
