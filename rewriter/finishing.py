@@ -74,10 +74,9 @@ def _is_contradicted(editor: Editor, value: ir.Value) -> bool:
 
 
 def _part_from_readers(editor: Editor, output: ir.Value, proven: ir.Shape | None) -> None:
-    """The model's signature stays, but no node reads a custom node's result under that claim."""
+    """The model's signature stays, but no node reads the value under a claim that is unproven."""
     node = output.producer()
-    if node is None or node.domain != DOMAIN:
-        return
+    assert node is not None
     identity = editor.insert(node, "Identity", [output], {})
     declared = identity.outputs[0]
     declared.name, output.name = output.name, declared.name

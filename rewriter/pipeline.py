@@ -29,7 +29,7 @@ from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
 NO_RECOVERY = "ORTWELD_NO_RECOVERY"
 """With this environment variable set, a rule's failure is raised."""
-_MAX_ATTEMPTS = 12
+_MAX_ROUNDS, _MAX_ATTEMPTS = 4, 12
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,31 @@ class Result(Generic[Model]):
 def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
-    """A copy, rewritten if any rule applies, which shares its weights with the original.
+    """A copy, rewritten if any rule applies, which shares its weights with the original."""
+    first = last = _recovering(original, options, progress)
+    report = first.report
+    for _ in range(_MAX_ROUNDS - 1):
+        if not _may_have_cleared_the_way(last.report):
+            break
+        last = _recovering(last.model, options, progress)
+        taken = {decision.node for decision in last.report.applied}
+        report.declined = [decision for decision in report.declined if decision.node not in taken]
+        report.applied += last.report.applied
+        report.warnings += (each for each in last.report.warnings if each not in report.warnings)
+        report.needs_library = last.report.needs_library
+        report.capture_blockers = last.report.capture_blockers
+    return Result(last.model, report)
 
-    An attempt that fails is thrown away, and the next leaves out the rewrite at fault.
-    """
+
+def _may_have_cleared_the_way(report: Report) -> bool:
+    """Widening a type, raising the opset or dropping a branch can remove an earlier rule's reason
+    to decline. The rules then run again, so that a second rewrite has nothing left to do."""
+    declined = (each for each in report.declined if each.op_type in table.REVISITED_OPS)
+    return any(declined) and not report.counts().keys().isdisjoint(table.ENABLING_RULES)
+
+
+def _recovering(original: ir.Model, options: Options, progress: Progress) -> Result[ir.Model]:
+    """An attempt that fails is thrown away, and the next leaves out the rewrite at fault."""
     exclusions, warnings, is_wary = Exclusions(), [], False
     for _ in range(_MAX_ATTEMPTS):
         try:

@@ -56,7 +56,7 @@ class Facts:
         self._infer_graph(model.graph, [_enforced(value) for value in model.graph.inputs])
         self.undeclarable = graphs.upstream_of(self._rejected)
         """Values whose shapes must stay hidden. They lead to a node that ONNX Runtime runs, but
-        would refuse or mishandle if it knew what is proven here."""
+        would refuse to load if it knew what is proven here."""
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         return self._facts.get(value, NOTHING)  # type: ignore[arg-type]

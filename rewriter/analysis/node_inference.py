@@ -22,7 +22,7 @@ from ortweld.rewriter.narrow_types import FLOATS, is_float8
 class Inferred:
     facts: list[Fact]
     is_rejected: bool = False
-    """ONNX Runtime would refuse or mishandle the node if it knew these facts of its inputs."""
+    """ONNX's inference refuses the node on such inputs."""
 
 
 class NodeInference:
@@ -69,8 +69,6 @@ class NodeInference:
         foldable = is_pure and all(fact.foldable for fact in read)
         from_shapes = is_pure and all(f.on_host or (f.foldable and f.is_short) for f in read)
 
-        # ONNX Runtime takes an Expand from 1 to a constant 0 for one that does nothing.
-        is_rejected |= op == "Expand" and 0 in (shapes[0] or ())
         self.misleads_runtime |= overcounts_windows(node, inputs, claims[0].shape)
 
         results = []

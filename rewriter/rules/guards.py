@@ -6,6 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from ortweld.rewriter.analysis.graphs import operands
 from ortweld.rewriter.editing import workarounds
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.rule import Finding, each
@@ -30,5 +31,23 @@ def _quantized_result(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, reason, partial(workarounds.guard_types, editor, reader))
 
 
+def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
+    """ONNX Runtime takes an Expand from 1 to a constant 0 for one that does nothing."""
+    source, result = (editor.facts[value].shape for value in (node.inputs[0], node.outputs[0]))
+    if source is None or result is None or len(source) != len(result):
+        return None
+    axes = [k for k, size in enumerate(result) if size == 0 and source[k] != 0]
+    if not axes or editor.opset < 10:  # before that, Slice takes attributes
+        return None
+
+    def rewrite() -> None:
+        nothing = [0] * len(axes)
+        empty = editor.add(node, "Slice", operands(node)[0], nothing, nothing, axes)
+        editor.set_input(node, 0, empty)
+
+    return Finding(node, "its operand is emptied first, or ONNX Runtime would drop it", rewrite)
+
+
+empty_expands = each("Expand", match=_empty_expand)
 float16_products = each("MatMul", match=_float16_product)
 quantized_results = each("QuantizeLinear", match=_quantized_result)

@@ -56,6 +56,11 @@ REWRITING = (
     Rule("plan", index_checks.search),
     Rule("guard", guards.float16_products, is_finishing=True),
     Rule("guard", guards.quantized_results, is_finishing=True),
+    Rule("guard", guards.empty_expands, is_finishing=True),
     Rule("guard", opsets.int32_indices, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),
 )
+
+ENABLING_RULES = ("known-if", "dense", "emulate", "imitate")
+"""After one of these, the table runs again if it has declined a node of the types below."""
+REVISITED_OPS = ("If", "GatherElements", "ScatterElements", "ScatterND")

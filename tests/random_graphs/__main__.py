@@ -7,19 +7,29 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 
 import onnxruntime as ort
 
 from ortweld.rewriter.pipeline import NO_RECOVERY
-from random_graphs.checks import check_seed
+from random_graphs.checks import answers, check_seed
+from random_graphs.generator import Recipe, generate
 
 BATCH = 25
 
 
-def check_batch(seeds, provider):
+def pool_of(workers):
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+
+
+def prepare(provider):
     ort.set_default_logger_severity(4)
     if provider == "cuda":
         ort.preload_dlls()
+
+
+def check_batch(seeds, provider):
+    prepare(provider)
     totals = Counter()
     for seed in seeds:
         try:
@@ -33,13 +43,26 @@ def check_batch(seeds, provider):
 def check_batches(batches, provider, workers):
     """The totals, and the batches that were running or waiting when a worker died."""
     totals, lost = Counter(), []
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+    with pool_of(workers) as pool:
         for batch, job in [(each, pool.submit(check_batch, each, provider)) for each in batches]:
             try:
                 totals += job.result()
             except BrokenProcessPool:
                 lost.append(batch)
     return totals, lost
+
+
+def run_stock(seed, provider):
+    prepare(provider)
+    answers(generate(Recipe.of(seed), provider), provider)
+
+
+def blame(seed, provider):
+    with pool_of(1) as pool, suppress(BrokenProcessPool):
+        pool.submit(run_stock, seed, provider).result()
+        print(f"seed {seed}: the process crashed\n", flush=True)
+        return "failed"
+    return "stock crashed on the original"
 
 
 def soak(seeds, provider, workers):
@@ -53,8 +76,7 @@ def soak(seeds, provider, workers):
             found, suspects = check_batches(suspects, provider, 1)
             totals += found
             if suspects:
-                print(f"seed {suspects.pop(0)[0]}: the process crashed\n", flush=True)
-                totals["failed"] += 1
+                totals[blame(*suspects.pop(0), provider)] += 1
     return totals
 
 
