@@ -35,7 +35,7 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 
@@ -70,7 +70,8 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for attr in node.attributes.values():
+    # This is the rewriter's innermost loop, and the plain dict is much faster than its wrapper.
+    for attr in node.attributes.data.values():
         if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
             found.append(attr.as_graph())
         elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():

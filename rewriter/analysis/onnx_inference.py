@@ -30,7 +30,7 @@ def attribute_key(node: ir.Node) -> Hashable:
         (name, attr.value)
         if attr.type in _PLAIN_ATTRIBUTES
         else ir.serde.serialize_attribute(attr).SerializeToString()
-        for name, attr in sorted(node.attributes.items())
+        for name, attr in sorted(node.attributes.data.items())
     )
 
 

@@ -61,7 +61,7 @@ def is_well_formed(node: ir.Node, opset: int) -> bool:
     """Types are not checked: exporters write some that ONNX does not allow."""
     if node.domain != "":
         return True
-    form, inputs, attributes = _form_of(node.op_type, opset), node.inputs, node.attributes
+    form, inputs, attributes = _form_of(node.op_type, opset), node.inputs, node.attributes.data
     if form is None:
         return bool(node.outputs)
     if len(inputs) not in form.inputs or len(node.outputs) not in form.outputs:

@@ -95,7 +95,7 @@ class Editor:
         """An initializer of the main graph, shared by equal arrays."""
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants or not self._constants[key].is_initializer():
-            tensor = ir.tensor(np.array(array), name=self.fresh_name("constant"))
+            tensor = ir.Tensor(np.array(array), name=self.fresh_name("constant"))
             value = self._constants[key] = ir.val(
                 tensor.name, tensor.dtype, array.shape, const_value=tensor
             )
