@@ -75,7 +75,7 @@ class Facts:
     @property
     def misleads_runtime(self) -> bool:
         """ONNX Runtime infers a wrong size somewhere. It would give that tensor's buffer to a value
-        that is declared with such a size, and then fail the run."""
+        that is declared with such a size, and then fail the run, or fold it into a new Shape."""
         return self._nodes.misleads_runtime
 
     def has_any(self, types: Iterable[ir.DataType]) -> bool:
@@ -85,6 +85,8 @@ class Facts:
     def origin(self, size: Dim) -> tuple[ir.Value, int] | None:
         """The first value to have a symbolic size, and its axis."""
         value, axis = self._origins.get(size, (None, 0))
+        if self.misleads_runtime and value is not None and value.producer() is not None:
+            return None
         # A loop's body may have been inferred again since.
         if value is None or (self[value].shape or ())[axis : axis + 1] != (size,):
             return None

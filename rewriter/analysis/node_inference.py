@@ -129,7 +129,7 @@ def _with_contents(node: ir.Node, inputs: Sequence[Fact], result: Fact) -> Fact:
     contents = tuple(
         dims.element(node.outputs[0], k) if dim is None else dim for k, dim in enumerate(found)
     )
-    is_known = all(isinstance(dim, int) for dim in contents)
+    is_known = bool(contents) and all(isinstance(dim, int) for dim in contents)
     return replace(result, contents=contents, foldable=result.foldable or is_known)
 
 

@@ -205,7 +205,7 @@ class Fusability:
             if not fact.foldable or fact.constant is not None or fact.integers is not None:
                 continue
             if must_fuse(self._editor, node) or not all(facts[x].foldable for x in operands(node)):
-                facts[value] = replace(fact, foldable=False)
+                facts[value] = replace(fact, foldable=False, on_host=False)
 
     def _add_predicates(self, graph: ir.Graph) -> None:
         """Reductions and reshapes count as fusable only on the way to a one-element condition."""

@@ -14,6 +14,7 @@ One cost model prices the forms that are possible, with each side taken half the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -107,7 +108,7 @@ def _forms(editor: Editor, choice: Choice, saving: float, wait: float) -> Iterat
     if truth is not None and not choice.is_if and runs("known-if") and runs("where-to-if"):
         reason = f"its condition is always {str(truth).lower()}"
         make = partial(_as_one_side, editor, choice, truth)
-        yield _Form("known-if", reason, 0, "its sides cost nothing", make)
+        yield _Form("known-if", reason, -math.inf, "", make)
     has_product = any(graphs.op_of(n) in ("MatMul", "Gemm") for side in choice.sides for n in side)
     if is_device and has_product and runs("device-if") and (choice.is_if or runs("where-to-if")):
         yield _Form(

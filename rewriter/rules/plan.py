@@ -89,9 +89,12 @@ def _define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value
     add = editor.add
     rows = add(node, "Gather", shape, [0])
     flat = add(node, "Cast", add(node, "Reshape", index, [-1]), to=DataType.INT64)
-    keys, length = add(node, "Mod", flat, add(node, "Max", rows, [1])), add(node, "Shape", flat)
-    zeros, ones = (filled(editor, node, n, DataType.INT32, s) for n, s in ((0, rows), (1, length)))
-    counts = add(node, "ScatterElements", zeros, flat, ones, reduction="add")
+    # The definitions of the plan's users check the index.
+    some = add(node, "Max", rows, [1])
+    keys, length = add(node, "Mod", flat, some), add(node, "Shape", flat)
+    zeros, ones = (filled(editor, node, n, DataType.INT32, s) for n, s in ((0, some), (1, length)))
+    counts = add(node, "ScatterElements", zeros, keys, ones, reduction="add")
+    counts = add(node, "Slice", counts, [0], rows)
     padded = add(node, "Concat", editor.constant(np.zeros(1, np.int32)), counts, axis=0)
     offsets = add(node, "CumSum", padded, editor.constant(np.array(0)))
     # Among equals TopK takes the lower position first, so this is a stable sort.

@@ -117,7 +117,14 @@ def check(recipe, provider):
     if not (known := answers(case, provider)):
         return Counter(["no answer"])
     with stage("rewriting"):
-        result = ortweld.rewrite(case.model, **case.options)
+        try:
+            result = ortweld.rewrite(case.model, **case.options)
+        except ortweld.ModelError as error:
+            # Imitation needs custom nodes, and one of unknown rank cannot stand in a Scan.
+            has_scan = any(node.op_type == "Scan" for node in protos.nodes(case.model))
+            if has_scan and "cannot imitate" in str(error):
+                return Counter(["refused"])
+            raise
     model, report = result.model, result.report
     compare("kernels", case, known, lambda: runners.with_library(model, provider, threads=1))
     if not report.changed:
