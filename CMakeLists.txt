@@ -29,8 +29,8 @@ if(ORTWELD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/ops/*.cc)
-add_library(ortweld_core STATIC ${core_sources} csrc/cuda/render.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/ops/*.cc csrc/render/*.cc)
+add_library(ortweld_core STATIC ${core_sources})
 
 file(GLOB library_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ort/*.cc)
 add_library(ortweld SHARED ${library_sources})

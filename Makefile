@@ -71,7 +71,7 @@ fuzz:
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -Werror -Wno-bitwise-conditional-parentheses -Icsrc \
 	  -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-	  tests/native/fuzz_programs.cc csrc/core/*.cc csrc/cuda/render.cc -o build/fuzz/programs
+	  tests/native/fuzz_programs.cc csrc/core/*.cc csrc/render/*.cc -o build/fuzz/programs
 	build/fuzz/programs -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 \
 	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/native/seeds
 

@@ -25,7 +25,8 @@ enable_language(CUDA)
 set(HEADER_NAMES "")
 set(HEADER_TEXTS "")
 foreach(header core/portable.h core/narrow.h core/elementary.h core/arithmetic.h core/fold.h
-               cuda/fused_abi.h cuda/pack.cuh cuda/fused_prelude.cuh)
+               core/segments.h cuda/atomics.cuh cuda/findings.h cuda/fused_abi.h cuda/fused_prelude.cuh
+               cuda/pack.cuh cuda/rows_abi.h cuda/rows_prelude.cuh)
   file(READ csrc/${header} text)
   string(APPEND HEADER_NAMES "\"${header}\",")
   string(APPEND HEADER_TEXTS "R\"header(${text})header\",")
@@ -34,7 +35,6 @@ endforeach()
 configure_file(csrc/cuda/embedded_headers.h.in generated/embedded_headers.h @ONLY)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc csrc/cuda/*.cu)
-list(FILTER cuda_sources EXCLUDE REGEX "render\\.cc$")
 target_sources(ortweld PRIVATE ${cuda_sources})
 target_include_directories(ortweld PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(ortweld SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

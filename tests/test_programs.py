@@ -80,10 +80,7 @@ def program_with_everything(dtype):
     return "\n".join(["ortweld 1", *body, f"output {value} {' '.join(results)}"])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "architecture"), [("f32", 90), ("f64", 75), ("i64", 120), ("bool", 80)]
-)
-def test_rendered_source_compiles_with_nvrtc(dtype, architecture):
+def compile_with_nvrtc(source, architecture):
     spec = find_spec("nvidia")
     found = [
         p
@@ -94,7 +91,7 @@ def test_rendered_source_compiles_with_nvrtc(dtype, architecture):
         pytest.skip("nvidia-cuda-nvrtc is not installed")
     ctypes.CDLL(str(next(found[0].parent.glob("libnvrtc-builtins.so.*"))))
     nvrtc, program = ctypes.CDLL(str(found[0])), ctypes.c_void_p()
-    source = _native.render_cuda(program_with_everything(dtype)).encode()
+    source = source.encode()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"fused.cu", 0, None, None) == 0
     options = [
         f"-I{Path(__file__).parents[1] / 'csrc'}",
@@ -108,3 +105,102 @@ def test_rendered_source_compiles_with_nvrtc(dtype, architecture):
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == 0, log.value.decode()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), [("f32", 90), ("f64", 75), ("i64", 120), ("bool", 80)]
+)
+def test_rendered_source_compiles_with_nvrtc(dtype, architecture):
+    compile_with_nvrtc(_native.render_cuda(program_with_everything(dtype)), architecture)
+
+
+ROWS = "ortweld 1\n%0 = index i64 0\n%1 = load f32[4,6] 1 at %0\n"
+
+
+def validate_rows(text, inputs=(7, 1), outputs=(1,)):
+    _native.validate_node("Rows", {"program": text}, [None] * 4 + list(inputs), list(outputs))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no 'store' line"),
+        ("%2 = index f32 0", "an index is i32 or i64"),
+        ("%2 = index i64 0 part 2 of 2", r"part 2 is not in \[0, 1\]"),
+        ("%2 = load f32[0] 1", "the size 0 is not in"),
+        ("%2 = load f32[4 1", "expected a type such as"),
+        ("%2 = load f32[200,200] 1", "more than 16384 elements"),
+        ("%2 = load f32[1,1,1,1,1,1,1,1,1] 1", "more than 8 dimensions"),
+        ("%2 = load f32 1 at %1", "%1 is not an index"),
+        ("%2 = load f32 1 every 0", "the repeat 0"),
+        ("%2 = neg i64 %0", "can only follow 'at'"),
+        ("%2 = neg f32[24] %1", r"has the shape \[4,6\], not \[24\]"),
+        ("%2 = load f32[4] 1\n%3 = add f32[4,6] %1 %2", "cannot broadcast"),
+        ("%2 = const f32[2] 1", r"has the shape \[\], not \[2\]"),
+        ("%2 = view f32[25] %1", "cannot view"),
+        ("%2 = expand f32[6] %1", "cannot expand"),
+        ("%2 = transpose f32[6,6] %1 1 1", "named twice"),
+        ("%2 = slice f32[4,3] %1 1 4", "runs out of"),
+        ("%2 = slice f32[4,3] %1 1 1 -1", "runs out of"),
+        ("%2 = slice f32[3,3] %1 1 0", "has the shape"),
+        ("%2 = fold f32[4] %1 sum 2", "axis 2 is not in"),
+        ("%2 = fold f32[4] %1 sum 0", r"has the shape \[6\]"),
+        ("%2 = concat f32[8,5] 0 %1 %1", "cannot join"),
+        ("%2 = concat f32[9,6] 0 %1 %1", r"has the shape \[8,6\]"),
+        ("%2 = reduce f32 %1 sum", "unknown instruction"),
+        ("store %1 at %0 none from 1", "cannot scatter f32 with the reduction none"),
+        ("store %1 at %0 add from 1 shape 4", "shape 4 is not in"),
+        ("store %1 at %0 add from 1 reset add 1", "the reset must be"),
+        ("store %1 at %0 add from 0", "input 0 is i64, but the program has f32"),
+        ("store %1 at %0 add from 2", "reads input 2, but the node has 2"),
+        ("store %1\n%2 = neg f32[4,6] %1", "last lines"),
+        ("store %1\nstore %1", "1 outputs, but its program has 2 stores"),
+        ("".join(f"%{k} = load f32 1\n" for k in range(2, 66)), "more than 64 indices and loads"),
+        (
+            "".join(f"%{k} = segment f32[4,6] %1 at %0 add from 1\n" for k in range(2, 11)),
+            "more than 8 segment",
+        ),
+        (
+            "%2 = load f32[16383] 1\n"
+            + "".join(f"%{k} = neg f32[16383] %{k - 1}\n" for k in range(3, 99))
+            + "%99 = fold f32 %98 sum 0\nstore %99",
+            "too long for rows this wide",
+        ),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_malformed_row_programs_are_refused(text, message):
+    with pytest.raises(_native.ProgramError, match=message):
+        validate_rows(ROWS + text)
+
+
+def row_program_with_everything(dtype, width):
+    row, single = f"{dtype}[2,{width}]", f"{dtype}[2,1]"
+    return f"""ortweld 1
+        %0 = index i32 0
+        %1 = index i64 1 part 1 of 2
+        %2 = load {row} 2 at %0
+        %3 = load f16[{width}] 3 every 5
+        %4 = cast {dtype}[{width}] %3
+        %5 = load {row} 2 at %1
+        %6 = lt bool[2,{width}] %2 %4
+        %7 = select {row} %6 %2 %5
+        %8 = fold {single} %7 max 1
+        %9 = segment {single} %8 at %1 min from 2
+        %10 = load {single} 2 shared
+        %11 = concat {dtype}[2,{width + 2}] 1 %9 %2 %10
+        %12 = fold bool[{width}] %6 min 0
+        store %11 at %1 add from 2
+        store %12
+        store %3 at %0 mean from 3"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "planned", "architecture"),
+    [("f32", 30, False, 90), ("i64", 3, False, 75), ("f64", 16, True, 120)],
+)
+def test_rendered_stages_compile_with_nvrtc(dtype, width, planned, architecture):
+    sources = _native.render_cuda_rows(row_program_with_everything(dtype, width), planned)
+    assert len(sources) == 3
+    for source in sources:
+        compile_with_nvrtc(source, architecture)

@@ -7,6 +7,7 @@
 
 #include "core/program.h"
 #include "core/scatter_job.h"
+#include "core/stage.h"
 #include "core/tensor.h"
 
 namespace ortweld {
@@ -65,6 +66,30 @@ class Executable {
   const Program program;
 };
 
+// An index, and the number of rows that it chooses among.
+struct IndexRange {
+  RowIndex index;
+  int64_t rows;
+};
+
+// One run of a stage. The first three spans are parallel to the stage's lists.
+struct StageJob {
+  std::span<const RowIndex> indices;
+  std::span<const RowSource> sources;
+  std::span<const RowTarget> targets;  // without a plan, scatters' targets already hold their start
+  int64_t count;
+  Plan plan;
+  int64_t rows;                           // of the targets that the plan serves
+  std::span<const IndexRange> unchecked;  // what no earlier stage has checked
+  IndexPolicy policy;
+};
+
+class StageExecutable {
+ public:
+  virtual ~StageExecutable() = default;
+  virtual void run(Context& context, const StageJob& job) const = 0;
+};
+
 // output[m, n] = a[m, k] x b[k, n], accumulated and stored in float32.
 struct MatMulJob {
   DType type;
@@ -95,12 +120,14 @@ class Device {
   // Whether each of the `rows` runs of `width` indices is constant. "No" is always safe.
   virtual bool repeats_along_rows(Context&, IndexArray, int64_t rows, int64_t width) = 0;
 
+  virtual bool prefers_plan(const Workload&) = 0;
   virtual void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
   virtual void normalize(Context&, const NormalizeJob&) = 0;
 
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
+  virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
 
   // Sets up what matmul needs, and gives the size of its workspace in bytes.
   virtual int64_t prepare_matmul() = 0;
@@ -116,5 +143,15 @@ class Device {
     return value != 0;
   }
 };
+
+// Groups the destinations by row, in scratch memory.
+inline Plan make_plan(Context& context, Device& device, const Destinations& destinations,
+                      int64_t rows, IndexPolicy policy) {
+  require_plannable(destinations.count, rows);
+  int32_t* offsets = context.scratch_array<int32_t>(rows + 1);
+  int32_t* order = context.scratch_array<int32_t>(destinations.count);
+  device.group(context, destinations, rows, policy, offsets, order);
+  return {offsets, order, rows, int32_t(destinations.count)};
+}
 
 }  // namespace ortweld

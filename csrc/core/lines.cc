@@ -62,7 +62,11 @@ void parse_lines(std::string_view text, const std::function<void(Words&)>& parse
     text.remove_prefix(std::min(length + 1, text.size()));
     if (words.empty()) continue;
     try {
-      versioned ? parse_line(words) : check_version(words);
+      if (versioned) {
+        parse_line(words);
+      } else {
+        check_version(words);
+      }
       if (!words.empty()) fail("unexpected ", excerpt(words.peek()));
     } catch (const Error& error) {
       fail("line ", number, ": ", error.what());

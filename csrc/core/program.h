@@ -27,6 +27,14 @@ enum class Kind {
   condition,  // ONNX's If: the result has the shape of the side taken
   reduce,     // a whole tensor to rank 0
   scalar,     // a one-element value at another rank
+
+  // Only in row programs:
+  index,
+  load,
+  view,  // the operand's elements, read with an offset and strides
+  fold,  // one axis of a row
+  concat,
+  segment,  // a scatter, gathered by the same index
 };
 
 // How a select treats its two sides.

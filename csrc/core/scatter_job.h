@@ -2,8 +2,8 @@
 // A scatter of single elements is the case width = 1.
 #pragma once
 
-#include "core/arithmetic.h"
 #include "core/dtype.h"
+#include "core/segments.h"
 
 namespace ortweld {
 
@@ -20,23 +20,6 @@ inline bool is_plannable(int64_t count, int64_t rows) {
 inline void require_plannable(int64_t count, int64_t rows) {
   require(is_plannable(count, rows), "cannot group ", count, " indices into ", rows,
           " rows: the limit for each is ", kMaxPlanSize);
-}
-
-// An int32 or int64 tensor, read in place.
-struct IndexArray {
-  const void* data = nullptr;
-  bool is_int64 = true;
-
-  ORTWELD_INLINE int64_t operator[](int64_t offset) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[offset]
-                    : static_cast<const int32_t*>(data)[offset];
-  }
-};
-
-// The index counted from the front, or -1 if it is out of range.
-ORTWELD_INLINE int64_t normalize(int64_t index, int64_t limit) {
-  if (index < 0) index += limit;
-  return uint64_t(index) < uint64_t(limit) ? index : -1;
 }
 
 [[noreturn]] inline void fail_on_index(int64_t index, int64_t limit) {
@@ -97,25 +80,8 @@ struct Destinations {
   }
 };
 
-enum class Reduction { none, add, mul, max, min, mean };
 enum class Combine { none, mul, add };
 enum class Activation { none, relu, leaky_relu };
-
-template <class T>
-ORTWELD_INLINE T reduce(Reduction reduction, T total, T update) {
-  switch (reduction) {
-    case Reduction::none:
-      return update;
-    case Reduction::mul:
-      return op::mul(total, update);
-    case Reduction::max:
-      return op::max(total, update);
-    case Reduction::min:
-      return op::min(total, update);
-    default:
-      return op::add(total, update);
-  }
-}
 
 // What a position sends: activation(source[index[position]] combined with operand[position]).
 struct Messages {
@@ -146,29 +112,22 @@ struct Messages {
   }
 };
 
-// Positions grouped by row in stable order: row r owns order[offsets[r]] to order[offsets[r+1] -
-// 1]. It may come from a model, so readers go through these accessors, which keep it in bounds.
-struct Plan {
-  const int32_t* offsets = nullptr;
-  const int32_t* order = nullptr;
-  int64_t rows = 0;  // later rows are empty
-  int32_t count = 0;
-
-  template <class Row>
-  ORTWELD_INLINE int32_t begin(Row row) const {
-    return int32_t(lesser(uint32_t(offsets[lesser(row, Row(rows))]), uint32_t(count)));
-  }
-  ORTWELD_INLINE int32_t position(int32_t slot) const {
-    return int32_t(lesser(uint32_t(order[slot]), uint32_t(count - 1)));
-  }
-};
-
 // How messages are made. Kernels have a loop for each, so that the common ones stay lean.
 enum class Form { plain, scaled, shared_operand, own_operands };
 
 struct IndexPolicy {
   bool check = true;  // on CUDA, wait to learn of a bad index
   bool deterministic = false;
+};
+
+inline constexpr std::string_view kReductionNames[] = {"none", "add", "mul", "max", "min", "mean"};
+
+// What decides whether a scatter should group its positions by row.
+struct Workload {
+  DType type;
+  Reduction reduction;
+  int64_t count, rows, width;
+  bool has_plan, deterministic;
 };
 
 struct ScatterJob {
@@ -203,6 +162,16 @@ struct ScatterJob {
             reset_value != nullptr || divide_by_count);
   }
 
+  Workload workload() const {
+    return {type,
+            reduction,
+            destinations.count,
+            rows,
+            width,
+            plan.offsets != nullptr,
+            policy.deterministic};
+  }
+
   // What a row's element holds before its `count` updates.
   template <class T>
   ORTWELD_INLINE Wide<T> start(Wide<T> datum, int64_t count) const {
@@ -215,13 +184,6 @@ struct ScatterJob {
     return data ? widen(static_cast<const T*>(data)[data_is_scalar ? 0 : offset]) : Wide<T>(0);
   }
 };
-
-// The graph counts by adding ones in T, and float32 stops counting at 2^24.
-template <class T>
-ORTWELD_INLINE Wide<T> counted(int64_t count) {
-  const int64_t limit = kSame<T, double> ? count : 1 << 24;
-  return round_to<T>(Wide<T>(greater<int64_t>(lesser(count, limit), 1)));
-}
 
 // ONNX's mean counts the datum, must not overflow, and rounds integers down.
 template <class T>

@@ -4,6 +4,7 @@
 #include "cpu/indices.h"
 #include "cpu/matmul.h"
 #include "cpu/scatter.h"
+#include "cpu/stage_executable.h"
 #include "cpu/strided.h"
 
 namespace ortweld::cpu {
@@ -24,6 +25,8 @@ class CpuDevice final : public Device {
     return cpu::repeats_along_rows(context, index, rows, width);
   }
 
+  bool prefers_plan(const Workload& work) override { return cpu::prefers_plan(work); }
+
   void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy,
              int32_t* offsets, int32_t* order) override {
     cpu::group(context, destinations, rows, offsets, order);
@@ -39,6 +42,10 @@ class CpuDevice final : public Device {
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return cpu::compile(program);
+  }
+
+  std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
+    return cpu::compile(stage);
   }
 
   int64_t prepare_matmul() override { return 0; }

@@ -13,12 +13,6 @@ namespace {
 
 constexpr int64_t kIndicesPerTask = 1 << 15;
 
-template <class Body>
-auto visit_index(IndexArray index, Body&& body) {
-  return index.is_int64 ? body(static_cast<const int64_t*>(index.data))
-                        : body(static_cast<const int32_t*>(index.data));
-}
-
 // Whether test(range) holds throughout. Tasks that start after a failure do nothing.
 template <class Test>
 bool all_ranges(Context& context, int64_t count, int64_t grain, Test&& test) {
@@ -158,6 +152,26 @@ void group(Context& context, const Destinations& destinations, int64_t rows, int
   for (int32_t k = 0; k < count; ++k) ++offsets[keys[k]];
   std::partial_sum(offsets, offsets + rows + 1, offsets);
   for (int32_t k = count - 1; k >= 0; --k) order[--offsets[keys[k]]] = k;
+}
+
+std::vector<Range> split_rows(const Plan& plan, int64_t rows, int64_t grain) {
+  const auto work_before = [&](int64_t row) { return plan.begin(row) + row; };
+  const int64_t share = greater(grain, (plan.count + rows) / 512);
+  std::vector<Range> ranges;
+  for (int64_t row = 0; row < rows; row = ranges.back().end) {
+    // A search for the last end at which the work since `row` is within the share.
+    int64_t end = row + 1;
+    for (int64_t high = lesser(rows, row + share); end < high;) {
+      const int64_t middle = (end + high + 1) / 2;
+      if (work_before(middle) - work_before(row) <= share) {
+        end = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    ranges.push_back({row, end});
+  }
+  return ranges;
 }
 
 }  // namespace ortweld::cpu

@@ -1,9 +1,16 @@
 // Checking and grouping indices on the CPU.
 #pragma once
 
-#include "core/device.h"
+#include "cpu/simd.h"
 
 namespace ortweld::cpu {
+
+// Calls body with a pointer of the index's own type.
+template <class Body>
+auto visit_index(IndexArray index, Body&& body) {
+  return index.is_int64 ? body(static_cast<const int64_t*>(index.data))
+                        : body(static_cast<const int32_t*>(index.data));
+}
 
 // Throws for the first of `count` indices that is out of range.
 void check_indices(Context& context, IndexArray index, int64_t count, int64_t limit);
@@ -14,5 +21,8 @@ bool repeats_along_rows(Context& context, IndexArray index, int64_t rows, int64_
 // Checks the destinations and fills a Plan's arrays.
 void group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
            int32_t* order);
+
+// Ranges of rows with about `grain` positions and rows each, or more if that would make very many.
+std::vector<Range> split_rows(const Plan& plan, int64_t rows, int64_t grain);
 
 }  // namespace ortweld::cpu

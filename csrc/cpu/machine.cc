@@ -9,15 +9,6 @@
 namespace ortweld::cpu {
 namespace {
 
-char* thread_workspace(size_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
-  return lines.data()->bytes;
-}
-
 // Has the next block arrive while this one is computed.
 void prefetch_after(const char* block, int bytes) {
   for (int k = bytes; k < 2 * bytes; k += 64) __builtin_prefetch(block + k, 0, 2);
@@ -47,6 +38,15 @@ class Rebinding {
 };
 
 }  // namespace
+
+char* thread_workspace(size_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(ceil_div(bytes, sizeof(Line)));
+  return lines.data()->bytes;
+}
 
 Machine::Machine(const Sweep& sweep, int longest)
     : sweep_(sweep),

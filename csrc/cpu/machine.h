@@ -5,6 +5,9 @@
 
 namespace ortweld::cpu {
 
+// Memory for the one machine that a thread runs at a time.
+char* thread_workspace(size_t bytes);
+
 // What all threads share during one pass.
 struct Sweep {
   const Routine& routine;

@@ -5,6 +5,17 @@
 
 namespace ortweld::cpu {
 
+BlockLoop arithmetic_loop(const Instruction& instruction, DType from) {
+  const ElementwiseLoops& loops = simd().elementwise;
+  const DType type = instruction.type;
+  if (instruction.kind == Kind::apply) return loops.apply(instruction.opcode, from);
+  if (instruction.has_sides()) return loops.select(wide_type(type));
+  const bool converts = wide_type(from) != type && (from != type || instruction.saturate);
+  if (instruction.kind == Kind::cast && converts)
+    return loops.cast(wide_type(from), type, instruction.saturate);
+  return nullptr;
+}
+
 Routine::Routine(const Program& source, const Pass& scheduled,
                  const std::vector<bool>& is_scalar_input)
     : program(source), pass(scheduled), values(source.size()), uniform(source.size()) {
@@ -37,21 +48,13 @@ Routine::Routine(const Program& source, const Pass& scheduled,
 }
 
 void Routine::choose_loop(int id) {
-  const ElementwiseLoops& loops = simd().elementwise;
   const Instruction& instruction = program[id];
-  const DType type = instruction.type;
-  const DType from = instruction.operands.empty() ? type : program[instruction.operands[0]].type;
   Value& value = values[id];
-  value.size = size_of(wide_type(type));
+  value.size = size_of(wide_type(instruction.type));
   if (instruction.kind == Kind::input) {
-    value.loop = loops.widen(type);
-  } else if (instruction.kind == Kind::apply) {
-    value.loop = loops.apply(instruction.opcode, from);
-  } else if (instruction.has_sides()) {
-    value.loop = loops.select(wide_type(type));
-  } else if (instruction.kind == Kind::cast && wide_type(from) != type &&
-             (from != type || instruction.saturate)) {
-    value.loop = loops.cast(wide_type(from), type, instruction.saturate);
+    value.loop = simd().elementwise.widen(instruction.type);
+  } else if (!instruction.operands.empty()) {
+    value.loop = arithmetic_loop(instruction, program[instruction.operands[0]].type);
   }
 }
 

@@ -6,6 +6,9 @@
 
 namespace ortweld::cpu {
 
+// `from` is the first operand's type. There is no loop if the result is that operand, unchanged.
+BlockLoop arithmetic_loop(const Instruction& instruction, DType from);
+
 struct Routine {
   struct Value {
     BlockLoop loop = nullptr;  // none if the value is its operand under another name

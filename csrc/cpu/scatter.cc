@@ -17,20 +17,13 @@ struct Block {
 
 // Row ranges of about equal work. Sums keep their order, so a hub row can only be cut into columns.
 std::vector<Block> balance(const ScatterJob& job) {
-  const auto work_before = [&](int64_t row) { return job.plan.begin(row) + row; };
   const int64_t total = job.plan.count + job.rows;
   const int64_t share =
       greater(ceil_div(kElementsPerTask, greater<int64_t>(job.width, 8)), total / 512);
   const int64_t hub = greater(2 * share, total / 16);
   std::vector<Block> hubs, blocks;
-  for (int64_t row = 0, end; row < job.rows; row = end) {
-    // The last row at which the work since `row` is within the share.
-    end = row + 1;
-    for (int64_t high = lesser(job.rows, row + share); end < high;) {
-      const int64_t middle = (end + high + 1) / 2;
-      work_before(middle) - work_before(row) <= share ? end = middle : high = middle - 1;
-    }
-    const int64_t work = work_before(end) - work_before(row);
+  for (const auto [row, end] : split_rows(job.plan, job.rows, share)) {
+    const int64_t work = job.plan.begin(end) - job.plan.begin(row) + end - row;
     const int64_t slices = work < hub ? 1 : work / share;
     const int64_t columns =
         ceil_div(ceil_div(job.width, slices), kColumnsPerLine) * kColumnsPerLine;
@@ -177,16 +170,16 @@ void scatter_in_order(Context& context, const ScatterJob& job) {
   });
 }
 
-// Grouping costs a few nanoseconds a position, which narrow rows and small jobs do not earn back.
-bool prefers_rows(const ScatterJob& job) {
-  if (job.needs_owner() || job.messages.transformed() || job.messages.index.data) return true;
-  if (job.width * size_of(job.type) < 64) return false;
-  if (job.plan.offsets != nullptr) return true;
-  const int64_t count = job.destinations.count;
-  return count * job.width >= kElementsPerTask && is_plannable(count, job.rows);
-}
-
 }  // namespace
+
+// Grouping costs a few nanoseconds a position and a row, which narrow rows, small jobs and sparse
+// updates do not earn back.
+bool prefers_plan(const Workload& work) {
+  const int64_t bytes = work.width * size_of(work.type);
+  if (bytes < 64 || work.count < work.rows / 2) return false;
+  return work.has_plan || (work.count >= ceil_div(kElementsPerTask, work.width) &&
+                           is_plannable(work.count, work.rows));
+}
 
 void scatter(Context& context, const ScatterJob& job) {
   const Messages& messages = job.messages;
@@ -194,7 +187,12 @@ void scatter(Context& context, const ScatterJob& job) {
     const int64_t stored = messages.index_stride == 0 ? 1 : job.destinations.count;
     check_indices(context, messages.index, stored, messages.source_rows);
   }
-  prefers_rows(job) ? scatter_by_rows(context, job) : scatter_in_order(context, job);
+  if (job.needs_owner() || messages.transformed() || messages.index.data ||
+      prefers_plan(job.workload())) {
+    scatter_by_rows(context, job);
+  } else {
+    scatter_in_order(context, job);
+  }
 }
 
 }  // namespace ortweld::cpu

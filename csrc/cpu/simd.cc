@@ -6,12 +6,13 @@
 
 namespace ortweld::cpu {
 
-#define ORTWELD_DECLARE_ISA(isa)                            \
-  namespace isa {                                           \
-  extern const ElementwiseLoops kElementwise;               \
-  extern const RowLoops kRows;                              \
-  extern const MatMulLoops kMatMul;                         \
-  constexpr Simd kSimd{#isa, kElementwise, kRows, kMatMul}; \
+#define ORTWELD_DECLARE_ISA(isa)                                    \
+  namespace isa {                                                   \
+  extern const ElementwiseLoops kElementwise;                       \
+  extern const RowLoops kRows;                                      \
+  extern const TileLoops kTiles;                                    \
+  extern const MatMulLoops kMatMul;                                 \
+  constexpr Simd kSimd{#isa, kElementwise, kRows, kTiles, kMatMul}; \
   }
 
 ORTWELD_DECLARE_ISA(portable)

@@ -9,7 +9,6 @@ namespace ortweld::cpu {
 inline constexpr int kBlock = 512;
 
 // out[i] = f(a[i], b[i], c[i]) for i < n. `out` overlaps no operand; unused operands are ignored.
-// For an opcode's loop, n is at most kBlock.
 using BlockLoop = void (*)(void* out, const void* a, const void* b, const void* c, int n);
 
 // Folds n values into an 8-byte total.
@@ -48,6 +47,48 @@ struct RowLoops {
   void (*normalize)(const NormalizeJob&, Range positions);
 };
 
+// How a view or a concat makes a row from an operand's: in runs of one length, each of which is a
+// copy or one element repeated.
+struct Runs {
+  struct First {
+    int to, from;
+  };
+  int from_size, to_size, length;
+  bool repeats;
+  std::vector<First> firsts = {};
+};
+
+// The rows of a scatter that one task owns. Their totals are wide.
+struct OwnedRows {
+  const Scatter& scatter;
+  RowTarget target;
+  Plan plan;
+  Range rows;
+  int width;
+  void* totals;
+};
+
+using MoveLoop = void (*)(void* out, const void* in, int n, const Runs&);
+using AxisFoldLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
+
+// Reduces n rows of values, in order, into a table that begins with `first_row`.
+using AccumulateLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
+                                const void* values, int n, int width);
+
+// A gather prefetches: it reads this many row numbers past its own.
+inline constexpr int kLookAhead = 16;
+
+// For n rows that lie one after another.
+struct TileLoops {
+  void (*gather)(char* out, const char* table, const int64_t* rows, int n, int bytes);
+  void (*place)(char* table, const char* in, const int64_t* rows, int n, int bytes);
+  MoveLoop (*move)(DType wide);
+  AxisFoldLoop (*fold)(Fold, DType);
+  AccumulateLoop (*accumulate)(Reduction, DType);
+  void (*start)(const OwnedRows&);
+  void (*finish)(const OwnedRows&);
+};
+
 // `a` is the job's left operand in float32.
 struct MatMulLoops {
   // For many rows: whole dot products, with `b` widened a panel at a time.
@@ -64,6 +105,7 @@ struct Simd {
   const char* name;
   const ElementwiseLoops& elementwise;
   const RowLoops& rows;
+  const TileLoops& tiles;
   const MatMulLoops& matmul;
 };
 

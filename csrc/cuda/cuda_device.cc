@@ -4,24 +4,22 @@
 #include "cuda/branch.h"
 #include "cuda/executable.h"
 #include "cuda/kernels.h"
+#include "cuda/stage_executable.h"
 
 namespace ortweld::cuda {
 namespace {
 
 // Sorting costs 50 to 100 us before it moves a byte, but then runs at the speed of memory whatever
 // the contention. The thresholds are where benchmarks/scatter.py shows the two ways cross.
-bool prefers_plan(const ScatterJob& job) {
-  if (job.reduction == Reduction::none) return false;
-  if (job.plan.offsets != nullptr || job.needs_owner()) return true;
-  const bool is_float = is_floating(job.type);
-  if (job.policy.deterministic && is_float) return true;
-  const int64_t count = job.destinations.count;
-  if (!is_plannable(count, job.rows)) return false;
-  const bool adds = job.reduction == Reduction::add;
-  const bool has_vector_atomics = adds && job.type == DType::f32 && job.width % 4 == 0;
-  const bool large =
-      job.width >= 32 && count * job.width >= (has_vector_atomics ? 1 << 26 : 1 << 24);
-  const bool contended = count / greater<int64_t>(job.rows, 1) >= (adds ? 1 << 12 : 1 << 8);
+bool prefers_plan(const Workload& work) {
+  if (work.reduction == Reduction::none) return false;
+  if (work.has_plan || (work.deterministic && is_floating(work.type))) return true;
+  if (!is_plannable(work.count, work.rows)) return false;
+  const bool adds = work.reduction == Reduction::add;
+  const bool has_vector_atomics = adds && work.type == DType::f32 && work.width % 4 == 0;
+  const bool large = work.width >= 32 &&
+                     work.count >= ceil_div(has_vector_atomics ? 1 << 26 : 1 << 24, work.width);
+  const bool contended = work.count / greater<int64_t>(work.rows, 1) >= (adds ? 1 << 12 : 1 << 8);
   return large || contended;
 }
 
@@ -35,13 +33,15 @@ class CudaDevice final : public Device {
   // A scan would cost a wait. The atomic kernel finds repeats as it goes.
   bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { return false; }
 
+  bool prefers_plan(const Workload& work) override { return cuda::prefers_plan(work); }
+
   void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
              int32_t* offsets, int32_t* order) override {
     cuda::group(context, destinations, rows, policy, was_sorted_, offsets, order);
   }
 
   void scatter(Context& context, const ScatterJob& job) override {
-    if (prefers_plan(job)) return scatter_with_plan(context, job);
+    if (job.needs_owner() || prefers_plan(job.workload())) return scatter_with_plan(context, job);
     const int64_t count = job.rows * job.width;
     if (job.data == nullptr) {
       if (count > 0)
@@ -60,6 +60,10 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return cuda::compile(program);
+  }
+
+  std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
+    return cuda::compile(stage);
   }
 
   int64_t prepare_matmul() override { return cuda::prepare_matmul(); }
@@ -81,11 +85,7 @@ class CudaDevice final : public Device {
  private:
   void scatter_with_plan(Context& context, ScatterJob job) {
     if (job.plan.offsets == nullptr) {
-      require_plannable(job.destinations.count, job.rows);
-      int32_t* offsets = context.scratch_array<int32_t>(job.rows + 1);
-      int32_t* order = context.scratch_array<int32_t>(job.destinations.count);
-      group(context, job.destinations, job.rows, job.policy, offsets, order);
-      job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
+      job.plan = make_plan(context, *this, job.destinations, job.rows, job.policy);
     }
     scatter_planned(context, job);
   }

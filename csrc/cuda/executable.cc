@@ -6,7 +6,7 @@
 
 #include "core/schedule.h"
 #include "cuda/compiler.h"
-#include "cuda/render.h"
+#include "render/program.h"
 
 namespace ortweld::cuda {
 namespace {

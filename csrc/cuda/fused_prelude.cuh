@@ -8,8 +8,6 @@
 
 namespace ortweld::cuda {
 
-inline constexpr unsigned kWholeWarp = 0xffffffff;
-
 #define EACH(j) _Pragma("unroll") for (int j = 0; j < kLength; ++j)
 
 template <int kInputs>

@@ -5,6 +5,8 @@
 
 namespace ortweld::cuda {
 
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
 template <class T, int kLength>
 struct alignas(sizeof(T) * kLength < 16 ? sizeof(T) * kLength : 16) Pack {
   T values[kLength];

@@ -1,4 +1,5 @@
 // A thread takes 16 bytes of one update and applies them with atomics.
+#include "cuda/atomics.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/messages.cuh"
@@ -7,44 +8,6 @@ namespace ortweld::cuda {
 namespace {
 
 using Claim = unsigned long long;
-
-template <class T>
-__device__ __forceinline__ void apply(Reduction reduction, T* target, T update) {
-  using Word = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
-  Word* word = reinterpret_cast<Word*>(target);
-  if (reduction == Reduction::add) {
-    if constexpr (kFloating<T>) {
-      atomicAdd(target, update);
-    } else {
-      atomicAdd(word, Word(update));
-    }
-    return;
-  }
-  // Most updates leave a maximum or minimum as it is, and then cost only a load.
-  for (Word seen = __ldcg(word), expected;;) {
-    expected = seen;
-    const Word wanted = bit_cast<Word>(reduce(reduction, bit_cast<T>(seen), update));
-    if (wanted == seen && reduction != Reduction::mul) return;
-    seen = atomicCAS(word, expected, wanted);
-    if (seen == expected) return;
-  }
-}
-
-template <class T, int kLength>
-__device__ __forceinline__ void apply(Reduction reduction, T* target,
-                                      const Pack<T, kLength>& update) {
-#if __CUDA_ARCH__ >= 900
-  if constexpr (kSame<T, float> && kLength == 4) {
-    if (reduction == Reduction::add) {
-      atomicAdd(reinterpret_cast<float4*>(target),
-                float4{update[0], update[1], update[2], update[3]});
-      return;
-    }
-  }
-#endif
-#pragma unroll
-  for (int k = 0; k < kLength; ++k) apply(reduction, target + k, update[k]);
-}
 
 template <class T, int kLength, Form kForm>
 __global__ void apply_rows(const __grid_constant__ ScatterJob job, Reporter report) {

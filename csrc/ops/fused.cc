@@ -9,8 +9,6 @@
 namespace ortweld {
 namespace {
 
-using Allocate = std::function<Tensor(size_t output, const Shape&)>;
-
 // A program and, made when first needed, its relatives for runs that one launch cannot serve.
 class Runner {
  public:

@@ -20,17 +20,32 @@ class Group : public ScatterKernel {
  public:
   static constexpr Input kInputs[] = {{"rows", Input::Kind::shape}, {"index"}};
 
-  Group(const Node& node, Device& device) : ScatterKernel(node, device, 2) {}
+  Group(const Node& node, Device& device)
+      : ScatterKernel(node, device, 2), row_bytes_(node.integer("row_bytes").value_or(0)) {}
 
   void run(Call& call) const override {
     const Tensor index = call.input(position_of(kInputs, "index"));
     const int64_t rows = row_count(call), count = index.shape.count();
     const Destinations destinations = row_destinations(index, count, rows);
+    if (!pays(count, rows)) {
+      for (size_t k : {0, 1}) call.output(k, DType::i32, {0});
+      return;
+    }
     const Tensor offsets = call.output(0, DType::i32, {rows + 1});
     const Tensor order = call.output(1, DType::i32, {count});
     device_.group(call, destinations, rows, policy_, static_cast<int32_t*>(offsets.data),
                   static_cast<int32_t*>(order.data));
   }
+
+ private:
+  bool pays(int64_t count, int64_t rows) const {
+    if (row_bytes_ <= 0) return true;
+    const int64_t width = ceil_div(lesser<int64_t>(row_bytes_, INT32_MAX), sizeof(float));
+    return device_.prefers_plan(
+        {DType::f32, Reduction::add, count, rows, width, false, policy_.deterministic});
+  }
+
+  int64_t row_bytes_;
 };
 
 class Aggregate : public ScatterKernel {
@@ -166,12 +181,15 @@ class SegmentSoftmax : public ScatterKernel {
                                       {"offsets", Input::Kind::optional},
                                       {"order", Input::Kind::optional}};
 
-  using ScatterKernel::ScatterKernel;
+  SegmentSoftmax(const Node& node, Device& device)
+      : ScatterKernel(node, device),
+        broadcasts_index_(node.integer("broadcast_index").value_or(1) != 0) {}
 
   void run(Call& call) const override {
     const Tensor scores = call.input(position_of(kInputs, "scores"));
     Tensor index = call.input(position_of(kInputs, "index"));
-    if (index.shape.count() == 1 && scores.shape.rank() > 0 && scores.shape[0] != 1) {
+    if (broadcasts_index_ && index.shape.count() == 1 && scores.shape.rank() > 0 &&
+        scores.shape[0] != 1) {
       index = repeated(call, index, scores.shape[0]);
     }
     ScatterJob job = new_job(scores, Reduction::max);
@@ -210,6 +228,8 @@ class SegmentSoftmax : public ScatterKernel {
     if (count > 0) device_.copy(call, index.type, only, {{count}, {{0}}}, result.data);
     return result;
   }
+
+  bool broadcasts_index_;
 };
 
 }  // namespace

@@ -21,8 +21,8 @@ class Node {
   virtual std::optional<std::string> text(const char* attribute) const = 0;
   virtual size_t output_count() const = 0;
 
-  // Only for nodes without optional inputs.
-  virtual std::vector<DType> input_types() const = 0;
+  // None of the inputs from `first` on may be left out.
+  virtual std::vector<DType> input_types(size_t first = 0) const = 0;
   virtual std::vector<DType> output_types() const = 0;
 
   std::string required_text(const char* attribute) const {
@@ -64,6 +64,9 @@ class Call : public Context {
   }
 };
 
+// Gives the tensor for an output of this shape.
+using Allocate = std::function<Tensor(size_t output, const Shape&)>;
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
@@ -98,12 +101,12 @@ struct OpDefinition {
   std::unique_ptr<Kernel> (*create)(const Node&, Device&);
 };
 
-extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSegmentSoftmax, kFused,
-    kDense, kConditional;
+extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSegmentSoftmax, kRows,
+    kFused, kDense, kConditional;
 
 inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND,      &kGroup,
-                                               &kAggregate,       &kSegmentSoftmax, &kFused,
-                                               &kDense,           &kConditional};
+                                               &kAggregate,       &kSegmentSoftmax, &kRows,
+                                               &kFused,           &kDense,          &kConditional};
 
 inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
                                            Device& device) {

@@ -30,25 +30,32 @@ Shape expanded(Call& call, size_t position, const Shape& shape) {
   return *result;
 }
 
-Plan optional_plan(Call& call, size_t position, int64_t count, int64_t rows) {
-  const std::optional<Tensor> offsets = call.optional_input(position);
-  if (!offsets) return {};
-  const Tensor order = call.input(position + 1);
-  require(offsets->type == DType::i32 && order.type == DType::i32 && offsets->shape.count() > 0,
+Plan plan_in(const Tensor& offsets, const Tensor& order, int64_t count, int64_t rows) {
+  require(offsets.type == DType::i32 && order.type == DType::i32,
           "offsets and order must be the outputs of a Group node");
+  // The Group found that it would not pay.
+  if (offsets.shape.count() == 0) return {};
   // A one-element index that is broadcast to many positions was planned for one.
   if (order.shape.count() != count || count > kMaxPlanSize) return {};
   // A constant index is planned as far as its highest row.
-  const int64_t planned_rows = offsets->shape.count() - 1;
+  const int64_t planned_rows = offsets.shape.count() - 1;
   if (planned_rows > rows) fail_on_index(planned_rows - 1, rows);
-  return {static_cast<const int32_t*>(offsets->data), static_cast<const int32_t*>(order.data),
+  return {static_cast<const int32_t*>(offsets.data), static_cast<const int32_t*>(order.data),
           planned_rows, int32_t(count)};
 }
 
+Plan optional_plan(Call& call, size_t position, int64_t count, int64_t rows) {
+  const std::optional<Tensor> offsets = call.optional_input(position);
+  if (!offsets) return {};
+  return plan_in(*offsets, call.input(position + 1), count, rows);
+}
+
+IndexPolicy index_policy(const Node& node) {
+  return {node.integer("check").value_or(1) != 0, node.integer("deterministic").value_or(0) != 0};
+}
+
 ScatterKernel::ScatterKernel(const Node& node, Device& device, size_t output_count)
-    : device_(device),
-      policy_{node.integer("check").value_or(1) != 0,
-              node.integer("deterministic").value_or(0) != 0} {
+    : device_(device), policy_(index_policy(node)) {
   require(node.output_count() == output_count, "expected ", output_count, " outputs, not ",
           node.output_count());
   if (const auto name = node.text("type")) imitated_type_ = parse_type(*name);

@@ -6,8 +6,6 @@
 
 namespace ortweld {
 
-inline constexpr std::string_view kReductionNames[] = {"none", "add", "mul", "max", "min", "mean"};
-
 // The enumerator that a string attribute names; the first by default.
 template <class Enum>
 Enum choice(const Node& node, const char* attribute, std::span<const std::string_view> names) {
@@ -22,8 +20,13 @@ Destinations row_destinations(const Tensor& index, int64_t count, int64_t rows);
 // The shape that Expand gives `shape` for the optional shape input at `position`.
 Shape expanded(Call& call, size_t position, const Shape& shape);
 
+// The plan in these tensors, if it is one for `count` positions.
+Plan plan_in(const Tensor& offsets, const Tensor& order, int64_t count, int64_t rows);
+
 // The plan in the inputs at `position` and the next, if the node has one for `count` positions.
 Plan optional_plan(Call& call, size_t position, int64_t count, int64_t rows);
+
+IndexPolicy index_policy(const Node& node);
 
 class ScatterKernel : public Kernel {
  public:

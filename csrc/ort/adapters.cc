@@ -65,20 +65,20 @@ size_t OrtNode::output_count() const {
   return count;
 }
 
-std::vector<DType> OrtNode::input_types() const {
+std::vector<DType> OrtNode::input_types(size_t first) const {
   size_t count;
   check(api_, api_.KernelInfo_GetInputCount(info_, &count));
-  return types(count, api_.KernelInfo_GetInputTypeInfo);
+  return types(first, count, api_.KernelInfo_GetInputTypeInfo);
 }
 
 std::vector<DType> OrtNode::output_types() const {
-  return types(output_count(), api_.KernelInfo_GetOutputTypeInfo);
+  return types(0, output_count(), api_.KernelInfo_GetOutputTypeInfo);
 }
 
-std::vector<DType> OrtNode::types(size_t count,
+std::vector<DType> OrtNode::types(size_t first, size_t count,
                                   decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const {
   std::vector<DType> result;
-  for (size_t k = 0; k < count; ++k) {
+  for (size_t k = first; k < count; ++k) {
     OrtTypeInfo* info;
     check(api_, get(info_, k, &info));
     const std::unique_ptr<OrtTypeInfo, decltype(api_.ReleaseTypeInfo)> owner(info,
@@ -118,7 +118,8 @@ std::optional<Tensor> OrtCall::optional_input(size_t position) {
   if (value == nullptr) return std::nullopt;
   Tensor tensor = view(value);
   if (gpu_ != nullptr && definition_.inputs[0].kind == Input::Kind::shape) {
-    place(tensor, value, definition_.inputs[position].kind == Input::Kind::shape);
+    const Input& input = definition_.inputs[lesser(position, definition_.inputs.size() - 1)];
+    place(tensor, value, input.kind == Input::Kind::shape);
   }
   return tensor;
 }

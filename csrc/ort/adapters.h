@@ -17,7 +17,7 @@ class OrtNode final : public Node {
   std::optional<float> real(const char* attribute) const override;
   std::optional<std::string> text(const char* attribute) const override;
   size_t output_count() const override;
-  std::vector<DType> input_types() const override;
+  std::vector<DType> input_types(size_t first) const override;
   std::vector<DType> output_types() const override;
 
   std::string name() const;
@@ -25,7 +25,8 @@ class OrtNode final : public Node {
  private:
   bool succeeded(OrtStatus* status) const;
   bool found(const char* attribute, OrtStatus* status) const;
-  std::vector<DType> types(size_t count, decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const;
+  std::vector<DType> types(size_t first, size_t count,
+                           decltype(abi::Api::KernelInfo_GetInputTypeInfo) get) const;
 
   const abi::Api& api_;
   const OrtKernelInfo* info_;

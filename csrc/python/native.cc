@@ -3,8 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "core/chain.h"
-#include "cuda/render.h"
 #include "python/validation.h"
+#include "render/program.h"
+#include "render/stage.h"
 
 namespace py = pybind11;
 using namespace ortweld;
@@ -21,6 +22,16 @@ std::map<std::string, std::vector<Input>> signatures() {
   std::map<std::string, std::vector<Input>> table;
   for (const OpDefinition* op : kOps) table[op->name].assign(op->inputs.begin(), op->inputs.end());
   return table;
+}
+
+std::vector<std::string> render_rows(std::string_view text, bool planned) {
+  const RowProgram program = RowProgram::parse(text);
+  std::vector<std::string> sources;
+  for (const Stage& stage :
+       split_into_stages(program, usual_walks(program, [&](const Workload&) { return planned; }))) {
+    sources.push_back(cuda::render(stage, cuda::Alignment::packs).source);
+  }
+  return sources;
 }
 
 }  // namespace
@@ -56,6 +67,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_CHAIN_STEPS") = kMaxChainSteps;
   module.attr("MAX_SCATTER_RANK") = kMaxScatterRank;
   module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
+  module.attr("MAX_ROW_SIZE") = kMaxRowSize;
+  module.attr("MAX_ROW_RANK") = kMaxRowRank;
+  module.attr("MAX_LOADS") = kMaxLoads;
+  module.attr("MAX_SEGMENTS") = kMaxSegments;
+  module.attr("MAX_SHAPE_INPUTS") = kMaxShapeInputs;
   module.attr("CUDA_ARCHITECTURES") = ORTWELD_CUDA_ARCHITECTURES;
   module.attr("CUDA_VERSION") = ORTWELD_CUDA_VERSION;
   module.attr("COMPILER") = ORTWELD_COMPILER;
@@ -64,4 +80,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("validate_node", validate_node);
   module.def("render_cuda",
              [](std::string_view text) { return cuda::render(Program::parse(text)); });
+  module.def("render_cuda_rows", render_rows);
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "render/stage.h"
+
 namespace ortweld {
 namespace {
 
@@ -20,7 +22,9 @@ class DescribedNode final : public Node {
     return find<std::string>(name);
   }
   size_t output_count() const override { return outputs_.size(); }
-  std::vector<DType> input_types() const override { return inputs_; }
+  std::vector<DType> input_types(size_t first) const override {
+    return {inputs_.begin() + first, inputs_.end()};
+  }
   std::vector<DType> output_types() const override { return outputs_; }
 
  private:
@@ -42,6 +46,13 @@ class IdleDevice final : public Device {
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return std::make_shared<Idle>(program);
   }
+
+  // A stage may be too large to render, and a model must load on either device.
+  std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
+    cuda::render(stage, cuda::Alignment::packs);
+    return nullptr;
+  }
+  bool prefers_plan(const Workload& workload) override { return workload.has_plan; }
 
   void copy(Context&, DType, const void*, const Layout&, void*) override { refuse(); }
   bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { refuse(); }

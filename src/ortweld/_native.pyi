@@ -25,6 +25,11 @@ MAX_REDUCTIONS: int
 MAX_CHAIN_STEPS: int
 MAX_SCATTER_RANK: int
 MAX_PROGRAM_RANK: int
+MAX_ROW_SIZE: int
+MAX_ROW_RANK: int
+MAX_LOADS: int
+MAX_SEGMENTS: int
+MAX_SHAPE_INPUTS: int
 CUDA_ARCHITECTURES: str
 CUDA_VERSION: str
 COMPILER: str
@@ -38,3 +43,4 @@ def validate_node(
     /,
 ) -> None: ...
 def render_cuda(text: str, /) -> str: ...
+def render_cuda_rows(text: str, planned: bool, /) -> list[str]: ...

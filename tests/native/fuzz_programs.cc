@@ -3,7 +3,8 @@
 #include "core/chain.h"
 #include "core/program_shapes.h"
 #include "core/schedule.h"
-#include "cuda/render.h"
+#include "render/program.h"
+#include "render/stage.h"
 
 using namespace ortweld;
 
@@ -25,16 +26,42 @@ void exercise(const Program& program) {
   }
 }
 
+void exercise(const RowProgram& program) {
+  for (const RowInstruction& row : program.instructions) {
+    if (row.kind != Kind::view) continue;
+    const int size = program[row.operands[0]].size();
+    for (int element : viewed_elements(row)) {
+      if (element < 0 || element >= size) __builtin_trap();
+    }
+  }
+  for (bool planned : {false, true}) {
+    const Walks walks = usual_walks(program, [&](const Workload&) { return planned; });
+    for (const Stage& stage : split_into_stages(program, walks)) {
+      try {
+        cuda::render(stage, planned ? cuda::Alignment::packs : cuda::Alignment::elements);
+      } catch (const Error&) {  // too long
+      }
+    }
+  }
+}
+
+template <class Parsed>
+void parse_and_exercise(std::string_view text) {
+  std::optional<Parsed> program;
+  try {
+    program = Parsed::parse(text);
+  } catch (const Error&) {
+    return;
+  }
+  exercise(*program);
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view text(reinterpret_cast<const char*>(data), size);
-  std::optional<Program> program;
-  try {
-    program = Program::parse(text);
-  } catch (const Error&) {
-  }
-  if (program) exercise(*program);
+  parse_and_exercise<Program>(text);
+  parse_and_exercise<RowProgram>(text);
   try {
     Chain::parse(text, 3, [](int) { return "ortweld 1\n%0 = input f32\noutput %0"; });
   } catch (const Error&) {

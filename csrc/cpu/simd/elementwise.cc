@@ -46,10 +46,8 @@ void periodic(void* out, const void* a, const void*, const void*, int n) {
 }
 
 // Most blocks have none of pow's special cases. Two short loops then give the same bits faster.
-void power(void* out, const void* a, const void* b, const void*, int n) {
+void power_of_block(float* __restrict result, const float* x, const float* y, int n) {
   using namespace elementary;
-  const float *x = static_cast<const float*>(a), *y = static_cast<const float*>(b);
-  float* __restrict result = static_cast<float*>(out);
   float errors[kBlock];
   int special = 0;
   for (int i = 0; i < n; ++i) special |= !((x[i] >= 0x1p-126f) & (x[i] < infinity()));
@@ -61,8 +59,15 @@ void power(void* out, const void* a, const void* b, const void*, int n) {
       special |= !(magnitude(z.value) < kMaxPlainExponent);
     }
   }
-  if (special) return map<float, float, 2, pow_function>(out, a, b, nullptr, n);
+  if (special) return map<float, float, 2, pow_function>(result, x, y, nullptr, n);
   for (int i = 0; i < n; ++i) result[i] = plain_exp({result[i], errors[i]});
+}
+
+void power(void* out, const void* a, const void* b, const void*, int n) {
+  for (int i = 0; i < n; i += kBlock) {
+    power_of_block(static_cast<float*>(out) + i, static_cast<const float*>(a) + i,
+                   static_cast<const float*>(b) + i, lesser(kBlock, n - i));
+  }
 }
 
 template <Opcode kOpcode, class Function>

@@ -1,4 +1,4 @@
-#include "cuda/render.h"
+#include "render/program.h"
 
 #include <algorithm>
 
@@ -8,18 +8,6 @@ namespace ortweld::cuda {
 namespace {
 
 constexpr int kSharedMemoryBudget = 40 << 10;
-
-std::string_view type_name(DType type) {
-  switch (type) {
-#define X(name, number, Type) \
-  case DType::name:           \
-    return #Type;
-    ORTWELD_PROGRAM_TYPES(X)
-#undef X
-    default:
-      fail("not a program type");
-  }
-}
 
 // Value n is `vn`, an array over the thread's elements. Inside a per-element branch the same
 // names stand for arrays of one.
@@ -42,8 +30,7 @@ class Renderer {
         "};\ntemplate <int kLength, bool kStrided>\nORTWELD_INLINE void run(const Arguments& a) {");
     for (int id = 0; id < program_.size(); ++id) {
       if (program_[id].kind != Kind::constant) continue;
-      line("const Uniform<", wide(id), "> v", id, "{bit_cast<", wide(id), ">(BitsOf<", wide(id),
-           ">(", program_[id].bits, "ull))};");
+      line("const Uniform<", wide(id), "> v", id, "{", constant_expression(program_[id]), "};");
     }
     for (size_t k = 0; k < passes.size(); ++k) render_pass(passes[k], k);
     line("}");
@@ -114,21 +101,11 @@ class Renderer {
       } else if (instruction.has_sides()) {
         render_select(id, diverged);
       } else {
-        line("EACH(j) v", id, "[j] = ", expression(instruction), ";");
+        std::vector<std::string> operands;
+        for (int operand : instruction.operands) operands.push_back(concat("v", operand, "[j]"));
+        line("EACH(j) v", id, "[j] = ", expression(instruction, operands), ";");
       }
     }
-  }
-
-  static std::string expression(const Instruction& instruction) {
-    std::string call = "(";
-    if (instruction.kind == Kind::apply)
-      call = concat("op::", info_of(instruction.opcode).name, "(");
-    if (instruction.kind == Kind::cast) {
-      call = concat("op::cast<", type_name(instruction.type), ", ", instruction.saturate, ">(");
-    }
-    for (int operand : instruction.operands) call += concat("v", operand, "[j],");
-    call.back() = ')';
-    return call;
   }
 
   // Once a warp has diverged it cannot vote, so selects within a branch are branches too.
@@ -220,6 +197,38 @@ class Renderer {
 };
 
 }  // namespace
+
+std::string_view type_name(DType type) {
+  switch (type) {
+#define X(name, number, Type) \
+  case DType::name:           \
+    return #Type;
+    ORTWELD_PROGRAM_TYPES(X)
+#undef X
+    default:
+      fail("not a program type");
+  }
+}
+
+std::string constant_expression(const Instruction& constant) {
+  const std::string_view type = type_name(wide_type(constant.type));
+  return concat("bit_cast<", type, ">(BitsOf<", type, ">(", constant.bits, "ull))");
+}
+
+std::string expression(const Instruction& instruction, std::span<const std::string> operands) {
+  std::string call;
+  if (instruction.kind == Kind::apply) {
+    call = concat("op::", info_of(instruction.opcode).name);
+  } else if (instruction.kind == Kind::cast) {
+    call = concat("op::cast<", type_name(instruction.type), ", ", instruction.saturate, ">");
+  } else if (instruction.kind == Kind::select) {
+    call = "blend";
+  }
+  call += '(';
+  for (const std::string& operand : operands) call += operand + ',';
+  call.back() = ')';
+  return call;
+}
 
 Geometry geometry_of(const Program& program) {
   int widest = 1;

@@ -18,6 +18,11 @@ struct Geometry {
   int pack_length;  // elements per thread, except in Variant::any
 };
 
+// Pieces that stages are rendered from too.
+std::string_view type_name(DType type);
+std::string constant_expression(const Instruction& constant);
+std::string expression(const Instruction& instruction, std::span<const std::string> operands);
+
 Geometry geometry_of(const Program& program);
 
 // Each kernel takes one struct of 8-byte words: the input pointers, the output pointers, a Meeting

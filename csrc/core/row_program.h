@@ -1,0 +1,105 @@
+// The programs that the Rows op carries: arithmetic on rows, with addressing in the loads and
+// stores. docs/programs.md gives the format.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/program.h"
+#include "core/scatter_job.h"
+#include "core/tensor.h"
+
+namespace ortweld {
+
+inline constexpr int kMaxRowSize = 1 << 14;
+inline constexpr int kMaxRowRank = 8;
+inline constexpr int kMaxLoads = 64;  // indices count too
+inline constexpr int kMaxSegments = 8;
+inline constexpr int kMaxShapeInputs = 4;
+
+// Which row of a tensor a position reads or writes.
+enum class Access {
+  position,
+  shared,
+  indexed,
+
+  // Only in stages that follow a plan:
+  owner,  // the row that the plan lists the position under
+  slot,   // the position's place in the plan
+};
+
+struct Addressing {
+  Access access = Access::position;
+  int index = -1;     // for Access::indexed
+  int64_t every = 1;  // for Access::position: how many positions in succession share a row
+};
+
+// A reduction by row. The numbers are those of the node's inputs.
+struct Scatter {
+  DType type = DType::f32;
+  Reduction reduction = Reduction::add;  // `mean` divides the sum by the number of positions
+  int start = 0;
+  std::optional<int> shape = {};
+  std::optional<int> reset_value = {};
+  Reduction reset = Reduction::none;
+
+  // Whether a row's result needs all of its updates in one hand.
+  bool needs_owner() const {
+    return is_narrow(type) || reduction == Reduction::mean || reset_value;
+  }
+};
+
+// `number` is the input of an index or a load.
+struct RowInstruction : Instruction {
+  Shape shape = {};
+  Addressing at = {};       // load, segment
+  bool broadcasts = false;  // index, load: a length of 1 serves all positions
+  int part = 0, parts = 0;  // index: which row of the input, if it is not the whole
+  std::optional<std::array<int, 2>> plan = {};  // index
+  int64_t offset = 0;                           // view
+  Strides strides = {};                         // view
+  int axis = 0;                                 // fold, concat
+  Scatter scatter = {};                         // segment
+
+  int size() const { return int(shape.count()); }
+};
+
+struct Store {
+  int value = 0;
+  DType type = DType::f32;
+  Addressing at = {};
+  Scatter scatter = {};          // if it scatters
+  std::optional<int> like = {};  // the input whose leading dimensions stand for the positions
+  int like_rank = 0;
+
+  bool scatters() const { return at.access == Access::indexed || at.access == Access::owner; }
+};
+
+// A row seen as [outer, length, inner] around one of its axes.
+struct AroundAxis {
+  int outer, length, inner;
+};
+
+inline AroundAxis around_axis(const Shape& shape, int axis) {
+  return {int(shape.count() / shape.count(axis)), int(shape[axis]), int(shape.count(axis + 1))};
+}
+
+// Where each element of a view lies in its operand.
+std::vector<int> viewed_elements(const RowInstruction& view);
+
+struct RowProgram {
+  std::vector<RowInstruction> instructions;
+  std::vector<Store> stores;
+
+  // Throws unless the text is a well-formed, well-typed program within the limits.
+  static RowProgram parse(std::string_view text);
+
+  const RowInstruction& operator[](int id) const { return instructions[id]; }
+  int size() const { return int(instructions.size()); }
+
+  // Checks the types of the node's tensors. ORT passes float32 for float16 when it has upcast a
+  // node's neighbours, and those loads and stores become float32.
+  void adapt(std::span<const DType> input_storage, std::span<const DType> output_storage);
+};
+
+}  // namespace ortweld

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace ortweld::cpu {
+
+// Every output element takes its updates in ascending order, whatever the number of threads.
+std::unique_ptr<const StageExecutable> compile(const Stage& stage);
+
+}  // namespace ortweld::cpu

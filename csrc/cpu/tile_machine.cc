@@ -1,0 +1,171 @@
+#include "cpu/tile_machine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/indices.h"
+#include "cpu/machine.h"
+
+namespace ortweld::cpu {
+namespace {
+
+constexpr int kRowsPerSource = Batch::kCapacity + kLookAhead;
+
+// Whether the batch's rows lie in the tensor one after another, from its first slot on.
+bool is_dense(const Addressing& at, int64_t rows, const StageJob& job, const Batch& batch) {
+  if (at.access == Access::slot) return true;
+  return at.access == Access::position && !batch.is_planned && rows == job.count;
+}
+
+}  // namespace
+
+void look_up(const StageJob& job, const Addressing& at, int64_t limit, const Batch& batch,
+             int64_t* rows) {
+  const int n = batch.size;
+  const int64_t* positions = batch.positions;
+  if (at.access == Access::owner) {
+    std::copy_n(batch.owners, n, rows);
+  } else if (at.access == Access::indexed) {
+    const RowIndex& index = job.indices[at.index];
+    const int64_t step = index.length == 1 ? 0 : 1;
+    visit_index(index.entries, [=](const auto* entries) {
+      for (int k = 0; k < n; ++k) {
+        const int64_t entry = entries[positions[k] * step];
+        rows[k] = entry + (entry < 0 ? limit : 0);
+      }
+    });
+  } else if (at.every > 1) {
+    for (int k = 0; k < n; ++k) rows[k] = positions[k] / at.every;
+  } else {
+    for (int k = 0; k < n; ++k) rows[k] = lesser(positions[k], limit - 1);
+  }
+}
+
+TileMachine::TileMachine(const TileRoutine& routine, const StageJob& job)
+    : routine_(routine),
+      body_(routine.body),
+      job_(job),
+      workspace_(thread_workspace(routine.workspace_bytes +
+                                  job.sources.size() * kRowsPerSource * sizeof(int64_t))),
+      registers_(body_.size()) {
+  compute_uniform_values();
+}
+
+int64_t* TileMachine::rows_of(int source) const {
+  return reinterpret_cast<int64_t*>(workspace_ + routine_.workspace_bytes) +
+         source * kRowsPerSource;
+}
+
+void TileMachine::compute_uniform_values() {
+  for (int id : routine_.uniform_steps) {
+    const RowInstruction& row = body_[id];
+    const int bytes = routine_.values[id].bytes;
+    if (row.kind == Kind::constant) {
+      memcpy(buffer_of(id), &row.bits, bytes);
+    } else if (row.kind == Kind::load) {
+      widen(id, static_cast<const char*>(job_.sources[row.number].data), 1);
+      memmove(buffer_of(id), registers_[id], bytes);
+    } else {
+      evaluate(id, 1);
+      continue;
+    }
+    registers_[id] = buffer_of(id);
+  }
+  for (int id : routine_.repeated) {
+    const int64_t row = routine_.values[id].bytes,
+                  all = row * lesser<int64_t>(routine_.tile, job_.count);
+    for (int64_t done = row; done < all; done *= 2) {
+      memcpy(buffer_of(id) + done, buffer_of(id), lesser(done, all - done));
+    }
+  }
+}
+
+void TileMachine::run(const Batch& batch, const Sink& sink) {
+  for (int id : routine_.steps) {
+    const RowInstruction& row = body_[id];
+    if (row.kind != Kind::load) continue;
+    const int64_t limit = job_.sources[row.number].rows;
+    if (is_dense(row.at, limit, job_, batch)) continue;
+    int64_t* rows = rows_of(row.number);
+    look_up(job_, row.at, limit, batch, rows);
+    std::fill_n(rows + batch.size, kLookAhead, 0);
+  }
+  for (int first = 0; first < batch.size; first += routine_.tile) {
+    const int n = lesser(routine_.tile, batch.size - first);
+    for (int id : routine_.steps) {
+      if (body_[id].kind == Kind::load) {
+        load(id, batch, first, n);
+      } else {
+        evaluate(id, n);
+      }
+    }
+    for (size_t k = 0; k < body_.stores.size(); ++k) {
+      if (body_.stores[k].scatters()) {
+        sink(k, first, n, registers_[body_.stores[k].value]);
+      } else {
+        write(k, batch, first, n);
+      }
+    }
+  }
+}
+
+void TileMachine::evaluate(int id, int n) {
+  const TileRoutine::Value& value = routine_.values[id];
+  const std::vector<int>& operands = body_[id].operands;
+  if (value.owner != id) {
+    registers_[id] = registers_[value.owner];
+    return;
+  }
+  char* out = buffer_of(id);
+  if (value.loop) {
+    value.loop(out, registers_[operands[0]], registers_[operands[operands.size() / 2]],
+               registers_[operands.back()], n * value.width);
+  } else if (value.fold) {
+    const AroundAxis& around = value.around;
+    value.fold(out, registers_[operands[0]], n * around.outer, around.length, around.inner);
+  } else {
+    for (size_t k = 0; k < operands.size(); ++k)
+      value.move(out, registers_[operands[k]], n, value.runs[k]);
+  }
+  registers_[id] = out;
+}
+
+void TileMachine::load(int id, const Batch& batch, int first, int n) {
+  const RowInstruction& row = body_[id];
+  const TileRoutine::Value& value = routine_.values[id];
+  const RowSource& source = job_.sources[row.number];
+  const char* table = static_cast<const char*>(source.data);
+  if (is_dense(row.at, source.rows, job_, batch)) {
+    return widen(id, table + (batch.first_slot + first) * value.stored_bytes, n);
+  }
+  char* gathered = value.loop ? workspace_ + routine_.staging : buffer_of(id);
+  simd().tiles.gather(gathered, table, rows_of(row.number) + first, n, value.stored_bytes);
+  widen(id, gathered, n);
+}
+
+void TileMachine::widen(int id, const char* stored, int n) {
+  const TileRoutine::Value& value = routine_.values[id];
+  registers_[id] = stored;
+  if (value.loop == nullptr) return;
+  value.loop(buffer_of(id), stored, nullptr, nullptr, n * value.width);
+  registers_[id] = buffer_of(id);
+}
+
+void TileMachine::write(size_t k, const Batch& batch, int first, int n) {
+  const Store& store = body_.stores[k];
+  const int width = routine_.values[store.value].width, bytes = width * size_of(store.type);
+  const char* rows = registers_[store.value];
+  if (is_narrow(store.type)) {
+    char* staged = workspace_ + routine_.staging;
+    simd().elementwise.narrow(store.type)(staged, rows, nullptr, nullptr, n * width);
+    rows = staged;
+  }
+  char* out = static_cast<char*>(job_.targets[k].data);
+  if (is_dense(store.at, job_.count, job_, batch)) {
+    memcpy(out + (batch.first_slot + first) * bytes, rows, n * bytes);
+  } else {
+    simd().tiles.place(out, rows, batch.positions + first, n, bytes);
+  }
+}
+
+}  // namespace ortweld::cpu

@@ -1,0 +1,41 @@
+// A stage, prepared for the CPU: a loop and a buffer per instruction. Each buffer holds the rows of
+// a tile of positions, one after another, so elementwise loops run over it as over a dense block.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace ortweld::cpu {
+
+struct TileRoutine {
+  struct Value {
+    int width = 0;  // elements in a row
+    int bytes = 0;  // of a row, wide
+    int stored_bytes = 0;
+    int owner = 0;  // itself, or the value that it is another name for
+    int64_t buffer = 0;
+    bool uniform = false;  // the same at every position, and so computed once
+    BlockLoop loop = nullptr;
+    AxisFoldLoop fold = nullptr;
+    AroundAxis around = {};
+    MoveLoop move = nullptr;
+    std::vector<Runs> runs;  // for each operand of a view or a concat
+  };
+
+  explicit TileRoutine(const Stage& stage);
+
+  const RowProgram body;
+  std::vector<Value> values;
+  std::vector<int> uniform_steps, steps;
+  std::vector<int> repeated;  // the uniform values that other steps or the stores read
+  int tile = 0;               // positions
+  int64_t staging = 0;        // where narrow rows lie before they are widened or written
+  int64_t workspace_bytes = 0;
+  int64_t cost = 0;  // of a position, in additions
+
+ private:
+  void choose_loop(int id);
+  void assign_buffers();
+  int64_t reserve(int row_bytes);
+};
+
+}  // namespace ortweld::cpu

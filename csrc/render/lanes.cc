@@ -1,0 +1,67 @@
+#include "render/lanes.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/rows_abi.h"
+
+namespace ortweld::cuda {
+namespace {
+
+int ceil_power(int n) { return int(std::bit_ceil(unsigned(n))); }
+
+}  // namespace
+
+bool LaneMap::is_constant() const {
+  return std::ranges::count(*this, front()) == std::ssize(*this);
+}
+
+std::vector<Slice> deal(int size, int lanes, int longest) {
+  int length = pack_length(size, longest);
+  while (length > 1 && size / length <= lanes / 2) length /= 2;
+  const int packs = size / length, repeats = greater(lanes / ceil_power(packs), 1);
+  std::vector<Slice> slices;
+  for (int first = 0; first < packs; first += lanes) {
+    const auto pack = [&](int lane) { return first + lane / repeats; };
+    slices.push_back(
+        {length,
+         LaneMap::of(lanes, [&](int lane) { return lesser(pack(lane), packs - 1) * length; }),
+         LaneMap::of(lanes, [&](int lane) { return lane % repeats == 0 && pack(lane) < packs; })});
+  }
+  return slices;
+}
+
+FoldLayout fold_layout(AroundAxis around, int lanes, int longest) {
+  const int size = around.outer * around.inner;
+  FoldLayout layout{greater(lanes / ceil_power(size), 1), {}};
+  if (around.inner > 1 || around.length < 8) {
+    for (const Slice& slice : deal(size, lanes, longest)) {
+      for (int k = 0; k < slice.length; ++k) layout.results.push_back(slice.element(k));
+    }
+    return layout;
+  }
+  // Along a long last axis, adjacent lanes should read adjacent packs.
+  const int packs = around.length / pack_length(around.length, longest);
+  layout.group = std::clamp(ceil_power(packs), layout.group, lanes);
+  for (int first = 0; first < size; first += lanes / layout.group) {
+    layout.results.push_back(LaneMap::of(
+        lanes, [&](int lane) { return lesser(first + lane / layout.group, size - 1); }));
+  }
+  return layout;
+}
+
+int lanes_for(const RowProgram& body, int longest) {
+  int widest = 1, most = kInOrderBlockThreads;
+  for (const RowInstruction& row : body.instructions) {
+    widest = greater(widest, row.size());
+    if (row.kind == Kind::fold) most = kWarp;  // folds shuffle
+  }
+  const int packs = widest / pack_length(widest, longest), dividing = packs & -packs;
+  // Three packs to a lane leave no lane idle. But atomics merge only across lanes.
+  const bool has_atomics = std::ranges::any_of(
+      body.stores, [](const Store& store) { return store.at.access == Access::indexed; });
+  if (packs == 3 * dividing && (dividing > 1 || !has_atomics)) return lesser(dividing, most);
+  return lesser(ceil_power(packs), most);
+}
+
+}  // namespace ortweld::cuda
