@@ -61,7 +61,10 @@ def _may_have_cleared_the_way(report: Report) -> bool:
     """Widening a type, raising the opset or dropping a branch can remove an earlier rule's reason
     to decline. The rules then run again, so that a second rewrite has nothing left to do."""
     declined = (each for each in report.declined if each.op_type in table.REVISITED_OPS)
-    return any(declined) and not report.counts().keys().isdisjoint(table.ENABLING_RULES)
+    applied = report.counts().keys()
+    # A widened side costs more than it did when its If was given up.
+    has_doubt = any(declined) or "if-to-where" in applied
+    return has_doubt and not applied.isdisjoint(table.ENABLING_RULES)
 
 
 def _recovering(original: ir.Model, options: Options, progress: Progress) -> Result[ir.Model]:

@@ -22,6 +22,7 @@ STAY_STANDARD = {
 STAY_STANDARD_ON_CUDA = {
     *("bf16_matmul_add", "bf16_contrib_op", "verify_bf16_empty", "verify_bf16_empty_b"),
     *("stale_value_info_wrong_branch", "loop_carried_shape"),
+    *("loop_torch_decode", "scalar_index_no_updates"),
 }
 ERRORS = r"out of range|indices have the shape|one element|indices, but|wrong type"
 
@@ -59,7 +60,8 @@ def test_case(name, provider):
     if case.get("check_model"):
         onnx.checker.check_model(result.model, full_check=True)
     if case.get("verifies"):
-        assert ortweld.verify(model.SerializeToString(), result.model.SerializeToString()).passed
+        files = model.SerializeToString(), result.model.SerializeToString()
+        assert ortweld.verify(*files, provider).passed
 
     expected, runner = tensors(case["expected"]), session(result.model, provider)
     if name == "fp16_square_overflows" and provider == "cuda":

@@ -64,7 +64,6 @@ EXACT_FLOAT = [
         "Max(a, b)",
         "Min(a, b, b)",
         "Clip(a, low, high)",
-        'Clip(a, "", high)',
     ),
 ]
 PREDICATES = [
@@ -90,6 +89,12 @@ def test_exact_float_ops(provider, dtype):
     results, model, feed = run_ops(calls, feed, provider, types)
     for call, actual, expected in zip(calls, results, reference(model, feed), strict=True):
         np.testing.assert_array_equal(actual, expected, err_msg=call)
+
+
+def test_a_bound_that_is_left_out_is_the_last_finite_number(provider):
+    feed = {"a": np.array(SPECIALS, np.float32), "high": np.array(2, np.float32)}
+    (actual,), *_ = run_ops(['Clip(a, "", high)'], feed, provider, [np.float32])
+    assert_same(actual, np.clip(feed["a"], np.finfo(np.float32).min, 2))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

@@ -14,7 +14,7 @@ from ortweld.checking.runners import RunError
 from ortweld.customops.library import PROVIDERS
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.files import protos
-from random_graphs.builder import BF16, F16
+from random_graphs.builder import BF16, F16, I32, I64
 from random_graphs.generator import Recipe, generate, smaller
 
 ROUNDING = {BF16: 2**-7, F16: 2**-10}
@@ -71,11 +71,22 @@ def answers(case, provider):
     # What stock makes of a stale or loose declaration is not known without it.
     ranks = [len(value.type.tensor_type.shape.dim) for value in case.model.graph.input]
     feeds = [feed for feed in case.feeds if [x.ndim for x in feed.values()] == ranks]
+    if provider == "cuda":
+        feeds = [feed for feed in feeds if not fails_on_stock_cuda(case, feed)]
     run, found = reference.runner(case.model), []
     for feed in () if case.is_stale else feeds:
         with suppress(RunError):
             found.append((feed, run(feed)))
     return found
+
+
+def fails_on_stock_cuda(case, feed):
+    """There a standard node may fail: a reduction of nothing, or a ScatterND of integers."""
+    ops = {node.op_type for node in protos.nodes(case.model)}
+    keeps_scatters = "scatter" in case.options.get("skip", ())
+    if keeps_scatters and "ScatterND" in ops and not {I32, I64}.isdisjoint(case.types):
+        return True
+    return any(op.startswith("Reduce") for op in ops) and any(x.size == 0 for x in feed.values())
 
 
 def stock_answers(case, provider):
