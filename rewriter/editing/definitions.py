@@ -19,6 +19,7 @@ from ortweld.rewriter.editing.emulation import (
     integer_widening,
 )
 from ortweld.rewriter.editing.pruning import prune
+from ortweld.rewriter.editing.workarounds import guard_clip, is_fragile_clip
 from ortweld.rewriter.narrow_types import NARROW
 
 
@@ -49,7 +50,8 @@ def define(
 def _make_runnable(editor: Editor, body: ir.Graph) -> None:
     """A definition has to run on stock ONNX Runtime too."""
     types = {value.dtype for value in graphs.all_values(body)}
-    if types.isdisjoint(NARROW) and types.isdisjoint(WHERE_WIDENING):
+    clips = any(node.op_type == "Clip" for node in graphs.all_nodes(body))
+    if types.isdisjoint(NARROW) and types.isdisjoint(WHERE_WIDENING) and not clips:
         return
     model = ir.Model(body, ir_version=editor.model.ir_version)
     inner = Editor(model, replace(editor.options, imitate=None))
@@ -57,6 +59,8 @@ def _make_runnable(editor: Editor, body: ir.Graph) -> None:
         if widening := float_widening(inner, node) or integer_widening(inner, node):
             emulate(inner, node, widening)
             prune(inner)
+        elif is_fragile_clip(inner, node, in_definition=True):
+            guard_clip(inner, node)
     for k, value in enumerate(graphs.all_values(body)):
         value.name = value.name and f"{editor.definition_prefix}{k}"
     for node in graphs.all_nodes(body):

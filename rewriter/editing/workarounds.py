@@ -1,6 +1,6 @@
 """Rows of nodes that ONNX Runtime mishandles while it loads, and a copy that breaks each up.
 
-The copy is a Concat or Sum of one tensor, which its optimizer leaves in place.
+The copy is a Concat, Sum or Max of one tensor, which its optimizer leaves in place.
 """
 
 from __future__ import annotations
@@ -8,12 +8,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands, optional_input
 from ortweld.rewriter.editing.editor import Editor
 
 # ONNX Runtime moves a QuantizeLinear up through the first of these, and may remove the second.
 _CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
 _REMOVABLE_OPS = ("Cast", "Expand", "Dropout", "Relu", "Clip", "Add", "Sub", "Mul", "Div")
+_MERGED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def crashing_factors(editor: Editor, product: ir.Node) -> list[int]:
@@ -58,3 +59,21 @@ def guard_types(editor: Editor, reader: ir.Node) -> None:
             editor.set_input(
                 reader, position, editor.add(reader, "Sum" if is_float else "Max", value)
             )
+
+
+def is_fragile_clip(editor: Editor, node: ir.Node, in_definition: bool = False) -> bool:
+    """It fails to merge a Relu into a Clip of this type, and then refuses the model."""
+    dtype = editor.facts[node.outputs[0]].dtype
+    if node.op_type != "Clip" or optional_input(node, 1) is None or dtype in _MERGED_CLIP_TYPES:
+        return False
+    value = operands(node)[0]
+    while step := made_by(value, "Identity", "Cast", "Expand", "Dropout"):
+        value = operands(step)[0]
+    producer = value.producer()
+    if producer is None:  # a definition's input may come from a Relu
+        return in_definition
+    return producer.op_type == "Relu" or producer.domain == DOMAIN
+
+
+def guard_clip(editor: Editor, clip: ir.Node) -> None:
+    editor.set_input(clip, 0, editor.add(clip, "Max", operands(clip)[0]))

@@ -31,6 +31,13 @@ def _quantized_result(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, reason, partial(workarounds.guard_types, editor, reader))
 
 
+def _clip_after_relu(editor: Editor, node: ir.Node) -> Finding | None:
+    if not workarounds.is_fragile_clip(editor, node):
+        return None
+    reason = "a copy keeps ONNX Runtime from merging a Relu into it, which fails in this type"
+    return Finding(node, reason, partial(workarounds.guard_clip, editor, node))
+
+
 def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
     """ONNX Runtime takes an Expand from 1 to a constant 0 for one that does nothing."""
     source, result = (editor.facts[value].shape for value in (node.inputs[0], node.outputs[0]))
@@ -48,6 +55,7 @@ def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "its operand is emptied first, or ONNX Runtime would drop it", rewrite)
 
 
+clips_after_relus = each("Clip", match=_clip_after_relu)
 empty_expands = each("Expand", match=_empty_expand)
 float16_products = each("MatMul", match=_float16_product)
 quantized_results = each("QuantizeLinear", match=_quantized_result)
