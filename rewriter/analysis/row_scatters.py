@@ -20,6 +20,7 @@ REDUCIBLE_TYPES = frozenset(
     {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64}
     | {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 )
+REDUCTIONS = ("add", "mul", "max", "min")
 SCATTER_OPS = ("ScatterElements", "ScatterND")
 
 Operand = ir.Value | NDArray[Any]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
@@ -67,6 +69,46 @@ def spread_rows(
     else:
         shape = editor.add(anchor, "Concat", [1], row_shape(editor, anchor, updates, rank), axis=0)
     return editor.add(anchor, "Expand", as_column(editor, anchor, index, rank), shape)
+
+
+def scattered(
+    editor: Editor,
+    anchor: ir.Node,
+    scatter: RowScatter,
+    start: ir.Value,
+    index: ir.Value,
+    updates: ir.Value,
+) -> ir.Value:
+    """The scatter with its reset, by the op that it had: stock's two differ greatly in speed."""
+    add, op_type = partial(editor.add, anchor), scatter.node.op_type
+    if op_type == "ScatterND":
+        indices = as_column(editor, anchor, index, 2)
+        if editor.facts[index].dtype != ir.DataType.INT64:
+            indices = add("Cast", indices, to=ir.DataType.INT64)
+    else:
+        indices = spread_rows(editor, anchor, scatter, index, updates)
+    if scatter.reset is not None:
+        how, fill = scatter.reset
+        resets = add("Expand", add("Reshape", editor.value(fill), []), add("Shape", updates))
+        start = add(op_type, start, indices, resets, reduction=how)
+    result = add(op_type, start, indices, updates, reduction=scatter.reduction)
+    editor.facts[result] = editor.facts[scatter.node.outputs[0]].type_and_shape
+    return result
+
+
+def averaged(
+    editor: Editor, anchor: ir.Node, total: ir.Value, index: ir.Value, updates: ir.Value | None
+) -> ir.Value:
+    """Each row over how often the index holds it, once broadcast to the updates if given."""
+    add, fact = partial(editor.add, anchor), editor.facts[total]
+    index = add("Reshape", index, [-1])
+    if updates is not None:
+        index = add("Expand", index, add("Gather", add("Shape", updates), [0]))
+    zeros = filled(editor, anchor, 0, fact.dtype, add("Gather", add("Shape", total), [0]))
+    ones = filled(editor, anchor, 1, fact.dtype, add("Shape", index))
+    count = add("ScatterElements", zeros, index, ones, reduction="add")
+    count = add("Max", count, editor.constant(np.ones((), fact.dtype.numpy())))
+    return add("Div", total, as_column(editor, anchor, count, fact.rank or 0))
 
 
 def filled(

@@ -101,10 +101,6 @@ def index_attributes(editor: Editor) -> dict[str, int]:
     return {**attributes, "deterministic": 1} if editor.options.deterministic else attributes
 
 
-def named_input(node: ir.Node, name: str) -> ir.Value | None:
-    return dict(zip(INPUTS[node.op_type], node.inputs, strict=False)).get(name)
-
-
 def _in_scope(editor: Editor, anchor: ir.Node, value: ir.Value) -> ir.Value:
     """A constant of a branch that the node takes in has to move out of it."""
     tensor = editor.facts[value].constant

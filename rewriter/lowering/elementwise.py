@@ -82,7 +82,7 @@ class Lowering:
     def _lower_alone(self, value: ir.Value) -> int:
         fact, node = self.facts[value], self._maker(value)
         if node is not None:
-            return _SPELLINGS.get(node.op_type, _opcode)(self, node, value)
+            return spell(self, node, value)
         if (scalar := fact.scalar) is None:
             return self.program.input(value, fact.dtype)
         number = self.program.constant(fact.dtype, scalar)
@@ -92,14 +92,18 @@ class Lowering:
 Spelling = Callable[[Lowering, ir.Node, ir.Value], int]
 
 
+def spell(lowering: Lowering, node: ir.Node, result: ir.Value) -> int:
+    return _SPELLINGS.get(node.op_type, _opcode)(lowering, node, result)
+
+
 def _arithmetic(compute: Callable[[Lowering, ir.Node], int]) -> Spelling:
     """For a node that computes in the wide type and then rounds."""
 
-    def spell(lowering: Lowering, node: ir.Node, result: ir.Value) -> int:
+    def rounded(lowering: Lowering, node: ir.Node, result: ir.Value) -> int:
         kept = lowering.kept_type(lowering.facts[result].dtype)
         return lowering.program.cast(compute(lowering, node), kept)
 
-    return spell
+    return rounded
 
 
 def _if_operands(node: ir.Node, result: ir.Value) -> list[ir.Value]:

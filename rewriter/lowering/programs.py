@@ -22,6 +22,8 @@ class Instruction:
     dtype: DataType
     operands: tuple[int, ...] = ()
     suffix: str = ""
+    row: tuple[int, ...] = ()
+    """Its shape, in a row program."""
 
 
 class Program:
@@ -59,11 +61,13 @@ class Program:
         return self.emit("scalar", self.type_of(operand), operand, suffix=str(rank))
 
     def emit(self, name: str, dtype: DataType, *numbers: int, suffix: str = "") -> int:
-        instruction = Instruction(name, dtype, numbers, suffix)
+        return self._number(Instruction(name, dtype, numbers, suffix))
+
+    def _number(self, instruction: Instruction) -> int:
         number = self._known.setdefault(instruction, len(self.instructions))
         if number == len(self.instructions):
             self.instructions.append(instruction)
-            if name == "reduce":
+            if instruction.name == "reduce":
                 self.reductions += 1
         return number
 

@@ -17,13 +17,14 @@ from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import made_by, operands
+from ortweld.rewriter.analysis.index_uses import Index
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.rules.index_checks import Check, checks_of, row_nodes
+from ortweld.rewriter.rules.index_checks import Check, checking_nodes, checks_of
 from ortweld.rewriter.rules.rule import Finding, each
 
 
 def search(editor: Editor) -> Iterator[Finding]:
-    checks = {check for node in row_nodes(editor) for check in checks_of(editor, node)}
+    checks = {check for node in checking_nodes(editor) for check in checks_of(editor, node)}
     return each("GatherND", match=partial(_match, checks))(editor)
 
 
@@ -37,7 +38,9 @@ def _match(checks: set[Check], editor: Editor, node: ir.Node) -> Finding:
     require(
         editor.target.gather_checks_indices
         or not editor.options.index_check
-        or any(Check(graph, index, rows) in checks for graph in editor.scopes(node))
+        or any(
+            Check(graph, Index.of(facts, index), rows) in checks for graph in editor.scopes(node)
+        )
         or _positions_below(facts, index) == rows,
         "a Gather would not report a bad index here, and no other node checks this one",
     )

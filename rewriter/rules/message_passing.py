@@ -13,21 +13,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.analysis.messages import ACTIVATIONS, Mean, Message, match_mean, match_message
-from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter, row_scatter, with_reset
+from ortweld.rewriter.analysis.row_scatters import (
+    REDUCTIONS,
+    SCATTER_OPS,
+    RowScatter,
+    row_scatter,
+    with_reset,
+)
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_scatter
 from ortweld.rewriter.narrow_types import FLOATS
 from ortweld.rewriter.rules.rule import Finding, each
-
-_REDUCTIONS = ("add", "mul", "max", "min")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Aggregation:
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
     facts, result = editor.facts, editor.facts[node.outputs[0]]
     mean = match_mean(facts, node) if node.op_type == "Div" else None
-    if mean is None and attribute(node, "reduction") not in _REDUCTIONS:
+    if mean is None and attribute(node, "reduction") not in REDUCTIONS:
         return None
     scatter = with_reset(facts, mean.total if mean else row_scatter(facts, node))
     require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
@@ -101,19 +104,14 @@ def _rewrite(editor: Editor, found: Aggregation) -> None:
         source = editor.add(node, "Reshape", source, [])
     reset = None if scatter.reset is None else editor.value(scatter.reset[1])
     start = spreading.expanded(editor, node, data, data_shape)
-    definition = _define(editor, found, start, index, source, reset)
+    definition = _define(editor, found, start, index, source)
     inputs = {"data_shape": data_shape, "data": data, "index": index, "source": source}
     inputs.update(source_index=message.source_index, operand=message.operand, reset_value=reset)
     weld_scatter(editor, node, "Aggregate", inputs, definition, _attributes(found))
 
 
 def _define(
-    editor: Editor,
-    found: Aggregation,
-    start: ir.Value,
-    index: ir.Value,
-    source: ir.Value,
-    reset: ir.Value | None,
+    editor: Editor, found: Aggregation, start: ir.Value, index: ir.Value, source: ir.Value
 ) -> ir.Value:
     add, scatter = partial(editor.add, found.node), found.scatter
     if found.message.is_fill:
@@ -124,18 +122,11 @@ def _define(
         updates = _define_message(editor, found.node, source, found.message)
     if updates is not source:
         editor.facts[updates] = replace(editor.facts[scatter.updates], constant=None)
-    indices = spreading.spread_rows(editor, found.node, scatter, index, updates)
-    if scatter.reset is not None and reset is not None:
-        resets = add("Expand", add("Reshape", reset, []), add("Shape", updates))
-        start = add("ScatterElements", start, indices, resets, reduction=scatter.reset[0])
-    result = add("ScatterElements", start, indices, updates, reduction=scatter.reduction)
+    total = spreading.scattered(editor, found.node, scatter, start, index, updates)
     if found.mean is None:
-        return result
-    counted = add("Reshape", index, [-1])
-    if not found.mean.counts_indices:
-        counted = add("Expand", counted, add("Gather", add("Shape", updates), [0]))
-    count = _define_count(editor, found.node, start, counted)
-    return add("Div", result, spreading.as_column(editor, found.node, count, len(scatter.shape)))
+        return total
+    counted = None if found.mean.counts_indices else updates
+    return spreading.averaged(editor, found.node, total, index, counted)
 
 
 def _define_message(editor: Editor, node: ir.Node, source: ir.Value, message: Message) -> ir.Value:
@@ -147,15 +138,6 @@ def _define_message(editor: Editor, node: ir.Node, source: ir.Value, message: Me
     if message.activation is not None:
         source = add(message.activation.op_type, source, **message.activation.attributes)
     return source
-
-
-def _define_count(editor: Editor, node: ir.Node, data: ir.Value, index: ir.Value) -> ir.Value:
-    """How often the index holds each of the data's rows, and at least 1."""
-    add, dtype = partial(editor.add, node), editor.facts[data].dtype
-    zeros = spreading.filled(editor, node, 0, dtype, add("Gather", add("Shape", data), [0]))
-    ones = spreading.filled(editor, node, 1, dtype, add("Shape", index))
-    count = add("ScatterElements", zeros, index, ones, reduction="add")
-    return add("Max", count, editor.constant(np.ones((), dtype.numpy())))
 
 
 search = each("Div", *SCATTER_OPS, match=_match, backwards=True)

@@ -8,6 +8,7 @@ A constant index is planned here and now, and its plan stored in the model.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -18,13 +19,16 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from ortweld.customops.schemas import INPUTS
+from ortweld import _native
+from ortweld.customops.schemas import DOMAIN, INPUTS
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.graphs import attribute
+from ortweld.rewriter.analysis.index_uses import ROW_OPS, Index, IndexUse, index_uses, named_input
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.spreading import expanded, filled, row_count
-from ortweld.rewriter.editing.welding import index_attributes, named_input, weld
-from ortweld.rewriter.rules.index_checks import row_nodes, rows_of
+from ortweld.rewriter.editing.welding import index_attributes, weld
 from ortweld.rewriter.rules.rule import Finding
 
 # Beyond this a stored plan would mostly be empty rows.
@@ -32,57 +36,91 @@ _MAX_STORED_ROWS = 1 << 24
 
 
 def search(editor: Editor) -> Iterator[Finding]:
-    users: dict[tuple[Hashable, ir.Value, dims.Dim], list[ir.Node]] = defaultdict(list)
-    for node in row_nodes(editor):
-        index, rows = named_input(node, "index"), rows_of(editor, node)
-        if index is not None and rows is not None and named_input(node, "offsets") is None:
-            users[node.graph, index, rows].append(node)
-    for (_, index, rows), nodes in users.items():
-        if (keys := _constant_rows(editor, index, rows)) is not None:
+    users: dict[tuple[Hashable, Index, dims.Dim], list[IndexUse]] = defaultdict(list)
+    for node in editor.nodes(*ROW_OPS, domain=DOMAIN):
+        for use in index_uses(editor.facts, node):
+            if use.scatters and not use.is_planned:
+                users[node.graph, use.index, use.rows].append(use)
+    for (_, index, rows), found in users.items():
+        uses = [use for use in found if _has_room(editor, use.node)]
+        nodes = list(dict.fromkeys(use.node for use in uses))
+        if nodes and (keys := _constant_rows(editor, index, rows)) is not None:
             reason = "its constant index is planned in advance"
-            yield Finding(nodes[0], reason, partial(_store_plan, editor, nodes, keys))
-        elif len(nodes) > 1 or nodes[0].op_type == "SegmentSoftmax":
+            yield Finding(nodes[0], reason, partial(_store_plan, editor, uses, keys))
+        elif len(nodes) > 1 or any(node.op_type == "SegmentSoftmax" for node in nodes):
+            if nodes[0].op_type == "Rows" and not _sizes(editor, nodes[0]).can_build([rows]):
+                continue
             reason = f"one plan of its index serves {len(nodes)} node{'s' * (len(nodes) > 1)}"
-            yield Finding(nodes[0], reason, partial(_share_plan, editor, nodes, index, rows))
+            yield Finding(nodes[0], reason, partial(_share_plan, editor, uses))
 
 
-def _constant_rows(editor: Editor, index: ir.Value, rows: dims.Dim) -> NDArray[Any] | None:
+def _has_room(editor: Editor, node: ir.Node) -> bool:
+    """A row program's definition comes with spare inputs."""
+    if node.op_type != "Rows":
+        return True
+    function = editor.model.functions.get(node.op_identifier())
+    return function is not None and len(function.inputs) >= len(node.inputs) + 2
+
+
+def _sizes(editor: Editor, node: ir.Node) -> SizeBuilder:
+    return SizeBuilder(editor, node, node.outputs)
+
+
+def _constant_rows(editor: Editor, index: Index, rows: dims.Dim) -> NDArray[Any] | None:
     """A constant index, counted from the front. A bad one is left for the kernel to report."""
-    tensor = editor.facts[index].constant
+    tensor = editor.facts[index.tensor].constant
     if tensor is None or tensor.size < 2:
         return None
-    keys, limit = tensor.numpy().ravel().astype(np.int64), _MAX_STORED_ROWS
+    array = tensor.numpy() if index.part is None else tensor.numpy()[index.part]
+    keys, limit = array.ravel().astype(np.int64), _MAX_STORED_ROWS
     if isinstance(rows, int):
         keys, limit = np.where(keys < 0, keys + rows, keys), min(limit, rows)
     return keys if keys.min() >= 0 and keys.max() < limit else None
 
 
-def _use_plan(editor: Editor, nodes: Sequence[ir.Node], plan: Sequence[ir.Value]) -> None:
-    for node in nodes:
-        names = INPUTS[node.op_type]
-        node.resize_inputs(len(names))
-        for name, value in zip(("offsets", "order"), plan, strict=True):
-            editor.set_input(node, names.index(name), value)
+def _use_plan(editor: Editor, uses: Sequence[IndexUse], plan: Sequence[ir.Value]) -> None:
+    for node, instruction in dict.fromkeys((use.node, use.instruction) for use in uses):
+        if instruction is None:
+            first = INPUTS[node.op_type].index("offsets")
+        elif _has_room(editor, node):
+            first = len(node.inputs)
+            number = first - _native.MAX_SHAPE_INPUTS
+            line, words = f"^%{instruction} = index .*", rf"\g<0> plan {number} {number + 1}"
+            text = re.sub(line, words, attribute(node, "program"), flags=re.MULTILINE)
+            node.attributes.add(ir.AttrString("program", text))
+        else:
+            continue
+        node.resize_inputs(max(len(node.inputs), first + 2))
+        for position, value in enumerate(plan, first):
+            editor.set_input(node, position, value)
 
 
-def _store_plan(editor: Editor, nodes: Sequence[ir.Node], keys: NDArray[Any]) -> None:
+def _store_plan(editor: Editor, uses: Sequence[IndexUse], keys: NDArray[Any]) -> None:
     arrays = (np.concatenate([[0], np.bincount(keys).cumsum()]), np.argsort(keys, kind="stable"))
-    _use_plan(editor, nodes, [editor.constant(array.astype(np.int32)) for array in arrays])
+    _use_plan(editor, uses, [editor.constant(array.astype(np.int32)) for array in arrays])
 
 
-def _share_plan(editor: Editor, nodes: Sequence[ir.Node], index: ir.Value, rows: dims.Dim) -> None:
-    first = nodes[0]
-    shape, data = named_input(first, "rows"), named_input(first, "data")
-    if shape is None:
+def _share_plan(editor: Editor, uses: Sequence[IndexUse]) -> None:
+    first, (tensor, part), rows = uses[0].node, uses[0].index, uses[0].rows
+    shape, index = named_input(first, "rows"), named_input(first, "index")
+    if first.op_type == "Rows":
+        shape, index = _sizes(editor, first).vector([rows]), tensor
+        if part is not None:
+            index = editor.add(first, "Gather", tensor, editor.constant(np.array(part, np.int64)))
+    elif shape is None:
+        data = named_input(first, "data")
         assert data is not None
         whole = expanded(editor, first, data, named_input(first, "data_shape"))
         shape = row_count(editor, first, rows, whole)
-    results = _define_plan(editor, first, shape, index)
-    count = dims.product(editor.facts[index].shape or (dims.fresh(),))
-    for result, length in zip(results, (dims.add(rows, 1), count), strict=True):
-        editor.facts[result] = Fact(DataType.INT32, (length,))
-    group = weld(editor, first, "Group", [shape, index], results, index_attributes(editor))
-    _use_plan(editor, nodes, group.outputs)
+    assert index is not None
+    results, attributes = _define_plan(editor, first, shape, index), index_attributes(editor)
+    sizes = [use.row_bytes for use in uses]
+    if all(sizes) and not editor.options.deterministic:
+        attributes["row_bytes"] = sum(filter(None, sizes))
+    for result in results:  # a plan that would not pay is empty
+        editor.facts[result] = Fact(DataType.INT32, (dims.fresh(),))
+    group = weld(editor, first, "Group", [shape, index], results, attributes)
+    _use_plan(editor, uses, group.outputs)
 
 
 def _define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value) -> list[ir.Value]:

@@ -18,6 +18,7 @@ from ortweld.rewriter.rules import (
     opsets,
     plan,
     quantization,
+    rows,
     scatter,
     segment_softmax,
     tidy,
@@ -38,8 +39,10 @@ PREPARING = (
 
 REWRITING = (
     Rule("gather", gather.search),
+    Rule("message-passing", rows.scatters),
     Rule("segment-softmax", segment_softmax.search),
     Rule("message-passing", message_passing.search),
+    Rule("fuse", rows.positions),
     Rule("message-passing", message_passing.gathers_left),
     Rule("scatter", scatter.search),
     Rule("plan", plan.search),
@@ -56,6 +59,7 @@ REWRITING = (
     Rule("plan", index_checks.search),
     Rule("guard", guards.float16_products, is_finishing=True),
     Rule("guard", guards.quantized_results, is_finishing=True),
+    Rule("guard", guards.clips_after_relus, is_finishing=True),
     Rule("guard", guards.empty_expands, is_finishing=True),
     Rule("guard", opsets.int32_indices, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),

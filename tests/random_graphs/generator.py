@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 import ortweld
-from random_graphs import arithmetic, control_flow, scatters
+from random_graphs import arithmetic, control_flow, rows, scatters
 from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
 
 
@@ -36,6 +36,8 @@ PATTERNS = {
     scatters.message_passing: 10,
     scatters.segment_softmax: 3,
     scatters.edge_scores: 2,
+    rows.edge_function: 7,
+    rows.attention: 2,
     scatters.element_scatter: 2,
     scatters.masked_columns: 1,
     scatters.gather_along_an_axis: 1,

@@ -1,0 +1,74 @@
+"""Spells a region anew in standard nodes that read nothing but a row program's inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import graphs, rowwise
+from ortweld.rewriter.analysis.row_scatters import Operand, RowScatter
+from ortweld.rewriter.editing import spreading
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.lowering.row_regions import Region
+
+
+class RowDefinition:
+    """The originals will not do: they take their shapes from tensors outside the region."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node, region: Region) -> None:
+        self._editor, self._anchor, self._region = editor, anchor, region
+        self._copies: dict[ir.Value, ir.Value] = {}
+        self._parts: dict[ir.Value, ir.Value] = {}
+
+    def rows(self, value: ir.Value) -> ir.Value:
+        node = self._region.maker(value)
+        if node is None:
+            return value
+        if value not in self._copies:
+            self._copies.update(zip(node.outputs, self._copy(node), strict=True))
+        return self._copies[value]
+
+    def scatter(self, scatter: RowScatter, is_mean: bool = False) -> ir.Value:
+        editor, anchor = self._editor, self._anchor
+        start = spreading.expanded(editor, anchor, *spreading.unexpanded(editor, scatter.data))
+        index, updates = self._index(scatter.index), self.rows(scatter.updates)
+        total = spreading.scattered(editor, anchor, scatter, start, index, updates)
+        return spreading.averaged(editor, anchor, total, index, updates) if is_mean else total
+
+    def _index(self, index: Operand) -> ir.Value:
+        editor = self._editor
+        if isinstance(index, np.ndarray):
+            return editor.constant(index)
+        if (part := rowwise.as_part(editor.facts, index)) and index not in self._parts:
+            entry = editor.constant(np.array(part[1], np.int64))
+            self._parts[index] = editor.add(self._anchor, "Gather", part[0], entry)
+        return self._parts.get(index, index)
+
+    def _copy(self, node: ir.Node) -> list[ir.Value]:
+        editor, anchor, facts = self._editor, self._anchor, self._editor.facts
+        if scatter := self._region.segments.get(node):
+            return [self.scatter(scatter)]
+        if gather := rowwise.gathers_rows(facts, node):
+            table = gather[0] if node in self._region.loads else self.rows(gather[0])
+            index = editor.add(anchor, "Reshape", self._index(gather[1]), [-1])
+            return [editor.add(anchor, "Gather", table, index)]
+        sources, row = self._region.sources[node], rowwise.row_of(facts[node.outputs[0]]) or ()
+        if node.op_type in graphs.VIEW_OPS:
+            return [editor.add(anchor, "Reshape", self.rows(sources[0]), [-1, *row])]
+        if node.op_type == "Expand":
+            return [editor.add(anchor, "Expand", self.rows(sources[0]), [1, *row])]
+        inputs = [
+            self.rows(x) if x and x in sources else self._setting(node, x) for x in node.inputs
+        ]
+        copy = editor.insert(anchor, node.op_type, inputs, node.attributes, len(node.outputs))
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            facts[new] = facts[old].type_and_shape
+        return list(copy.outputs)
+
+    def _setting(self, node: ir.Node, value: ir.Value | None) -> ir.Value | None:
+        """Axes and bounds that are known become constants."""
+        fact = self._editor.facts[value]
+        if value is None or node.op_type not in rowwise.MOVING_OPS:
+            return value
+        numbers = np.array(fact.integers, fact.dtype.numpy())
+        return self._editor.constant(numbers if fact.rank else numbers.reshape(()))

@@ -1,0 +1,253 @@
+"""Finds the nodes that one row program should hold.
+
+A region grows backwards from its results. A value that is needed elsewhere too is either loaded or
+computed again, and never becomes a further result, so a region of one result cannot make a cycle.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims, graphs, indexing, rowwise
+from ortweld.rewriter.analysis.graphs import op_of, operands
+from ortweld.rewriter.analysis.row_scatters import (
+    REDUCTIONS,
+    SCATTER_OPS,
+    Reach,
+    RowScatter,
+    as_row_scatter,
+    same_index,
+    with_reset,
+)
+from ortweld.rewriter.analysis.rowwise import length_of, row_of
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.lowering.opcodes import is_elementwise
+
+MAX_NODES = 96
+MAX_SCATTERS = 4
+# A shared value with rows up to this size, or this many times narrower than the region's widest,
+# costs less to keep than to compute again.
+_NARROW, _NARROWER = 16, 4
+
+
+@dataclass
+class Region:
+    results: Sequence[ir.Value]
+    """The rows that are stored or scattered."""
+    sources: dict[ir.Node, Sequence[ir.Value]] = field(default_factory=dict)
+    """For each node, the operands that it takes row by row."""
+    loads: dict[ir.Node, tuple[ir.Value, ir.Value]] = field(default_factory=dict)
+    """The gathers from outside, with their tables and indices."""
+    segments: dict[ir.Node, RowScatter] = field(default_factory=dict)
+    """The scatters whose results are gathered at once by the same index."""
+    tables: set[ir.Node] = field(default_factory=set)
+    """The nodes between such a scatter and its gather."""
+    cut: set[ir.Value] = field(default_factory=set)
+
+    def maker(self, value: ir.Value) -> ir.Node | None:
+        node = value.producer()
+        return node if node in self.sources and value not in self.cut else None
+
+    def work(self) -> list[ir.Node]:
+        return [node for node in self.sources if node.op_type not in graphs.VIEW_OPS]
+
+
+class RegionFinder:
+    def __init__(self, editor: Editor) -> None:
+        self._facts = editor.facts
+
+    def sources(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        """The operands that the node takes row by row, if a row program can hold it."""
+        facts = self._facts
+        result = facts[node.outputs[0]] if node.outputs else None
+        if result is None or row_of(result) is None or result.foldable or result.on_host:
+            return None
+        if rowwise.gathers_rows(facts, node):
+            return ()
+        if not is_elementwise(facts, node):
+            return rowwise.moves_rows(facts, node)
+        if node.op_type == "Where" and facts[node.inputs[0]].is_single:
+            return None  # `choose` can skip a whole side
+        varying = [x for x in operands(node) if rowwise.varies(facts[x], result)]
+        shapes = (
+            row_of(facts[x]) if x in varying else rowwise.whole_of(facts[x]) for x in operands(node)
+        )
+        return varying if varying and None not in shapes else None
+
+    def scatter_at(self, node: ir.Node) -> RowScatter | None:
+        """A scatter that a row program can end in."""
+        scatter = as_row_scatter(self._facts, node.outputs[0])
+        if scatter is None or scatter.reduction not in REDUCTIONS:
+            return None
+        fits = row_of(self._facts[scatter.updates]) is not None
+        is_plain = fits and scatter.reach is not Reach.OTHER_SIZE
+        return with_reset(self._facts, scatter) if is_plain else None
+
+    def around_rows(self, result: ir.Value) -> Region:
+        return self._settle(Region([result]), [], result.producer())
+
+    def around_scatter(self, scatter: RowScatter, alone: bool) -> tuple[Region, list[RowScatter]]:
+        """Also gives the other scatters that can share its work."""
+        scatters, graph = [scatter], scatter.node.graph
+        region = self._grow(Region([scatter.updates]), graph)
+        for other in () if alone else self._scatters_after(region):
+            if len(scatters) < MAX_SCATTERS and self._can_join(scatters, other):
+                scatters.append(other)
+        region = Region([each.updates for each in scatters])
+        return self._settle(region, scatters, None), scatters[1:]
+
+    def _grow(self, start: Region, graph: object, root: ir.Node | None = None) -> Region:
+        facts, region = self._facts, Region(start.results, cut=set(start.cut))
+        pending = deque(region.results)
+        while pending:
+            value = pending.popleft()
+            node = value.producer()
+            if node is None or node.graph is not graph or value in region.cut:
+                continue
+            sources = self.sources(node)
+            is_kept = bool(sources) and node is not root and self._is_needed_anyway(value)
+            is_over = node not in region.sources and len(region.sources) >= MAX_NODES
+            if sources is None or is_kept or is_over:
+                region.cut.add(value)
+            elif node not in region.sources:
+                region.sources[node] = sources
+                if gather := rowwise.gathers_rows(facts, node):
+                    sources = self._take_gather(region, node, *gather)
+                pending += sources
+        return region
+
+    def _take_gather(
+        self, region: Region, node: ir.Node, table: ir.Value, index: ir.Value
+    ) -> Sequence[ir.Value]:
+        """Arithmetic with constants on a scatter's result can as well follow the gather."""
+        facts, value, reader = self._facts, table, node
+        steps = {node: [table]}
+        while (maker := value.producer()) and self._is_only_for(value, reader):
+            if op_of(maker) in SCATTER_OPS:
+                scatter = self.scatter_at(maker)
+                if scatter is None or not self._is_segment(region, scatter, index):
+                    break
+                region.sources.update(steps)
+                region.tables.update(steps)
+                region.sources[maker], region.segments[maker] = [scatter.updates], scatter
+                return [scatter.updates]
+            rest = [x for x in operands(maker) if facts[x].scalar is None]
+            if not is_elementwise(facts, maker) or len(rest) != 1:
+                break
+            if facts[rest[0]].shape != facts[value].shape or maker.op_type == "Where":
+                break
+            steps[maker], value, reader = rest, rest[0], maker
+        region.loads[node] = table, index
+        return ()
+
+    def _is_only_for(self, value: ir.Value, reader: ir.Node) -> bool:
+        others = (n for n in value.consumers() if n is not reader and op_of(n) != "Shape")
+        is_near = getattr(value.producer(), "graph", None) is reader.graph
+        return is_near and not value.is_graph_output() and not any(others)
+
+    def _is_segment(self, region: Region, scatter: RowScatter, index: ir.Value) -> bool:
+        facts = self._facts
+        return (
+            same_index(facts, scatter.index, index)
+            and length_of(facts[scatter.updates]) == length_of(facts[region.results[0]])
+            and indexing.fill_value(facts, scatter.updates) is None
+        )
+
+    def _readers(self, value: ir.Value) -> Iterator[ir.Node]:
+        """Without the legacy exporter's crop and reset, which go with their scatter."""
+        for reader in value.consumers():
+            result = reader.outputs[0] if reader.outputs else None
+            if op_of(reader) == "Slice" and result and not result.is_graph_output():
+                scatters = [n for n in result.consumers() if op_of(n) in SCATTER_OPS]
+                if scatters and self.sources(reader) is None:
+                    yield from scatters
+                    continue
+            is_extreme = (
+                op_of(reader) in ("ReduceMin", "ReduceMax") and self._facts[result].is_single
+            )
+            if op_of(reader) != "Shape" and not is_extreme:
+                yield reader
+
+    def _is_needed_anyway(self, value: ir.Value) -> bool:
+        def takes_rows(reader: ir.Node) -> bool:
+            if op_of(reader) in SCATTER_OPS:
+                scatter = self.scatter_at(reader)
+                return scatter is not None and scatter.updates is value
+            return value in (self.sources(reader) or ())
+
+        return value.is_graph_output() or not all(map(takes_rows, self._readers(value)))
+
+    def _settle(
+        self, region: Region, scatters: Sequence[RowScatter], root: ir.Node | None
+    ) -> Region:
+        """Cuts at the narrow values that other regions need too."""
+        ends = {each.node for each in scatters}
+        graph = root.graph if root else scatters[0].node.graph
+        while True:
+            region = self._grow(region, graph, root)
+            sizes = {
+                value: math.prod(row_of(self._facts[value]) or ())
+                for node in region.sources
+                for value in node.outputs
+            }
+            narrow = max(_NARROW, max(sizes.values(), default=0) // _NARROWER)
+            shared = [
+                value
+                for value, size in sizes.items()
+                if size <= narrow
+                and (node := region.maker(value)) not in (None, root)
+                and node not in region.loads
+                and any(n not in region.sources and n not in ends for n in self._readers(value))
+            ]
+            if not shared:
+                return region
+            region = Region(region.results, cut={*region.cut, *shared})
+
+    def _scatters_after(self, region: Region) -> Iterator[RowScatter]:
+        """The scatters outside the region that its arithmetic leads to."""
+        seen = set(region.sources)
+        pending = deque(node for node in region.work() if node not in region.loads)
+        while pending and len(seen) < 2 * MAX_NODES:
+            node = pending.popleft()
+            for reader in (n for value in node.outputs for n in self._readers(value)):
+                if reader in seen or reader.graph is not node.graph:
+                    continue
+                seen.add(reader)
+                if op_of(reader) not in SCATTER_OPS:
+                    pending += [reader] if self.sources(reader) else []
+                elif scatter := self.scatter_at(reader):
+                    yield scatter
+
+    def _can_join(self, scatters: Sequence[RowScatter], other: RowScatter) -> bool:
+        lengths = {length_of(self._facts[each.updates]) for each in (scatters[0], other)}
+        nodes = [each.node for each in scatters]
+        if len(lengths) > 1 or other.node in nodes:
+            return False
+        # Its own softmax, or a mean's division, serves it better.
+        if any(
+            op_of(n) in ("Div", "Gather", "GatherND") for n in other.node.outputs[0].consumers()
+        ):
+            return False
+        return other.node.outputs[0] not in graphs.upstream_of(nodes) and graphs.upstream_of(
+            [other.node]
+        ).isdisjoint(node.outputs[0] for node in nodes)
+
+
+def exact_lengths(editor: Editor, region: Region, scatters: Sequence[RowScatter]) -> set[dims.Dim]:
+    """The sizes that are the number of positions whenever the original runs. Others may be 1."""
+    facts = editor.facts
+    exact = {length_of(facts[region.results[0]])}
+    exact.update(
+        scatter.count
+        for scatter in (*scatters, *region.segments.values())
+        if scatter.reach is Reach.NOTHING
+    )
+    for node, sources in region.sources.items():
+        if node.op_type == "Concat" and length_of(facts[node.outputs[0]]) in exact:
+            exact.update(length_of(facts[value]) for value in sources)
+    return exact
