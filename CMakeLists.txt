@@ -50,8 +50,9 @@ endfunction()
 set_source_files_properties(csrc/cpu/simd/matmul.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+    -mprefer-vector-width=512)
 endif()
 
 include(cmake/cuda.cmake)

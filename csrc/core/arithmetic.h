@@ -49,6 +49,7 @@ ORTWELD_OP T log1p(T a) { return elementary::log1p(a); }
 ORTWELD_OP T sin(T a) { return elementary::sin(a); }
 ORTWELD_OP T cos(T a) { return elementary::cos(a); }
 ORTWELD_OP T tanh(T a) { return elementary::tanh(a); }
+ORTWELD_OP T sigmoid(T a) { return elementary::sigmoid(a); }
 ORTWELD_OP T erf(T a) { return elementary::erf(a); }
 
 ORTWELD_OP T relu(T a) { return a < 0 ? T(0) : a; }
@@ -104,11 +105,6 @@ ORTWELD_OP T pow(T a, T b) {
 ORTWELD_OP Bool is_inf(T a, T negative, T positive) {
   const T infinity = elementary::infinity();
   return ((a == -infinity) & (negative != 0)) | ((a == infinity) & (positive != 0));
-}
-
-ORTWELD_OP T sigmoid(T a) {
-  const T e = exp(-abs(a));
-  return (a < 0 ? e : T(1)) / (T(1) + e);
 }
 
 ORTWELD_OP T softplus(T a) { return relu(a) + log1p(exp(-abs(a))); }

@@ -1,5 +1,5 @@
 // Elementary functions. The float32 ones have no branches, so that loops over them vectorize;
-// their coefficients are minimax fits on the interval named. float64 uses the platform's library.
+// their coefficients are minimax fits on the interval named. float64 mostly uses the C library.
 #pragma once
 
 #include "core/portable.h"
@@ -16,14 +16,14 @@ ORTWELD_INLINE float mad(float a, float b, float c) {
 }
 ORTWELD_INLINE double mad(double a, double b, double c) { return fma(a, b, c); }
 
-template <class T, class... Rest>
-ORTWELD_INLINE T polynomial(T x, T constant, Rest... higher) {
+template <class T, class Coefficient, class... Rest>
+ORTWELD_INLINE T polynomial(T x, Coefficient constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return constant;
-  } else if constexpr (kSame<T, float>) {
-    return mad(polynomial(x, higher...), x, constant);
-  } else {
+  } else if constexpr (kSame<T, double>) {
     return polynomial(x, higher...) * x + constant;
+  } else {
+    return mad(polynomial(x, higher...), x, constant);
   }
 }
 
@@ -64,8 +64,89 @@ ORTWELD_INLINE double scaled_exp(double factor, double x, double tail) {
   return factor * root * root;
 }
 
-ORTWELD_INLINE float exp(float x) { return scaled_exp(1.0f, x, -0.0f); }
+// The commonest functions are templates, for an F that is float or the CPU's vector of floats. Each
+// has these three, mad, magnitude, lesser and greater.
+ORTWELD_INLINE float with_sign_of(float positive, float x) { return copysignf(positive, x); }
+ORTWELD_INLINE float if_less(float a, float b, float then, float otherwise) {
+  return a < b ? then : otherwise;
+}
+ORTWELD_INLINE float low_bits_as_exponent(float x) {
+  return bit_cast<float>(bit_cast<uint32_t>(x) << 23);
+}
+
+// Adding this rounds to a whole number n, whose low_bits_as_exponent is then 2^n.
+inline constexpr float kRounder = 0x1.8p23f + 127;
+
+// e^x / 2^n
+template <class F>
+ORTWELD_INLINE F exp_mantissa(F x, F n) {
+  const F r = mad(n, 1.9046543e-9f, mad(n, -0.6931472f, x));
+  return polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.04166839f, 0.008368735f,
+                    0.0013814559f);  // e^r on [-0.347, 0.347]
+}
+
+// Two factors of about 2^(n/2), so that the result rounds into the subnormals only at the end.
+template <class F>
+ORTWELD_INLINE F exp(F x) {
+  x = lesser(greater(x, F(-120.0f)), F(90.0f));
+  const F shifted = mad(x, 1.442695f, kRounder), n = shifted - kRounder;
+  const F half = mad(n, 0.5f, kRounder), rest = shifted - (half - kRounder);
+  return exp_mantissa(x, n) * low_bits_as_exponent(half) * low_bits_as_exponent(rest);
+}
+
+// Scaled by 2^-64 above and below the line, no step overflows.
+template <class F>
+ORTWELD_INLINE F sigmoid(F x) {
+  x = lesser(greater(-x, F(-30.0f)), F(105.0f));
+  const F shifted = mad(x, 1.442695f, kRounder - 64), n = shifted - (kRounder - 64);
+  return 0x1p-64f / mad(exp_mantissa(x, n), low_bits_as_exponent(shifted), 0x1p-64f);
+}
+
+#ifdef __CUDACC__
+
 ORTWELD_INLINE double exp(double x) { return ::exp(x); }
+ORTWELD_INLINE double tanh(double x) { return ::tanh(x); }
+
+#else
+
+// e^x = 2^n * (1 + fraction), with n + bias in the low bits of `biased`. The C library's functions
+// do not vectorize.
+struct LongExponential {
+  uint64_t biased;
+  double fraction;
+};
+
+ORTWELD_INLINE LongExponential long_exp(double x, int bias) {
+  const double rounder = 0x1.8p52 + bias;
+  const double shifted = x * 1.4426950408889634 + rounder, n = shifted - rounder;
+  const double r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33, square = r * r;
+  const double even =
+      polynomial(square, 1.0 / 2, 1.0 / 24, 1.0 / 720, 1.0 / 40320, 1.0 / 3628800, 1.0 / 479001600);
+  const double odd = polynomial(square, 1.0 / 6, 1.0 / 120, 1.0 / 5040, 1.0 / 362880,
+                                1.0 / 39916800, 1.0 / 6227020800);
+  return {bit_cast<uint64_t>(shifted), r + square * (even + r * odd)};
+}
+
+ORTWELD_INLINE double exp(double x) {
+  const LongExponential e = long_exp(lesser(greater(x, -750.0), 710.0), 2 * 1023);
+  const uint64_t half = e.biased >> 1;
+  return (1 + e.fraction) * bit_cast<double>(half << 52) *
+         bit_cast<double>((e.biased - half) << 52);
+}
+
+ORTWELD_INLINE double tanh(double x) {
+  const LongExponential e = long_exp(2 * lesser(magnitude(x), 20.0), 1023);
+  const double scale = bit_cast<double>(e.biased << 52),
+               less_one = scale * e.fraction + (scale - 1);
+  return copysign(less_one / (less_one + 2), x);
+}
+
+#endif
+
+ORTWELD_INLINE double sigmoid(double x) {
+  const double e = exp(-magnitude(x));
+  return (x < 0 ? e : 1) / (1 + e);
+}
 
 ORTWELD_INLINE float expm1(float x) {
   const Exponential e = split_exp(lesser(greater(x, -20.0f), 88.8f), -0.0f);
@@ -108,21 +189,30 @@ ORTWELD_INLINE float log1p(float x) {
 }
 ORTWELD_INLINE double log1p(double x) { return ::log1p(x); }
 
-ORTWELD_INLINE float tanh(float x) {
-  const float e = expm1(2.0f * lesser(magnitude(x), 10.0f));
-  return copysignf(e / (e + 2.0f), x);
+// Where n is large enough for log 2 to need a second part, the result hardly depends on it.
+template <class F>
+ORTWELD_INLINE F tanh(F x) {
+  const F a = lesser(magnitude(x), F(10.0f));
+  const F shifted = mad(a, 2.88539f, kRounder), scale = low_bits_as_exponent(shifted);
+  const F r = mad(shifted - kRounder, -0.3465736f, a);
+  const F p = polynomial(r, 0.99999994f, 0.66666174f, 0.3333376f, 0.13386492f,
+                         0.044424046f);  // ((e^2r - 1) / 2 - r) / r^2 on [-0.174, 0.174]
+  const F half = mad(scale, mad(p, r * r, r), mad(scale, 0.5f, -0.5f));  // (e^2a - 1) / 2
+  return with_sign_of(half / (half + 1.0f), x);
 }
-ORTWELD_INLINE double tanh(double x) { return ::tanh(x); }
 
-ORTWELD_INLINE float erf(float x) {
-  const float a = lesser(magnitude(x), 4.0f);
-  const float near = polynomial(a * a, 0.12837917f, -0.3761263f, 0.11283618f, -0.026855126f,
-                                0.005190734f, -0.00080307614f,
-                                7.920368e-05f);  // erf(a) / a - 1 on [0, 1]
-  const float far = polynomial(a - 1.0f, -1.8496058f, -2.6389542f, -0.84320074f, -0.041318238f,
-                               0.009739287f, -0.0018128367f, 0.00022487134f,
-                               -1.3354086e-05f);  // log(erfc(a)) on [1, 4]
-  return copysignf(a < 1.0f ? mad(a, near, a) : 1.0f - exp(far), x);
+template <class F>
+ORTWELD_INLINE F erf(F x) {
+  const F a = lesser(magnitude(x), F(4.0f));
+  const F near = polynomial(a * a, 0.12837917f, -0.3761263f, 0.11283618f, -0.026855126f,
+                            0.005190734f, -0.00080307614f,
+                            7.920368e-05f);  // erf(a) / a - 1 on [0, 1]
+  const F far = polynomial(a - 1.0f, -1.8496058f, -2.6389542f, -0.84320074f, -0.041318238f,
+                           0.009739287f, -0.0018128367f, 0.00022487134f,
+                           -1.3354086e-05f);  // log(erfc(a)) on [1, 4]
+  const F shifted = mad(far, 1.442695f, kRounder);
+  const F tail = exp_mantissa(far, shifted - kRounder) * low_bits_as_exponent(shifted);
+  return with_sign_of(if_less(a, 1.0f, mad(a, near, a), 1.0f - tail), x);
 }
 ORTWELD_INLINE double erf(double x) { return ::erf(x); }
 

@@ -17,6 +17,10 @@ using FoldLoop = void (*)(void* total, const void* values, int n);
 // Moves the 4-byte values whose flag is `wanted`, among n, to or from a run without gaps.
 using MaskedMove = void (*)(char* to, const char* from, const char* flags, bool wanted, int n);
 
+// Loops move narrow values as bits, which the vectorizer handles better than structs.
+template <class T>
+using Stored = std::conditional_t<kNarrow<T>, BitsOf<T>, T>;
+
 struct Range {
   int64_t begin, end;
 };
@@ -75,6 +79,18 @@ using AxisFoldLoop = void (*)(void* out, const void* in, int outer, int length, 
 using AccumulateLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
                                 const void* values, int n, int width);
 
+// Rows that are still in the table that they are gathered from. Each is cut into equal heads, which
+// may have a scale each.
+struct GatheredRows {
+  const void* table;
+  const int64_t* rows;
+  const void* scales;
+  int heads;
+};
+
+using AccumulateGatheredLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
+                                        const GatheredRows&, int n, int width);
+
 // A gather prefetches: it reads this many row numbers past its own.
 inline constexpr int kLookAhead = 16;
 
@@ -85,6 +101,8 @@ struct TileLoops {
   MoveLoop (*move)(DType wide);
   AxisFoldLoop (*fold)(Fold, DType);
   AccumulateLoop (*accumulate)(Reduction, DType);
+  // Only for the common cases, and otherwise null.
+  AccumulateGatheredLoop (*accumulate_gathered)(Reduction, DType, bool scaled);
   void (*start)(const OwnedRows&);
   void (*finish)(const OwnedRows&);
 };

@@ -98,8 +98,15 @@ class TiledStage : public StageExecutable {
     }
     TileMachine machine(routine_, job);
     for_each_batch(job.plan, rows, [&](const Batch& batch) {
-      machine.run(batch, [&](size_t k, int first, int n, const char* values) {
-        accumulate_[k](totals[k], rows.begin, batch.owners + first, values, n, value_of(k).width);
+      machine.run(batch, [&](size_t k, int first, int n) {
+        const int64_t* owners = batch.owners + first;
+        const int width = value_of(k).width;
+        if (const auto& shortcut = routine_.shortcuts[k]) {
+          shortcut->loop(totals[k], rows.begin, owners, machine.gathered(*shortcut, first), n,
+                         width);
+        } else {
+          accumulate_[k](totals[k], rows.begin, owners, machine.rows_in_hand(k), n, width);
+        }
       });
     });
     for (size_t k : scatters_) simd().tiles.finish(owned(k));
@@ -128,9 +135,10 @@ class TiledStage : public StageExecutable {
           const int64_t place = batch.first_slot - start;
           for (size_t k : scatters_)
             look_up(job, stores_[k].at, job.targets[k].rows, batch, pending[k].rows + place);
-          machine.run(batch, [&](size_t k, int first, int n, const char* values) {
+          machine.run(batch, [&](size_t k, int first, int n) {
             const int64_t row_bytes = value_of(k).bytes;
-            memcpy(pending[k].values + (place + first) * row_bytes, values, n * row_bytes);
+            memcpy(pending[k].values + (place + first) * row_bytes, machine.rows_in_hand(k),
+                   n * row_bytes);
           });
         });
       });

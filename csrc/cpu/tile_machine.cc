@@ -81,9 +81,8 @@ void TileMachine::compute_uniform_values() {
 }
 
 void TileMachine::run(const Batch& batch, const Sink& sink) {
-  for (int id : routine_.steps) {
+  for (int id : routine_.looked_up) {
     const RowInstruction& row = body_[id];
-    if (row.kind != Kind::load) continue;
     const int64_t limit = job_.sources[row.number].rows;
     if (is_dense(row.at, limit, job_, batch)) continue;
     int64_t* rows = rows_of(row.number);
@@ -101,12 +100,22 @@ void TileMachine::run(const Batch& batch, const Sink& sink) {
     }
     for (size_t k = 0; k < body_.stores.size(); ++k) {
       if (body_.stores[k].scatters()) {
-        sink(k, first, n, registers_[body_.stores[k].value]);
+        sink(k, first, n);
       } else {
         write(k, batch, first, n);
       }
     }
   }
+}
+
+GatheredRows TileMachine::gathered(const TileRoutine::Shortcut& shortcut, int first) const {
+  const int source = body_[shortcut.load].number;
+  GatheredRows rows{job_.sources[source].data, rows_of(source) + first, nullptr, 1};
+  if (shortcut.scale) {
+    rows.scales = registers_[*shortcut.scale];
+    rows.heads = routine_.values[*shortcut.scale].width;
+  }
+  return rows;
 }
 
 void TileMachine::evaluate(int id, int n) {

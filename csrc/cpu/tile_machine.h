@@ -22,13 +22,17 @@ void look_up(const StageJob& job, const Addressing& at, int64_t limit, const Bat
 
 class TileMachine {
  public:
-  // Takes the rows that store k scatters, for n of the batch's positions from `first` on.
-  using Sink = std::function<void(size_t k, int first, int n, const char* values)>;
+  // Takes what store k scatters, for n of the batch's positions from `first` on.
+  using Sink = std::function<void(size_t k, int first, int n)>;
 
   TileMachine(const TileRoutine& routine, const StageJob& job);
 
   // Makes the stores that do not scatter, and hands over the others.
   void run(const Batch& batch, const Sink& sink);
+
+  // For a sink: the rows themselves or, under a shortcut, where they are.
+  const char* rows_in_hand(size_t k) const { return registers_[body_.stores[k].value]; }
+  GatheredRows gathered(const TileRoutine::Shortcut& shortcut, int first) const;
 
  private:
   int64_t* rows_of(int source) const;

@@ -49,10 +49,17 @@ bool changes_nothing(const Runs& runs) {
   return runs.from_size == runs.to_size && (runs.length == 1 || !runs.repeats);
 }
 
+bool repeats_each_element(const Runs& runs) {
+  int next = 0;
+  for (const auto [to, from] : runs.firsts) {
+    if (from != next++) return false;
+  }
+  return runs.repeats && next == runs.from_size;
+}
+
 }  // namespace
 
 TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.size()) {
-  int widest = 1;
   for (int id = 0; id < body.size(); ++id) {
     const RowInstruction& row = body[id];
     Value& value = values[id];
@@ -64,18 +71,85 @@ TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.siz
             ? row.at.access == Access::shared
             : std::ranges::all_of(row.operands, [&](int k) { return values[k].uniform; });
     choose_loop(id);
-    widest = std::max(widest, value.width);
-    if (value.uniform) {
-      uniform_steps.push_back(id);
-    } else {
-      steps.push_back(id);
-      cost += value.width * std::max(row.cost(), 1);
+  }
+  for (const Store& store : body.stores) {
+    shortcuts.push_back(find_shortcut(store));
+    cost += 2 * values[store.value].width;
+    if (shortcuts.back()) looked_up.push_back(shortcuts.back()->load);
+  }
+  choose_steps();
+  assign_buffers();
+}
+
+std::optional<TileRoutine::Shortcut> TileRoutine::find_shortcut(const Store& store) const {
+  constexpr int kMinHead = 8;
+  if (store.at.access != Access::owner) return std::nullopt;
+  const auto operand = [&](int id, int k) { return values[body[id].operands[k]].owner; };
+  const auto shortcut = [&](int load, std::optional<int> scale) -> std::optional<Shortcut> {
+    const RowInstruction& row = body[load];
+    const int heads = scale ? values[*scale].width : 1;
+    if (row.kind != Kind::load || values[load].uniform || row.at.access == Access::slot ||
+        row.type != store.type || row.size() < heads * kMinHead) {
+      return std::nullopt;
+    }
+    const auto loop =
+        simd().tiles.accumulate_gathered(store.scatter.reduction, store.type, scale.has_value());
+    if (loop == nullptr) return std::nullopt;
+    return Shortcut{loop, load, scale};
+  };
+
+  int message = values[store.value].owner;
+  if (body[message].kind == Kind::load) return shortcut(message, std::nullopt);
+  if (is_narrow(store.type)) {
+    if (body[message].kind != Kind::cast) return std::nullopt;
+    message = operand(message, 0);
+  }
+  if (body[message].kind != Kind::apply || body[message].opcode != Opcode::mul ||
+      body[message].type != DType::f32) {
+    return std::nullopt;
+  }
+  for (int k : {0, 1}) {
+    const int factor = operand(message, 1 - k);
+    if (body[factor].kind != Kind::view || !repeats_each_element(values[factor].runs[0])) continue;
+    if (const auto found = shortcut(operand(message, k), operand(factor, 0))) return found;
+  }
+  return std::nullopt;
+}
+
+// What the stores read from buffers.
+std::vector<int> TileRoutine::results() const {
+  std::vector<int> ids;
+  for (size_t k = 0; k < shortcuts.size(); ++k) {
+    if (!shortcuts[k]) {
+      ids.push_back(body.stores[k].value);
+    } else if (shortcuts[k]->scale) {
+      ids.push_back(*shortcuts[k]->scale);
     }
   }
-  for (const Store& store : body.stores) cost += 2 * values[store.value].width;
+  return ids;
+}
+
+void TileRoutine::choose_steps() {
+  std::vector<bool> needed(body.size());
+  for (int id : results()) needed[id] = true;
+  for (int id = body.size() - 1; id >= 0; --id) {
+    if (!needed[id]) continue;
+    for (int operand : body[id].operands) needed[operand] = true;
+  }
+  int widest = 1;
+  for (int id = 0; id < body.size(); ++id) {
+    if (!needed[id]) continue;
+    widest = std::max(widest, values[id].width);
+    if (values[id].uniform) {
+      uniform_steps.push_back(id);
+      continue;
+    }
+    steps.push_back(id);
+    cost += int64_t(values[id].width) * std::max(body[id].cost(), 1);
+    if (body[id].kind == Kind::load) looked_up.push_back(id);
+  }
   tile = std::clamp(kTileElements / widest, 1, kMaxTile);
   staging = reserve(widest * sizeof(Float16));
-  assign_buffers();
 }
 
 void TileRoutine::choose_loop(int id) {
@@ -109,7 +183,7 @@ void TileRoutine::assign_buffers() {
   for (int id : steps) {
     for (int operand : body[id].operands) last_reader[values[operand].owner] = id;
   }
-  for (const Store& store : body.stores) last_reader[values[store.value].owner] = body.size();
+  for (int id : results()) last_reader[values[id].owner] = body.size();
   for (int id : uniform_steps) {
     if (values[id].owner == id) values[id].buffer = reserve(values[id].bytes);
     if (last_reader.erase(id) > 0) repeated.push_back(id);

@@ -21,10 +21,19 @@ struct TileRoutine {
     std::vector<Runs> runs;  // for each operand of a view or a concat
   };
 
+  // Gather, scale, add is the common case. Where a scatter by plan is only that, one loop does it.
+  struct Shortcut {
+    AccumulateGatheredLoop loop;
+    int load;
+    std::optional<int> scale;
+  };
+
   explicit TileRoutine(const Stage& stage);
 
   const RowProgram body;
   std::vector<Value> values;
+  std::vector<std::optional<Shortcut>> shortcuts;  // by store
+  std::vector<int> looked_up;                      // the loads that are not uniform
   std::vector<int> uniform_steps, steps;
   std::vector<int> repeated;  // the uniform values that other steps or the stores read
   int tile = 0;               // positions
@@ -34,6 +43,9 @@ struct TileRoutine {
 
  private:
   void choose_loop(int id);
+  std::optional<Shortcut> find_shortcut(const Store& store) const;
+  std::vector<int> results() const;
+  void choose_steps();
   void assign_buffers();
   int64_t reserve(int row_bytes);
 };

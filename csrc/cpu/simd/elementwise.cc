@@ -1,9 +1,5 @@
 // One loop per instruction and type, written for the compiler to vectorize.
-#include "cpu/simd.h"
-
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
+#include "cpu/simd/floats.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
@@ -19,6 +15,18 @@ void map(void* out, const void* a, const void* b, const void* c, int n) {
     if constexpr (kArity == 2) result[i] = Function{}(x[i], y[i]);
     if constexpr (kArity == 3) result[i] = Function{}(x[i], y[i], z[i]);
   }
+}
+
+template <class Function>
+void map_floats(void* out, const void* a, const void*, const void*, int n) {
+  float* result = static_cast<float*>(out);
+  const float* x = static_cast<const float*>(a);
+#ifdef __AVX2__
+  constexpr int kStep = Floats::kRegisters * Floats::kLanes;
+  for (; n >= kStep; n -= kStep, x += kStep, result += kStep)
+    Function{}(Floats::load(x)).store(result);
+#endif
+  map<float, float, 1, Function>(result, x, nullptr, nullptr, n);
 }
 
 #define X(name, ...)                               \
@@ -70,6 +78,30 @@ void power(void* out, const void* a, const void* b, const void*, int n) {
   }
 }
 
+// In float64, a quotient below 2^28 has the right whole part, and its product with b is exact.
+void remainder(void* out, const void* a, const void* b, const void*, int n) {
+  const float *x = static_cast<const float*>(a), *y = static_cast<const float*>(b);
+  float* __restrict result = static_cast<float*>(out);
+  const auto is_plain = [&](int i) {
+    return (fabsf(x[i]) < 0x1p27f * fabsf(y[i])) & (fabsf(y[i]) < elementary::infinity());
+  };
+  int special = 0;
+  for (int i = 0; i < n; ++i) special |= !is_plain(i);
+  if (special) {
+    for (int i = 0; i < n; ++i) result[i] = fmodf(x[i], y[i]);
+    return;
+  }
+  for (int i = 0; i < n; ++i) {
+    const double dividend = x[i], divisor = y[i];
+    result[i] = copysignf(float(dividend - int32_t(dividend / divisor) * divisor), x[i]);
+  }
+}
+
+constexpr bool takes_vectors(Opcode opcode) {
+  using enum Opcode;
+  return opcode == exp || opcode == sigmoid || opcode == tanh || opcode == erf;
+}
+
 template <Opcode kOpcode, class Function>
 BlockLoop typed_loop(DType type) {
   return visit_type(type, [](auto tag) -> BlockLoop {
@@ -81,6 +113,10 @@ BlockLoop typed_loop(DType type) {
       return periodic<Function>;
     } else if constexpr (kOpcode == Opcode::pow && kSame<T, float>) {
       return power;
+    } else if constexpr (kOpcode == Opcode::fmod && kSame<T, float>) {
+      return remainder;
+    } else if constexpr (takes_vectors(kOpcode) && kSame<T, float>) {
+      return map_floats<Function>;
     } else {
       return map<std::conditional_t<info.gives_bool, Bool, T>, T, info.arity, Function>;
     }
@@ -98,6 +134,35 @@ BlockLoop apply(Opcode opcode, DType type) {
   return nullptr;
 }
 
+#ifdef __F16C__
+// The compiler does not find these instructions by itself.
+template <class To, class From>
+void convert_half(void* out, const void* a, const void*, const void*, int n) {
+  const auto convert_eight = [](To* to, const From* from) {
+    __m128i halves;
+    if constexpr (kSame<From, float>) {
+      halves = _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT);
+    } else {
+      memcpy(&halves, from, sizeof(halves));
+    }
+    if constexpr (kSame<To, float>) {
+      _mm256_storeu_ps(to, _mm256_cvtph_ps(halves));
+    } else {
+      memcpy(to, &halves, sizeof(halves));
+    }
+  };
+  To* to = static_cast<To*>(out);
+  const From* from = static_cast<const From*>(a);
+  for (; n >= 8; n -= 8, to += 8, from += 8) convert_eight(to, from);
+  if (n == 0) return;
+  From rest[8] = {};
+  To converted[8];
+  memcpy(rest, from, n * sizeof(From));
+  convert_eight(converted, rest);
+  memcpy(to, converted, n * sizeof(To));
+}
+#endif
+
 template <class To, bool kSaturate>
 struct Cast {
   template <class From>
@@ -107,6 +172,9 @@ struct Cast {
 };
 
 BlockLoop cast(DType from, DType to, bool saturate) {
+#ifdef __F16C__
+  if (from == DType::f32 && to == DType::f16) return convert_half<float, float>;
+#endif
   return visit_type(from, [&](auto from_tag) {
     return visit_type(to, [&](auto to_tag) -> BlockLoop {
       using From = Wide<decltype(from_tag)>;
@@ -135,6 +203,10 @@ struct Narrow {
 
 template <bool kWiden>
 BlockLoop convert(DType type) {
+#ifdef __F16C__
+  if (type == DType::f16)
+    return kWiden ? convert_half<float, uint16_t> : convert_half<uint16_t, float>;
+#endif
   return visit_type(type, [](auto tag) -> BlockLoop {
     using T = decltype(tag);
     if constexpr (kNarrow<T>) {

@@ -7,10 +7,6 @@ namespace {
 constexpr int kPrefetchDistance = 12;
 constexpr int kCacheLine = 64;
 
-// Narrow values are loaded as bits, which the vectorizer handles better than structs.
-template <class T>
-using Stored = std::conditional_t<kNarrow<T>, BitsOf<T>, T>;
-
 template <class T>
 ORTWELD_INLINE Wide<T> load(const Stored<T>* values, int64_t k) {
   return widen(T{values[k]});

@@ -1,23 +1,11 @@
 // What row programs need beyond elementwise loops: moving, folding and scattering a tile of rows.
-#include "cpu/simd.h"
+#include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
-constexpr int kCacheLine = 64;
-
-// Rows are short, so fixed pieces beat the loops that the compiler and the C library set up for
-// long ones. Calls piece.operator()<kLength>(first) until `length` is covered.
-template <int kLength, class Piece>
-ORTWELD_INLINE void in_pieces(int length, Piece&& piece, int first = 0) {
-  for (; first + kLength <= length; first += kLength) piece.template operator()<kLength>(first);
-  if constexpr (kLength > 1) {
-    if (first < length) in_pieces<kLength / 4>(length, piece, first);
-  }
-}
-
 ORTWELD_INLINE void copy_bytes(char* to, const char* from, int bytes) {
-  in_pieces<kCacheLine>(bytes, [&]<int kLength>(int k) { memcpy(to + k, from + k, kLength); });
+  in_pieces<kCacheLine>(bytes, [&]<int kLength>(int k) { copy<kLength>(to + k, from + k); });
 }
 
 template <int kBytes>
@@ -32,8 +20,7 @@ void gather(char* out, const char* table, const int64_t* rows, int n, int bytes)
   if (bytes == 16) return gather_small<16>(out, table, rows, n);
   const int distance = lesser(n, kLookAhead);
   for (int k = 0; k < n; ++k, out += bytes) {
-    const char* ahead = table + rows[k + distance] * bytes;
-    for (int j = 0; j < bytes; j += kCacheLine) __builtin_prefetch(ahead + j);
+    prefetch(table + rows[k + distance] * bytes, bytes);
     copy_bytes(out, table + rows[k] * bytes, bytes);
   }
 }
@@ -61,8 +48,7 @@ void move_runs(void* to, const void* from, int n, const Runs& runs) {
           for (int j = 0; j < kLength; ++j) out[first + j] = value;
         });
       } else {
-        in_pieces<16>(length,
-                      [&]<int kLength>(int j) { memcpy(out + j, in + j, kLength * sizeof(T)); });
+        in_pieces<16>(length, [&]<int kLength>(int j) { copy<kLength>(out + j, in + j); });
       }
     }
   }
@@ -81,28 +67,41 @@ void fold_short(T* __restrict out, const T* in, int n) {
   }
 }
 
-// The lane count is part of the order of summation, so it is the same for every instruction set.
-template <class F, class T>
-void fold_long(T* __restrict out, const T* in, int n, int length) {
-  constexpr int kLanes = 8, kGroup = 32;
-  for (int first = 0; first < n; first += kGroup) {
-    const int group = lesser(kGroup, n - first);
-    T partial[kGroup * kLanes];
-    for (int k = 0; k < group; ++k, in += length) {
-      T lanes[kLanes];
-      memcpy(lanes, in, sizeof(lanes));
-      int j = kLanes;
-      for (; j + kLanes <= length; j += kLanes) {
-#pragma omp simd
-        for (int lane = 0; lane < kLanes; ++lane)
-          lanes[lane] = F::combine(lanes[lane], in[j + lane]);
-      }
-      memcpy(partial + k * kLanes, lanes, sizeof(lanes));
-      for (int lane = 0; j + lane < length; ++lane) {
-        partial[k * kLanes + lane] = F::combine(partial[k * kLanes + lane], in[j + lane]);
-      }
+// Folds `length` vectors that lie `stride` elements apart.
+template <Fold kFold, int kLength, class T>
+ORTWELD_INLINE void fold_vectors(T* out, const T* in, int length, int stride) {
+  constexpr int kStep = lesser<int>(kLength, kRegisterBytes / sizeof(T));
+  using Element = std::conditional_t<kFold == Fold::sum, op::Wrapping<T>, T>;
+  using Vector = typename VectorOf<Element, kStep>::Type;
+  for (int k = 0; k < kLength; k += kStep) {
+    Vector total = *reinterpret_cast<const Vector*>(in + k);
+    for (int j = 1; j < length; ++j) {
+      const Vector x = *reinterpret_cast<const Vector*>(in + j * stride + k);
+      if constexpr (kFold == Fold::sum) total += x;
+      if constexpr (kFold == Fold::max) total = (x > total) | (x != x) ? x : total;
+      if constexpr (kFold == Fold::min) total = (x < total) | (x != x) ? x : total;
     }
-    fold_short<F, kLanes>(out + first, partial, group);
+    *reinterpret_cast<Vector*>(out + k) = total;
+  }
+}
+
+// The lane count is part of the order of summation, so it is the same for every instruction set.
+template <Fold kFold, class T>
+void fold_long(T* __restrict out, const T* in, int n, int length) {
+  using F = Folder<kFold, T>;
+  constexpr int kLanes = 8, kGroup = 64;
+  const int whole = length / kLanes * kLanes;
+  for (int first = 0; first < n; first += kGroup) {
+    const T* rows = in + first * length;
+    const int group = lesser(kGroup, n - first);
+    T lanes[kGroup * kLanes];
+    for (int k = 0; k < group; ++k)
+      fold_vectors<kFold, kLanes>(lanes + k * kLanes, rows + k * length, length / kLanes, kLanes);
+    for (int j = whole; j < length; ++j) {
+      for (int k = 0; k < group; ++k)
+        lanes[k * kLanes] = F::combine(lanes[k * kLanes], rows[k * length + j]);
+    }
+    fold_short<F, kLanes>(out + first, lanes, group);
   }
 }
 
@@ -111,20 +110,13 @@ void fold_axis(void* to, const void* from, int outer, int length, int inner) {
   using F = Folder<kFold, T>;
   T* __restrict out = static_cast<T*>(to);
   const T* in = static_cast<const T*>(from);
-  if (inner == 1 && length >= 8) return fold_long<F>(out, in, outer, length);
+  if (inner == 1 && length >= 8) return fold_long<kFold>(out, in, outer, length);
   if (inner == 1 && length == 2) return fold_short<F, 2>(out, in, outer);
   if (inner == 1 && length == 3) return fold_short<F, 3>(out, in, outer);
   if (inner == 1 && length == 4) return fold_short<F, 4>(out, in, outer);
   for (int k = 0; k < outer; ++k, out += inner, in += length * inner) {
     in_pieces<16>(inner, [&]<int kLength>(int first) {
-      T totals[kLength];
-      memcpy(totals, in + first, sizeof(totals));
-      for (int j = 1; j < length; ++j) {
-#pragma omp simd
-        for (int i = 0; i < kLength; ++i)
-          totals[i] = F::combine(totals[i], in[j * inner + first + i]);
-      }
-      memcpy(out + first, totals, sizeof(totals));
+      fold_vectors<kFold, kLength>(out + first, in + first, length, inner);
     });
   }
 }
@@ -147,26 +139,77 @@ AxisFoldLoop fold(Fold kind, DType type) {
   });
 }
 
+template <class T, Reduction kReduction, int kWidth>
+void accumulate_short(T* __restrict table, int64_t first_row, const int64_t* rows, const T* in,
+                      int n) {
+  for (int k = 0; k < n; ++k, in += kWidth) {
+    T* total = table + (rows[k] - first_row) * kWidth;
+#pragma omp simd
+    for (int j = 0; j < kWidth; ++j) total[j] = reduce(kReduction, total[j], in[j]);
+  }
+}
+
 template <class T, Reduction kReduction>
 void accumulate_rows(void* table, int64_t first_row, const int64_t* rows, const void* values, int n,
                      int width) {
+  T* totals = static_cast<T*>(table);
   const T* in = static_cast<const T*>(values);
-  if (width == 1) {
-    for (int k = 0; k < n; ++k) {
-      T& total = static_cast<T*>(table)[rows[k] - first_row];
-      total = reduce(kReduction, total, in[k]);
-    }
-    return;
-  }
+  if (width == 1) return accumulate_short<T, kReduction, 1>(totals, first_row, rows, in, n);
+  if (width == 2) return accumulate_short<T, kReduction, 2>(totals, first_row, rows, in, n);
+  if (width == 3) return accumulate_short<T, kReduction, 3>(totals, first_row, rows, in, n);
+  if (width == 4) return accumulate_short<T, kReduction, 4>(totals, first_row, rows, in, n);
   for (int k = 0; k < n; ++k, in += width) {
-    T* __restrict totals = static_cast<T*>(table) + (rows[k] - first_row) * width;
+    T* __restrict row = totals + (rows[k] - first_row) * width;
     in_pieces<16>(width, [&]<int kLength>(int first) {
-      T* total = totals + first;
+      T* total = row + first;
       const T* update = in + first;
 #pragma omp simd
       for (int j = 0; j < kLength; ++j) total[j] = reduce(kReduction, total[j], update[j]);
     });
   }
+}
+
+// Adds rows straight from the table that they are gathered from, each head times its scale.
+template <class T, Reduction kReduction, bool kScaled>
+void accumulate_gathered_rows(void* table, int64_t first_row, const int64_t* rows,
+                              const GatheredRows& from, int n, int width) {
+  const int run = width / from.heads;
+  const auto* source = static_cast<const Stored<T>*>(from.table);
+  const auto* scale = static_cast<const Wide<T>*>(from.scales);
+  for (int k = 0; k < n; ++k) {
+    prefetch(source + from.rows[k + kLookAhead] * width, width * sizeof(T));
+    Wide<T>* __restrict totals = static_cast<Wide<T>*>(table) + (rows[k] - first_row) * width;
+    const Stored<T>* in = source + from.rows[k] * width;
+    for (const Wide<T>* end = totals + width; totals < end; totals += run, in += run) {
+      const Wide<T> factor = kScaled ? *scale++ : 1;
+      in_pieces<16>(run, [&]<int kLength>(int first) {
+        Wide<T>* total = totals + first;
+        const Stored<T>* update = in + first;
+#pragma omp simd
+        for (int j = 0; j < kLength; ++j) {
+          Wide<T> message = widen(T{update[j]});
+          if constexpr (kScaled) message = round_to<T>(message * factor);
+          total[j] = reduce(kReduction, total[j], message);
+        }
+      });
+    }
+  }
+}
+
+AccumulateGatheredLoop accumulate_gathered(Reduction reduction, DType type, bool scaled) {
+  using enum Reduction;
+  AccumulateGatheredLoop loop = nullptr;
+  visit_reducible(type, [&](auto tag) {
+    using T = decltype(tag);
+    if constexpr (kSame<Wide<T>, float>) {
+      if (reduction == max && !scaled) loop = accumulate_gathered_rows<T, max, false>;
+      if (reduction == add || reduction == mean) {
+        loop = scaled ? accumulate_gathered_rows<T, add, true>
+                      : accumulate_gathered_rows<T, add, false>;
+      }
+    }
+  });
+  return loop;
 }
 
 AccumulateLoop accumulate(Reduction reduction, DType type) {
@@ -230,6 +273,7 @@ void finish(const OwnedRows& owned) {
 
 }  // namespace
 
-extern const TileLoops kTiles{gather, place, move, fold, accumulate, start, finish};
+extern const TileLoops kTiles{gather, place, move, fold, accumulate, accumulate_gathered,
+                              start,  finish};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

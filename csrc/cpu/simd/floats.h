@@ -1,0 +1,83 @@
+// Several registers of floats as one value, for the functions in elementary.h that are templates.
+// Such a function is a chain of dependent steps, and one register at a time leaves the units idle.
+#pragma once
+
+#include "cpu/simd/vectors.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+
+#ifdef __AVX512F__
+#define ORTWELD_MM(name) _mm512_##name
+#else
+#define ORTWELD_MM(name) _mm256_##name
+#endif
+
+namespace ortweld::cpu::ORTWELD_ISA {
+
+// The overloads below must not hide these.
+using elementary::mad;
+using elementary::magnitude;
+using ortweld::greater;
+using ortweld::lesser;
+
+struct Floats {
+  static constexpr int kRegisters = 4, kLanes = kRegisterBytes / sizeof(float);
+  using Register = decltype(ORTWELD_MM(setzero_ps)());
+  using Bits = VectorOf<uint32_t, kLanes>::Type;
+
+  Register registers[kRegisters];
+
+  Floats() = default;
+  ORTWELD_INLINE Floats(float x) {
+    for (Register& r : registers) r = ORTWELD_MM(set1_ps)(x);
+  }
+
+  static ORTWELD_INLINE Floats load(const float* from) {
+    return of([&](int k) { return ORTWELD_MM(loadu_ps)(from + k * kLanes); });
+  }
+  ORTWELD_INLINE void store(float* to) const {
+    for (int k = 0; k < kRegisters; ++k) ORTWELD_MM(storeu_ps)(to + k * kLanes, registers[k]);
+  }
+
+  ORTWELD_INLINE Register operator[](int k) const { return registers[k]; }
+
+  template <class Function>
+  static ORTWELD_INLINE Floats of(Function&& function) {
+    Floats result;
+#pragma GCC unroll 4
+    for (int k = 0; k < kRegisters; ++k) result.registers[k] = Register(function(k));
+    return result;
+  }
+};
+
+// clang-format off
+#define ORTWELD_LANEWISE(signature, ...) \
+  ORTWELD_INLINE Floats signature { return Floats::of([&](int k) { return __VA_ARGS__; }); }
+
+ORTWELD_LANEWISE(operator-(Floats a), -a[k])
+ORTWELD_LANEWISE(operator+(Floats a, Floats b), a[k] + b[k])
+ORTWELD_LANEWISE(operator-(Floats a, Floats b), a[k] - b[k])
+ORTWELD_LANEWISE(operator*(Floats a, Floats b), a[k] * b[k])
+ORTWELD_LANEWISE(operator/(Floats a, Floats b), a[k] / b[k])
+ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), ORTWELD_MM(fmadd_ps)(a[k], b[k], c[k]))
+ORTWELD_LANEWISE(magnitude(Floats a), Floats::Bits(a[k]) & 0x7fffffff)
+ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), Floats::Bits(a[k]) | (Floats::Bits(b[k]) & 0x80000000))
+ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), Floats::Bits(a[k]) << 23)
+ORTWELD_LANEWISE(if_less(Floats a, Floats b, Floats c, Floats d), a[k] < b[k] ? c[k] : d[k])
+#ifdef __AVX512F__
+// GCC 12 warns of an undefined value in the forms without a mask.
+ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm512_maskz_min_ps(0xffff, b[k], a[k]))
+ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm512_maskz_max_ps(0xffff, b[k], a[k]))
+#else
+ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm256_min_ps(b[k], a[k]))
+ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
+#endif
+// clang-format on
+
+#undef ORTWELD_LANEWISE
+#undef ORTWELD_MM
+
+}  // namespace ortweld::cpu::ORTWELD_ISA
+
+#endif
