@@ -6,20 +6,15 @@
 
 namespace ortweld::cuda {
 
-inline constexpr int kWarpLog = 5, kWarp = 1 << kWarpLog;
+inline constexpr int kWarp = 32, kStageThreads = 128;
 
-// A block keeps its place until its longest row is done, so blocks that follow a plan are small.
-inline constexpr int kTeamBlockThreads = 64, kInOrderBlockThreads = 256;
-
-// The room for one pack of a chunk's totals.
-inline constexpr int kTotalBytes = 32;
-
-// Hub rows would hold up the grid, so the sorted positions are also cut into equal chunks. A first
-// launch sums each chunk that lies within one row; owners then add those sums in their place.
-struct Chunks {
+// A plan's slots are cut into runs of one length, whatever rows they belong to, so that hubs and
+// short rows make equal work. A row that crosses runs leaves a partial result in each, and a second
+// launch joins those in order.
+struct Runs {
   int32_t length, count;
-  void* sums;
-  int32_t* hubs;  // for each chunk, the row that it is the first whole chunk of, or -1
+  void* partials;      // two a run: for the row that it goes on with, and for the last it begins
+  int32_t* last_rows;  // the latter row, or -1
 };
 
 // In the kernel's arguments, the stage's indices, sources and targets follow, at least one of each.
@@ -30,9 +25,8 @@ struct StageHeader {
 
   int32_t rows;
   Plan plan;
-  Chunks chunks;
-  int32_t team_log;
-  uint32_t hub_blocks;
+  RowIndex owners;
+  Runs runs;
 };
 
 }  // namespace ortweld::cuda

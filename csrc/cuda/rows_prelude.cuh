@@ -1,7 +1,7 @@
 // What rendered stages are built from. Only NVRTC compiles this file.
 //
 // A stage is rendered as a Body, in which kLanes lanes share one position. A line is as many of
-// them as lie in one warp. A team is one or more lines, which take turns at the team's positions.
+// them as lie in one warp.
 #pragma once
 
 #include "cuda/atomics.cuh"
@@ -14,6 +14,7 @@ namespace ortweld::cuda {
 template <class Int, int kLookups>
 struct Place {
   Int slot, position;
+  int32_t owner;
   int32_t rows[greater(kLookups, 1)];
 };
 
@@ -64,31 +65,20 @@ ORTWELD_INLINE T fold_lanes(T value) {
   return value;
 }
 
-// One lane's part of the row that its team owns. Where lanes hold the same part, one `writes`.
+// One lane's part of the row in hand. Where lanes hold the same part, one `writes`.
 template <class T, int kLength, Reduction kReduction, Reduction kReset>
 struct Total {
   using Values = Pack<Wide<T>, kLength>;
 
   int width, column;
   bool writes;
-  Values values = Values::repeat(identity<Wide<T>>(kReduction));
+  Values values;
+
+  ORTWELD_INLINE void clear() { values = Values::repeat(identity<Wide<T>>(kReduction)); }
 
   ORTWELD_INLINE void add(const Values& update) {
 #pragma unroll
     for (int k = 0; k < kLength; ++k) values[k] = reduce(kReduction, values[k], update[k]);
-  }
-
-  ORTWELD_INLINE void start(const RowTarget& target, int32_t row, int32_t count) {
-    using Stored = Pack<T, kLength>;
-    const Stored stored = target.start_is_scalar
-                              ? Stored::repeat(*static_cast<const T*>(target.start))
-                              : Stored::load(target.start, int64_t(row) * width + column);
-#pragma unroll
-    for (int k = 0; k < kLength; ++k) values[k] = widen(stored[k]);
-    if (target.reset_value == nullptr || count == 0) return;
-    const Wide<T> value = widen(*static_cast<const T*>(target.reset_value));
-#pragma unroll
-    for (int k = 0; k < kLength; ++k) values[k] = reduce(kReset, values[k], value);
   }
 
   ORTWELD_INLINE void add_lane(int distance) {
@@ -98,183 +88,213 @@ struct Total {
     add(other);
   }
 
+  // Stores the result of a row that has `count` positions.
   ORTWELD_INLINE void finish(const RowTarget& target, int32_t row, int32_t count) {
-    if constexpr (kReduction == Reduction::mean) {
+    using Stored = Pack<T, kLength>;
+    if (!writes) return;
+    const Stored start = target.start_is_scalar
+                             ? Stored::repeat(*static_cast<const T*>(target.start))
+                             : Stored::load(target.start, int64_t(row) * width + column);
+    Values result;
 #pragma unroll
-      for (int k = 0; k < kLength; ++k) values[k] = round_to<T>(values[k]) / counted<T>(count);
+    for (int k = 0; k < kLength; ++k) result[k] = widen(start[k]);
+    if (target.reset_value != nullptr && count > 0) {
+      const Wide<T> value = widen(*static_cast<const T*>(target.reset_value));
+#pragma unroll
+      for (int k = 0; k < kLength; ++k) result[k] = reduce(kReset, result[k], value);
     }
-    if (writes) store_pack<T>(target, row, width, column, values);
+#pragma unroll
+    for (int k = 0; k < kLength; ++k) {
+      result[k] = reduce(kReduction, result[k], values[k]);
+      if constexpr (kReduction == Reduction::mean)
+        result[k] = round_to<T>(result[k]) / counted<T>(count);
+    }
+    store_pack<T>(target, row, width, column, result);
   }
 };
 
-// All of a warp's lanes stay in step, whichever team they are in, so that they can shuffle.
+enum class Partial { continued, begun };
+
+// A thread's part in a launch. All of a warp's lanes stay in step wherever they shuffle.
 template <class Body>
-struct Team {
-  static constexpr int kLine = lesser(Body::kLanes, kWarp), kWarps = Body::kLanes / kLine;
-  using Int = typename Body::Int;
+struct Worker {
+  static constexpr int kLine = lesser(Body::kLanes, kWarp), kLines = kWarp / kLine;
+  static constexpr int kWarps = Body::kLanes / kLine, kUnroll = Body::kUnroll;
+  using Place = typename Body::Place;
 
   const StageHeader& header;
-  int size, lines, member, line;
-  int64_t unit;  // which row, chunk or run of positions the team has
+  const int member = threadIdx.x % kLine, line = threadIdx.x % kWarp / kLine;
+  const uint64_t warp = uint64_t(blockIdx.x) * (kStageThreads / kWarp) + threadIdx.x / kWarp;
+  const int64_t team = warp / kWarps;  // the warps that share positions
   Body body;
 
   template <class Arguments>
-  ORTWELD_INLINE Team(const Arguments& arguments, int size_log, uint32_t block)
-      : header(arguments.header),
-        size(1 << size_log),
-        lines(size / kLine),
-        member(threadIdx.x & (size - 1)),
-        line(member / kLine),
-        unit(int64_t(block) * (Body::kThreads >> size_log) + (threadIdx.x >> size_log)),
-        body{arguments, int(uint32_t(unit) % kWarps * kWarp + threadIdx.x % kLine)} {
-    unit = uint64_t(unit) / kWarps;
-  }
+  ORTWELD_INLINE explicit Worker(const Arguments& arguments)
+      : header(arguments.header), body{arguments, int(warp % kWarps) * kWarp + member} {}
 
-  // Each lane looks up one position, and the lines then work through what the lanes found. Loading
+  // Each lane looks up one position, and the lines then take turns at what the lanes found. Loading
   // and using are apart, so that the loads of several positions overlap.
-  ORTWELD_INLINE void visit(Int slot, Int end) {
-    for (; __any_sync(kWholeWarp, slot < end); slot = lesser<Int>(slot + size, end)) {
-      const int found = int(lesser<Int>(end - slot, size));
-      typename Body::Place own;
-      own.position = member < found ? position_at(slot + member) : -1;
-      body.look_up(own);
-      for (int first = 0; __any_sync(kWholeWarp, first < found); first += Body::kUnroll * lines) {
-        typename Body::Place places[Body::kUnroll];
-        typename Body::Loaded loaded[Body::kUnroll];
+  ORTWELD_INLINE void walk_in_order() {
+    const int64_t first = team * header.positions_per_warp;
+    const int found = int(lesser<int64_t>(header.count - first, header.positions_per_warp));
+    const int lane = threadIdx.x % kWarp;
+    Place own{-1, lane < found ? first + lane : -1};
+    body.look_up(own);
+    for (int done = 0; done < found; done += kUnroll * kLines) {
+      Place places[kUnroll];
+      typename Body::Loaded loaded[kUnroll];
 #pragma unroll
-        for (int u = 0; u < Body::kUnroll; ++u) {
-          const int from = first + u * lines + line;
-          places[u] = fetch(own, from, from < found ? slot + from : -1);
-          body.load(places[u], loaded[u]);
-        }
-#pragma unroll
-        for (int u = 0; u < Body::kUnroll; ++u) body.run(places[u], loaded[u]);
+      for (int u = 0; u < kUnroll; ++u) {
+        const int from = done + u * kLines + line;
+        places[u] = fetch<kWarp>(own, from);
+        places[u].slot = places[u].position = from < found ? first + from : -1;
+        body.load(places[u], loaded[u]);
       }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) body.run(places[u], loaded[u]);
     }
   }
 
-  ORTWELD_INLINE Int position_at(Int slot) const {
-    if constexpr (Body::kPlanned) return header.plan.position(slot);
-    return slot;
+  // The first teams have a run to each line, and the others 32 rows each, in case they are empty.
+  ORTWELD_INLINE void walk_by_plan() {
+    const int64_t spare = team - ceil_div(header.runs.count, kLines);
+    clear();
+    if (spare < 0) return walk_run(int32_t(team) * kLines + line);
+    const int64_t end = lesser<int64_t>((spare + 1) * kWarp, header.rows);
+    for (int64_t row = spare * kWarp + line; row < end; row += kLines) {
+      if (header.plan.begin(row) >= header.plan.begin(row + 1)) finish(int32_t(row), 0);
+    }
   }
 
-  ORTWELD_INLINE auto fetch(typename Body::Place place, int from, Int slot) const {
-    place.slot = slot;
+  // A line finishes the last row that its run began. For a hub, the warp's lines work together.
+  ORTWELD_INLINE void join_runs() {
+    constexpr int kMaxRunsAlone = 8;
+    const int32_t run = int32_t(team) * kLines + line;
+    const int32_t row = run < header.runs.count ? header.runs.last_rows[run] : -1;
+    const int32_t end = row < 0 ? 0 : header.plan.begin(row + 1);
+    const int32_t count = row < 0 ? 0 : end - header.plan.begin(row);
+    const int32_t last_run = (end - 1) / header.runs.length;
+    const bool is_hub = row >= 0 && last_run - run > kMaxRunsAlone;
+    if (row >= 0 && !is_hub) {
+      clear();
+      add_partial(run, Partial::begun);
+      for (int32_t later = run + 1; later <= last_run; ++later)
+        add_partial(later, Partial::continued);
+      finish(row, count);
+    }
+    for (unsigned hubs = __ballot_sync(kWholeWarp, is_hub && member == 0); hubs != 0;
+         hubs &= hubs - 1) {
+      const auto of_hub = [&](int32_t own) { return shuffle(own, __ffs(hubs) - 1, kWarp); };
+      join_hub(of_hub(row), of_hub(count), of_hub(run), of_hub(last_run));
+    }
+  }
+
+ private:
+  template <int kAmong>
+  ORTWELD_INLINE Place fetch(Place place, int from) const {
     if constexpr (kLine > 1) {
-      place.position =
-          Body::kPlanned && Body::kUsesPosition ? shuffle(place.position, from, size) : slot;
 #pragma unroll
-      for (int k = 0; k < Body::kLookups; ++k) place.rows[k] = shuffle(place.rows[k], from, size);
+      for (int k = 0; k < Body::kLookups; ++k) place.rows[k] = shuffle(place.rows[k], from, kAmong);
+      if constexpr (Body::kPlanned) place.owner = shuffle(place.owner, from, kAmong);
+      if constexpr (Body::kPlanned && Body::kUsesPosition)
+        place.position = shuffle(place.position, from, kAmong);
     }
     return place;
   }
 
-  // Positions with a bad index come last in a plan. They count as one more row, which is not
-  // stored.
-  ORTWELD_INLINE int32_t begin(int64_t row) const {
-    return row > header.rows ? header.plan.count : header.plan.begin(row);
+  // Positions with a bad index come last in a plan, and have no owner.
+  ORTWELD_INLINE Place place_at(int32_t slot) const {
+    Place place{slot, slot < 0 ? -1 : header.plan.position(slot)};
+    place.owner = find_row(header.owners, place.position, header.rows, Reporter{nullptr});
+    return place;
   }
 
-  ORTWELD_INLINE void enter(int64_t row) { body.enter(row < header.rows ? int32_t(row) : -1); }
-
-  ORTWELD_INLINE char* chunk_sum(int64_t chunk, int total) const {
-    return static_cast<char*>(header.chunks.sums) +
-           ((chunk * Body::kTotals + total) * Body::kLanes + body.lane) * kTotalBytes;
-  }
-
-  ORTWELD_INLINE void add_chunks(int32_t chunk, int32_t end) {
-    for (chunk += line; chunk < end; chunk += lines) {
-      body.for_totals([&](auto& total, const RowTarget&, int k) {
-        total.add(total.values.load(chunk_sum(chunk, k), 0));
-      });
+  ORTWELD_INLINE void walk_run(int32_t run) {
+    // A short line looks up several positions in each lane.
+    constexpr int kEach = greater(kUnroll / kLine, 1), kBatch = kEach * kLine;
+    const int32_t first = int32_t(lesser<int64_t>(int64_t(run) * header.runs.length, header.count));
+    const int32_t length = lesser(header.runs.length, header.plan.count - first);
+    int32_t row = place_at(first - 1).owner, count = 0;
+    bool is_continued = true;
+    for (int32_t done = 0; __any_sync(kWholeWarp, done < length); done += kBatch) {
+      const auto slot_at = [&](int k) { return done + k < length ? first + done + k : -1; };
+      Place own[kEach];
+#pragma unroll
+      for (int k = 0; k < kEach; ++k) {
+        own[k] = place_at(slot_at(k * kLine + member));
+        body.look_up(own[k]);
+      }
+#pragma unroll 1
+      for (int from = 0; from < kBatch; from += kUnroll) {
+        Place places[kUnroll];
+        typename Body::Loaded loaded[kUnroll];
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) {
+          places[u] = fetch<kLine>(own[u / kLine], from + u);
+          places[u].slot = slot_at(from + u);
+          body.load(places[u], loaded[u]);
+        }
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) {
+          if (places[u].slot >= 0 && places[u].owner != row) {
+            if (is_continued) {
+              keep_partial(run, Partial::continued);
+            } else if (row >= 0) {
+              finish(row, count);
+            }
+            clear();
+            row = places[u].owner;
+            count = 0;
+            is_continued = false;
+          }
+          body.run(places[u], loaded[u]);
+          ++count;
+        }
+      }
     }
+    if (length == 0) return;
+    keep_partial(run, is_continued ? Partial::continued : Partial::begun);
+    if (body.lane == 0) header.runs.last_rows[run] = is_continued ? -1 : row;
   }
 
-  // Leaves the lines' totals in the first.
-  ORTWELD_INLINE void join_lines() {
-    for (int distance = size / 2; distance >= kLine; distance /= 2) {
+  ORTWELD_INLINE void join_hub(int32_t row, int32_t count, int32_t run, int32_t last_run) {
+    clear();
+    if (line == 0) add_partial(run, Partial::begun);
+#pragma unroll 8
+    for (int32_t later = run + 1 + line; later <= last_run; later += kLines)
+      add_partial(later, Partial::continued);
+    for (int distance = kWarp / 2; distance >= kLine; distance /= 2) {
       body.for_totals([&](auto& total, const RowTarget&, int) { total.add_lane(distance); });
     }
+    if (line == 0) finish(row, count);
+  }
+
+  ORTWELD_INLINE void clear() {
+    body.for_totals([](auto& total, const RowTarget&, int) { total.clear(); });
+  }
+
+  ORTWELD_INLINE void finish(int32_t row, int32_t count) {
+    body.for_totals(
+        [&](auto& total, const RowTarget& target, int) { total.finish(target, row, count); });
+  }
+
+  ORTWELD_INLINE char* partial(int32_t run, Partial which, int total) const {
+    const int64_t number = (2 * int64_t(run) + int(which)) * Body::kTotals + total;
+    return static_cast<char*>(header.runs.partials) +
+           (number * Body::kLanes + body.lane) * Body::kTotalBytes;
+  }
+
+  ORTWELD_INLINE void keep_partial(int32_t run, Partial which) {
+    body.for_totals([&](auto& total, const RowTarget&, int k) {
+      total.values.store(partial(run, which, k), 0);
+    });
+  }
+
+  ORTWELD_INLINE void add_partial(int32_t run, Partial which) {
+    body.for_totals([&](auto& total, const RowTarget&, int k) {
+      total.add(total.values.load(partial(run, which, k), 0));
+    });
   }
 };
-
-template <class Body, class Arguments>
-ORTWELD_INLINE void run_in_order(const Arguments& arguments) {
-  const StageHeader& header = arguments.header;
-  Team<Body> team(arguments, kWarpLog, blockIdx.x);
-  const int64_t first = team.unit * header.positions_per_warp;
-  team.body.enter(-1);
-  team.visit(first, lesser(first + header.positions_per_warp, header.count));
-}
-
-template <class Body, class Arguments>
-ORTWELD_INLINE void run_chunks(const Arguments& arguments) {
-  const Chunks& chunks = arguments.header.chunks;
-  Team<Body> team(arguments, kWarpLog, blockIdx.x);
-  if (team.unit >= chunks.count) return;
-  const int32_t first = int32_t(team.unit) * chunks.length, end = first + chunks.length;
-  // A search with 32 probes a step, for the first row that begins after `first`.
-  int64_t next = 0;
-  for (int64_t span = arguments.header.rows + 2; span > 1;) {
-    span = ceil_div(span, kWarp);
-    const bool before = team.begin(next + (team.member + 1) * span - 1) <= first;
-    next += __popc(__ballot_sync(kWholeWarp, before)) * span;
-  }
-  const bool whole = next > 0 && team.begin(next) >= end;
-  if (team.member == 0 && team.body.lane == 0) {
-    const bool leads = whole && team.begin(next - 1) > first - chunks.length;
-    chunks.hubs[team.unit] = leads ? int32_t(next - 1) : -1;
-  }
-  if (!whole) return;
-  team.enter(next - 1);
-  team.visit(first, end);
-  team.join_lines();
-  if (team.line != 0) return;
-  team.body.for_totals([&](auto& total, const RowTarget&, int k) {
-    total.values.store(team.chunk_sum(team.unit, k), 0);
-  });
-}
-
-template <class Body, class Arguments>
-ORTWELD_INLINE void run_rows(const Arguments& arguments) {
-  const StageHeader& header = arguments.header;
-  const Chunks& chunks = header.chunks;
-  // Hubs take longest, so the first blocks do them, a warp each.
-  const bool is_hub = blockIdx.x < header.hub_blocks;
-  Team<Body> team(arguments, is_hub ? kWarpLog : header.team_log,
-                  blockIdx.x - (is_hub ? 0 : header.hub_blocks));
-  int32_t row = int32_t(team.unit);
-  if (is_hub) {
-    row = row < chunks.count ? chunks.hubs[row] : -1;
-    if (row < 0) return;
-  }
-  int32_t slot = team.begin(row), end = greater(slot, team.begin(row + 1));
-  // The head runs up to the first whole chunk.
-  int32_t stop = end;
-  if (end - slot >= chunks.length) {
-    const int32_t boundary = int32_t(ceil_div(slot, chunks.length)) * chunks.length;
-    if (end - boundary >= chunks.length) stop = boundary;
-  }
-  const bool is_left_to_a_hub = stop != end && !is_hub;
-  if (is_left_to_a_hub) slot = stop = end;
-  const bool stores = team.line == 0 && row < header.rows && !is_left_to_a_hub;
-  const int32_t count = end - slot;
-
-  team.enter(row);
-  if (stores)
-    team.body.for_totals(
-        [&](auto& total, const RowTarget& target, int) { total.start(target, row, count); });
-  while (true) {
-    team.visit(slot, stop);
-    if (stop == end) break;
-    team.add_chunks(stop / chunks.length, end / chunks.length);
-    slot = end / chunks.length * chunks.length;
-    stop = end;
-  }
-  team.join_lines();
-  if (stores)
-    team.body.for_totals(
-        [&](auto& total, const RowTarget& target, int) { total.finish(target, row, count); });
-}
 
 }  // namespace ortweld::cuda

@@ -1,14 +1,19 @@
 // A team of lanes owns one output row, and adds that row's messages in registers.
+//
+// Hub rows would hold up the grid, so the sorted messages are also cut into equal chunks. A first
+// launch sums each chunk that lies within one row; owners then add those sums in their place.
 #include <bit>
 
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/messages.cuh"
-#include "cuda/teams.h"
 
 namespace ortweld::cuda {
 namespace {
 
+constexpr int kWarpLog = 5;
+// A block keeps its place until its longest row is done, so blocks are small.
+constexpr int kTeamBlockThreads = 64;
 // The kernels wait on memory, so it pays to hold registers down for more resident warps.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 constexpr int kMinResidentBlocks = 20;
@@ -16,6 +21,14 @@ constexpr int kMinResidentBlocks = 20;
 constexpr int kMinResidentBlocks = 16;
 #endif
 constexpr int kUnroll = 4;
+// A bounded number of chunks keeps their sums' memory independent of the number of messages.
+constexpr int64_t kMaxChunks = 16384, kMinChunk = 64, kMaxWithoutChunks = 512;
+
+struct Chunks {
+  int32_t length, count;
+  void* sums;
+  int32_t* hubs;  // for each chunk, the row that it is the first whole chunk of, or -1
+};
 
 // A team has 2^size_log lanes: 2^across_log of them side by side over a tile of the row, a pack
 // each, and as many such lines as fit, which take turns at the messages.
@@ -233,9 +246,16 @@ struct Launcher {
   template <int kLength, Form kForm, Reduction kReduction>
   void run() const {
     const int32_t count = job.plan.count, packs = int32_t(job.width / kLength);
-    const Chunks chunks = make_chunks(context, count, job.width * sizeof(Wide<T>));
+    Chunks chunks{count + 1, 0, nullptr, nullptr};
+    if (count > kMaxWithoutChunks) {
+      chunks.length = int32_t(greater(kMinChunk, ceil_div(count, kMaxChunks)));
+      chunks.count = count / chunks.length;
+      chunks.sums = context.scratch_array<Wide<T>>(chunks.count * job.width);
+      chunks.hubs = context.scratch_array<int32_t>(chunks.count);
+    }
     const int across_log = lesser(int(std::bit_width(uint32_t(packs - 1))), kWarpLog);
-    const int size_log = team_log(across_log, count, job.rows);
+    // Short rows would leave most lines of a large team idle.
+    const int size_log = greater(across_log, count > 32 * job.rows ? kWarpLog : 3);
     const int64_t tiles = ceil_div(packs, 32);
     require(is_plannable(0, job.rows * tiles), "the output is too large");
     const int64_t hub_blocks = ceil_div(chunks.count * tiles << kWarpLog, kTeamBlockThreads);

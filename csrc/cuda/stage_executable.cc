@@ -2,16 +2,20 @@
 #include "cuda/stage_executable.h"
 
 #include <algorithm>
+#include <bit>
 #include <mutex>
 #include <utility>
 
 #include "cuda/compiler.h"
 #include "cuda/index_check.h"
-#include "cuda/teams.h"
+#include "cuda/rows_abi.h"
 #include "render/stage.h"
 
 namespace ortweld::cuda {
 namespace {
+
+#define kEnoughWarps (getenv("T_WARPS") ? atoi(getenv("T_WARPS")) : 1 << 15)  // TUNE
+constexpr int kMinRun = 8;
 
 template <class T>
 void append(std::vector<int64_t>& words, std::span<const T> items) {
@@ -28,38 +32,45 @@ class Kernels {
       : rendered_(render(stage, alignment)), is_planned_(stage.walk != kInOrder) {
     const cudaLibrary_t library = compile_source(std::exchange(rendered_.source, {}));
     const RelaxedCapture relaxed;
-    check(cudaLibraryGetKernel(&main_, library, is_planned_ ? kRowsKernel : kInOrderKernel));
-    if (is_planned_) check(cudaLibraryGetKernel(&chunks_, library, kChunksKernel));
+    check(cudaLibraryGetKernel(&walk_, library, is_planned_ ? kPlanKernel : kInOrderKernel));
+    if (is_planned_) check(cudaLibraryGetKernel(&join_, library, kJoinKernel));
   }
 
-  void run(Context& context, const StageJob& job, Reporter report) const {
-    StageHeader header{.count = job.count, .report = report};
-    const int line = lesser(rendered_.lanes, kWarp), warps = rendered_.lanes / line;
-    if (!is_planned_) {
-      // A warp looks up 32 positions at once, but takes fewer if that would leave the GPU idle.
-      constexpr int64_t kEnoughWarps = 1 << 15;
-      const int64_t least = kWarp / line * rendered_.unroll;
-      const int64_t share = int64_t(std::bit_floor(uint64_t(job.count * warps / kEnoughWarps)));
-      header.positions_per_warp = int32_t(std::clamp<int64_t>(share, least, kWarp));
-      const int64_t threads = ceil_div(job.count, header.positions_per_warp) * warps * kWarp;
-      return launch(context, main_, ceil_div(threads, kInOrderBlockThreads), header, job);
+  void run(Context& context, const StageJob& job) const {
+    IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
+    StageHeader header{job.count, index_check.reporter(), 0, int32_t(job.rows), job.plan,
+                       job.owners};
+    // The positions for a team if there are to be enough teams to fill the GPU several times over.
+    const int64_t share = ceil_div(job.count * warps_, kEnoughWarps);
+    if (is_planned_) {
+      header.runs = make_runs(context, job.count, share);
+      const int64_t teams = ceil_div(header.runs.count, lines_);
+      launch(context, walk_, teams + ceil_div(job.rows, kWarp), header, job);
+      index_check.mark_end();
+      launch(context, join_, teams, header, job);
+    } else {
+      const int64_t positions = int64_t(std::bit_floor(uint64_t(share)));
+      header.positions_per_warp =
+          int32_t(std::clamp<int64_t>(positions, lines_ * rendered_.unroll, kWarp));
+      launch(context, walk_, ceil_div(job.count, header.positions_per_warp), header, job);
     }
-    require(is_plannable(0, job.rows * warps), "the output is too large");
-    header.rows = int32_t(job.rows);
-    header.plan = job.plan;
-    header.chunks =
-        make_chunks(context, job.plan.count, rendered_.totals * rendered_.lanes * kTotalBytes);
-    header.team_log = team_log(std::countr_zero(unsigned(line)), job.count, job.rows);
-    header.hub_blocks = uint32_t(ceil_div(header.chunks.count * warps * kWarp, kTeamBlockThreads));
-    const int64_t row_blocks =
-        ceil_div((job.rows + 1) * warps << header.team_log, kTeamBlockThreads);
-    launch(context, chunks_, header.hub_blocks, header, job);
-    launch(context, main_, header.hub_blocks + row_blocks, header, job);
+    index_check.finish();
   }
 
  private:
-  void launch(Context& context, const void* kernel, int64_t blocks, const StageHeader& header,
+  // A bounded number of runs keeps their memory independent of the number of positions.
+  Runs make_runs(Context& context, int64_t positions, int64_t share) const {
+    const int64_t step = greater(kWarp / lines_, kMinRun);
+    const int64_t length = greater<int64_t>(ceil_div(share, lines_ * step), 1) * step;
+    const int64_t count = ceil_div(positions, length);
+    return {int32_t(length), int32_t(count),
+            context.scratch(2 * count * rendered_.lanes * rendered_.partial_bytes),
+            context.scratch_array<int32_t>(count)};
+  }
+
+  void launch(Context& context, const void* kernel, int64_t teams, const StageHeader& header,
               const StageJob& job) const {
+    const int64_t blocks = ceil_div(teams * warps_ * kWarp, kStageThreads);
     if (blocks == 0) return;
     require(blocks <= INT32_MAX, "the tensor is too large for one launch");
     std::vector<int64_t> words;
@@ -68,14 +79,16 @@ class Kernels {
     append(words, job.sources);
     append(words, job.targets);
     void* arguments[] = {words.data()};
-    const dim3 block(is_planned_ ? kTeamBlockThreads : kInOrderBlockThreads);
+    const dim3 block(kStageThreads);
     check(
         cudaLaunchKernel(kernel, dim3(unsigned(blocks)), block, arguments, 0, stream_of(context)));
   }
 
   RenderedStage rendered_;
   bool is_planned_;
-  cudaKernel_t main_ = nullptr, chunks_ = nullptr;
+  int lines_ = greater(kWarp / rendered_.lanes, 1);  // in a warp
+  int warps_ = greater(rendered_.lanes / kWarp, 1);  // in a team
+  cudaKernel_t walk_ = nullptr, join_ = nullptr;
 };
 
 bool moves_in_packs(const StageJob& job) {
@@ -93,9 +106,7 @@ class CompiledStage : public StageExecutable {
 
   void run(Context& context, const StageJob& job) const override {
     const Kernels& kernels = moves_in_packs(job) ? packed_ : unpacked();
-    IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
-    kernels.run(context, job, index_check.reporter());
-    index_check.finish();
+    kernels.run(context, job);
   }
 
  private:

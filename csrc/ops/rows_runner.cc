@@ -72,6 +72,7 @@ class Run {
     StageJob job{.count = count(), .policy = policy_};
     if (stage.walk != kInOrder) {
       job.plan = plan_for(stage.walk);
+      job.owners = indices_[plans_[stage.walk].first.first];
       job.rows = plans_[stage.walk].first.second;
     }
     std::vector<RowIndex> indices;

@@ -14,9 +14,12 @@ namespace ortweld::cuda {
 namespace {
 
 // Beyond this, NVRTC would take minutes.
-constexpr size_t kMaxRegisters = 1 << 15;
-// Packs that are loaded before they are needed: once for a team, and for each position in hand.
-constexpr int kMaxHeldPacks = 8, kMaxEarlyPacks = 12;
+constexpr size_t kMaxNames = 1 << 15;
+// What a lane loads before it is needed: shared rows once, and the others for each position in
+// hand.
+constexpr int kMaxHeldRegisters = 16, kMaxEarlyRegisters = 48;
+// Positions are taken in hand together while their loads fit in this many registers.
+constexpr int kRegistersInFlight = 32;
 
 int tune(const char* name, int otherwise) {
   const char* s = getenv(name);
@@ -42,11 +45,11 @@ class StageRenderer {
 
   RenderedStage render() {
     for (size_t k = 0; k < body_.stores.size(); ++k) render_store(k);
-    const int unroll = std::min({tune("T_UNROLL", early_packs_ <= 2   ? 4
-                                                  : early_packs_ <= 4 ? 2
-                                                                      : 1),
-                                 lanes_});
-    return {assemble(unroll), lanes_, unroll, totals_};
+    int unroll = 4;
+    while (unroll > 1 && unroll * early_registers_ > tune("T_EARLY", kRegistersInFlight))
+      unroll /= 2;
+    if (!is_planned()) unroll = lesser(unroll, lanes_);
+    return {assemble(unroll), lanes_, unroll, totals_ * total_bytes_};
   }
 
  private:
@@ -56,7 +59,7 @@ class StageRenderer {
 
   template <class... Parts>
   std::string define(int id, const Parts&... expression) {
-    require(names_ < kMaxRegisters, "the program is too long for rows this wide");
+    require(names_ < kMaxNames, "the program is too long for rows this wide");
     const std::string name = new_name('v');
     run_.add("const ", wide(id), " ", name, " = ", expression..., ";");
     return name;
@@ -89,7 +92,7 @@ class StageRenderer {
   std::string value(int id, const LaneMap& elements) {
     const std::pair key{id, elements};
     if (const auto known = registers_.find(key); known != registers_.end()) return known->second;
-    require(registers_.size() < 4 * kMaxRegisters, "the program is too long for rows this wide");
+    require(registers_.size() < 4 * kMaxNames, "the program is too long for rows this wide");
     return registers_[key] = compute(id, elements);
   }
 
@@ -201,7 +204,7 @@ class StageRenderer {
   // The row that a position addresses in `tensor`, a source or a target.
   std::string row_of(const Addressing& at, const std::string& tensor) {
     if (at.access == Access::shared) return "0";
-    if (at.access == Access::owner) return "owner";
+    if (at.access == Access::owner) return "p.owner";
     if (at.access == Access::slot) return "p.slot";
     if (at.access == Access::position) {
       uses_position_ = true;
@@ -235,19 +238,20 @@ class StageRenderer {
     const std::string which = row_of(row.at, source), column = per_lane(firsts);
     const std::string call =
         concat("load_pack", form, "(", source, ", ", which, ", ", row.size(), ", ", column, ")");
-    const bool is_fixed = row.at.access == Access::shared || row.at.access == Access::owner;
-    if (is_fixed && held_packs_ < kMaxHeldPacks) {
-      ++held_packs_;
-      members_.add("Pack", form, " ", name, "{};");
-      enter_.add(name, " = ", call, ";");
+    const int registers = int(ceil_div(length * size_of(row.type), 4));
+    const bool is_shared = row.at.access == Access::shared;
+    if (is_shared && held_registers_ < kMaxHeldRegisters) {
+      held_registers_ += registers;
+      members_.add("const Pack", form, " ", name, " = ", call, ";");
       return name;
     }
-    if (!is_fixed && early_packs_ < kMaxEarlyPacks) {
-      ++early_packs_;
+    if (!is_shared && early_registers_ < kMaxEarlyRegisters) {
+      early_registers_ += registers;
       loaded_.add("Pack", form, " ", name, ";");
       load_.add("loaded.", name, " = ", call, ";");
       return "loaded." + name;
     }
+    other_registers_ += registers;
     run_.add("const auto ", name, " = ", call, ";");
     return name;
   }
@@ -268,6 +272,9 @@ class StageRenderer {
         members_.add("Total<", type_name(store.type), ", ", slice.length, ", ", reduction,
                      ", Reduction::", kReductionNames[int(store.scatter.reset)], "> ", name, "{",
                      width, ", ", column, ", ", writes, "};");
+        const int bytes = slice.length * size_of(wide_type(store.type));
+        total_bytes_ = greater(total_bytes_, bytes);
+        other_registers_ += bytes / 4;
         for_totals_.add("visit(", name, ", ", target, ", ", totals_++, ");");
         stores_.add("if (p.slot >= 0) ", name, ".add(", values, ");");
         continue;
@@ -292,22 +299,20 @@ class StageRenderer {
     all.add("RowTarget targets[", stage_.targets.size(), "];");
     all.add("};");
     all.add("struct Body {");
-    all.add("static constexpr int kThreads = ",
-            is_planned() ? kTeamBlockThreads : kInOrderBlockThreads, ", kLanes = ", lanes_,
-            ", kUnroll = ", unroll, ", kLookups = ", lookups_.size(), ", kTotals = ", totals_, ";");
+    all.add("static constexpr int kLanes = ", lanes_, ", kUnroll = ", unroll,
+            ", kLookups = ", lookups_.size(), ";");
+    all.add("static constexpr int kTotals = ", totals_, ", kTotalBytes = ", total_bytes_, ";");
     all.add("static constexpr bool kPlanned = ", is_planned(), ", kUsesPosition = ", uses_position_,
             ";");
     all.add("using Int = ", is_planned() ? "int32_t" : "int64_t", ";");
     all.add("using Place = ortweld::cuda::Place<Int, kLookups>;");
     all.add("const Arguments& a;");
     all.add("const int lane;");
-    all.add("int32_t owner = -1;");
     all.add(members_.text, "struct Loaded {", loaded_.text, "};");
     const auto method = [&](std::string_view signature, const std::string& statements) {
       all.add("ORTWELD_INLINE void ", signature, " {");
       all.add(statements, "}");
     };
-    method("enter(int32_t row)", "owner = row;" + enter_.text);
     method("look_up(Place& p) const", look_up_.text);
     method("load(const Place& p, Loaded& loaded) const", load_.text);
     method("run(const Place& p, const Loaded& loaded)", run_.text + stores_.text);
@@ -316,18 +321,15 @@ class StageRenderer {
     all.add("};");
 
     // The kernels wait on memory, so it pays to hold light ones' registers down for more warps.
-    const bool is_light = int(packs_.size()) + early_packs_ * (unroll - 1) + totals_ <= 12;
-    const auto entry = [&](const char* name, const char* skeleton) {
-      all.add("extern \"C\" __global__ void __launch_bounds__(Body::kThreads, ",
-              tune("T_THREADS", is_light ? 1024 : 256), " / Body::kThreads) ", name,
-              "(const __grid_constant__ Arguments a) { ", skeleton, "<Body>(a); }");
+    const bool is_light =
+        early_registers_ * unroll + held_registers_ + other_registers_ <= tune("T_LIGHT", 36);
+    const int blocks = (is_light ? tune("T_THREADS", 1024) : 256) / kStageThreads;
+    const auto entry = [&](const char* name) {
+      all.add("extern \"C\" __global__ void __launch_bounds__(kStageThreads, ", blocks, ") ", name,
+              "(const __grid_constant__ Arguments a) { Worker<Body>(a).", name, "(); }");
     };
-    if (is_planned()) {
-      entry(kChunksKernel, "run_chunks");
-      entry(kRowsKernel, "run_rows");
-    } else {
-      entry(kInOrderKernel, "run_in_order");
-    }
+    entry(is_planned() ? kPlanKernel : kInOrderKernel);
+    if (is_planned()) entry(kJoinKernel);
     return std::move(all.text);
   }
 
@@ -335,9 +337,10 @@ class StageRenderer {
   const RowProgram& body_;
   const int longest_, lanes_;
 
-  Lines tables_, members_, loaded_, enter_, look_up_, load_, run_, stores_, for_totals_;
+  Lines tables_, members_, loaded_, look_up_, load_, run_, stores_, for_totals_;
   size_t names_ = 0;
-  int held_packs_ = 0, early_packs_ = 0, totals_ = 0;
+  int held_registers_ = 0, early_registers_ = 0, other_registers_ = 0;
+  int totals_ = 0, total_bytes_ = 0;
   bool uses_position_ = false;
 
   std::map<std::pair<int, LaneMap>, std::string> registers_;

@@ -10,15 +10,16 @@ namespace ortweld::cuda {
 // What the addresses of all of a run's tensors are multiples of.
 enum class Alignment { elements, packs };
 
-inline constexpr const char *kInOrderKernel = "rows_in_order", *kChunksKernel = "rows_of_chunks",
-                            *kRowsKernel = "rows_by_plan";
+inline constexpr const char* kInOrderKernel = "walk_in_order";
+inline constexpr const char* kPlanKernel = "walk_by_plan";
+inline constexpr const char* kJoinKernel = "join_runs";
 
 // A stage with a plan has the last two kernels, and any other the first. They take a StageHeader.
 struct RenderedStage {
   std::string source;
-  int lanes;   // that share a position
-  int unroll;  // positions that a lane has in hand at a time
-  int totals;  // packs that a lane accumulates
+  int lanes;          // that share a position
+  int unroll;         // positions that a lane has in hand at a time
+  int partial_bytes;  // what a lane accumulates
 };
 
 RenderedStage render(const Stage& stage, Alignment alignment);
