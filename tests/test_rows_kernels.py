@@ -9,11 +9,14 @@ from harness import (
     assert_same,
     floats,
     indices,
+    parse,
     run_kernels,
     session,
+    signature,
     sum_tolerance,
+    tensor_type,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto
 from row_programs import BF16, Program
@@ -208,7 +211,6 @@ def rearrange(p, value, data):
     return value.view(first, size // first)
 
 
-@settings(max_examples=60)
 @given(data=st.data())
 def test_random_folds_and_views(provider, data):
     sizes = st.sampled_from([1, 2, 3, 4, 8, 10, 16])
@@ -357,3 +359,63 @@ def test_a_misaligned_input(cuda):
     binding.bind_output("y0")
     runner.run_with_iobinding(binding)
     assert_same(binding.copy_outputs_to_cpu()[0], p.expected[0])
+
+
+def bare_node(text, feed, outputs="float[?,?] y"):
+    return parse(f"({signature(feed)}) => ({outputs}) {{ {text} }}")
+
+
+# The second width is more than CUDA renders, so there it is interpreted, as without NVRTC.
+@pytest.mark.parametrize("width", [12, 16390])
+@pytest.mark.parametrize(("dtype", "averages"), [(np.float32, 0), (np.float64, 1), (np.float16, 1)])
+def test_an_aggregate_runs_as_a_row_program(provider, width, dtype, averages):
+    feed = {
+        "data": whole_numbers(5, 2, width // 2, dtype=dtype),
+        "target": indices(5, 40),
+        "x": floats(7, 2, width // 2, dtype=dtype),
+        "source": indices(7, 40, seed=2, dtype=np.int32),
+        "bias": floats(40, 2, 1, dtype=dtype),
+    }
+    node = f"""y = ai.ortweld.Aggregate<reduction = "max", combine = "add", slope = 0.25,
+        activation = "leaky_relu", divide_by_count = {averages}>
+        ("", data, target, x, source, bias)"""
+    feed["data"] -= 8
+    messages, expected = feed["x"][feed["source"]] + feed["bias"], feed["data"].copy()
+    np.maximum.at(expected, feed["target"], np.where(messages < 0, messages / 4, messages))
+    if averages:
+        expected /= np.bincount(feed["target"]).astype(dtype)[:, None, None]
+    model = bare_node(node, feed, f"{tensor_type(dtype, 3)} y")
+    assert_all_same(run_kernels(model, feed, provider), [expected])
+    with pytest.raises(Exception, match=r"index 7 is out of range \[-7, 6\]"):
+        session(model, provider).run(None, feed | {"source": feed["source"] + 1})
+
+
+@pytest.mark.parametrize("width", [3, 16390])
+@pytest.mark.parametrize("deterministic", [0, 1])
+def test_a_segment_softmax_runs_as_a_row_program(provider, width, deterministic):
+    scores, index = floats(40, width), indices(5, 40)
+    feed = {"rows": np.array([5]), "index": index, "scores": scores}
+    feed |= {"floor": np.array(-9, np.float32), "epsilon": np.array(0.5, np.float32)}
+    node = f"""y = ai.ortweld.SegmentSoftmax<deterministic = {deterministic}, broadcast_index = 0>
+        (rows, index, scores, floor, epsilon)"""
+    expected = np.empty_like(scores)
+    for row in range(5):
+        weights = np.exp(scores[index == row] - scores[index == row].max(0))
+        expected[index == row] = weights / (weights.sum(0) + 0.5)
+    model = bare_node(node, feed)
+    assert_all_same(run_kernels(model, feed, provider), [expected], 1e-6)
+    with pytest.raises(Exception, match="there are 1 indices, but scores have the shape"):
+        session(model, provider).run(None, feed | {"index": index[:1]})
+
+
+@pytest.mark.parametrize("inner", [(), (4,)])
+def test_the_last_update_wins_where_all_lines_share_an_index(provider, inner):
+    cell = indices(60, 90) - 30
+    updates, expected = floats(6, 90, *inner), np.ones((7, 30, *inner), np.float32)
+    feed = {"data": expected.copy(), "cell": cell.reshape(1, 90, *[1] * len(inner))}
+    feed |= {"shape": np.array(updates.shape), "updates": updates}
+    node = 'y = ai.ortweld.ScatterElements<axis = 1>("", shape, data, cell, updates)'
+    for position, column in enumerate(cell):
+        expected[:6, column] = updates[:, position]
+    model = bare_node(node, feed, f"{tensor_type(np.float32, updates.ndim)} y")
+    assert_all_same(run_kernels(model, feed, provider), [expected])

@@ -118,6 +118,9 @@ class Device {
   // Fills `target` densely from `source`, read through a layout with one operand.
   virtual void copy(Context&, DType, const void* source, const Layout&, void* target) = 0;
 
+  // Eight bytes of zeros, to be read only.
+  virtual const void* zeros() = 0;
+
   // Whether each of the `rows` runs of `width` indices is constant. "No" is always safe.
   virtual bool repeats_along_rows(Context&, IndexArray, int64_t rows, int64_t width) = 0;
 
@@ -125,7 +128,6 @@ class Device {
   virtual void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
-  virtual void normalize(Context&, const NormalizeJob&) = 0;
 
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;

@@ -220,6 +220,8 @@ class RowParser {
                 (scatter.reduction != mean || is_floating(type)),
             "cannot scatter ", type, " with the reduction ",
             kReductionNames[int(scatter.reduction)]);
+    scatter.divides = scatter.reduction == mean;
+    if (scatter.divides) scatter.reduction = add;
     require(words.accept("from"), "expected 'from'");
     scatter.start = parse_input(words);
     if (words.accept("shape")) {

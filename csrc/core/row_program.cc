@@ -26,6 +26,16 @@ std::vector<int> viewed_elements(const RowInstruction& view) {
   return elements;
 }
 
+bool repeats_each_element(const RowInstruction& view, int size) {
+  if (view.size() % size != 0) return false;
+  const std::vector<int> elements = viewed_elements(view);
+  const int repeats = view.size() / size;
+  for (int k = 0; k < std::ssize(elements); ++k) {
+    if (elements[k] != k / repeats) return false;
+  }
+  return true;
+}
+
 void RowProgram::adapt(std::span<const DType> input_storage,
                        std::span<const DType> output_storage) {
   require(output_storage.size() == stores.size(), "the node has ", output_storage.size(),

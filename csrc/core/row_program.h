@@ -37,16 +37,15 @@ struct Addressing {
 // A reduction by row. The numbers are those of the node's inputs.
 struct Scatter {
   DType type = DType::f32;
-  Reduction reduction = Reduction::add;  // `mean` divides the sum by the number of positions
+  Reduction reduction = Reduction::add;  // add, mul, max or min
   int start = 0;
   std::optional<int> shape = {};
   std::optional<int> reset_value = {};
   Reduction reset = Reduction::none;
+  bool divides = false;  // each row by its number of positions
 
   // Whether a row's result needs all of its updates in one hand.
-  bool needs_owner() const {
-    return is_narrow(type) || reduction == Reduction::mean || reset_value;
-  }
+  bool needs_owner() const { return is_narrow(type) || divides || reset_value; }
 };
 
 // `number` is the input of an index or a load.
@@ -86,6 +85,9 @@ inline AroundAxis around_axis(const Shape& shape, int axis) {
 
 // Where each element of a view lies in its operand.
 std::vector<int> viewed_elements(const RowInstruction& view);
+
+// Whether a view of `size` elements only repeats each of them, in place.
+bool repeats_each_element(const RowInstruction& view, int size);
 
 struct RowProgram {
   std::vector<RowInstruction> instructions;

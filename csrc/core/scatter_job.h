@@ -80,10 +80,18 @@ struct Destinations {
   }
 };
 
-enum class Combine { none, mul, add };
-enum class Activation { none, relu, leaky_relu };
+// Destinations for an index that holds a row number per position.
+inline Destinations row_destinations(const RowIndex& index, int64_t count, int64_t rows) {
+  Destinations destinations{.index = index.entries, .count = count};
+  destinations.sizes[0] = count;
+  destinations.index_strides[0] = index.length == 1 ? 0 : 1;
+  destinations.limits[0] = rows;
+  destinations.steps[0] = 1;
+  return destinations;
+}
 
-// What a position sends: activation(source[index[position]] combined with operand[position]).
+// What a position sends: source[index[position]], times scale[position]. Anything more is a row
+// program.
 struct Messages {
   const void* source = nullptr;
   int64_t source_stride = 0;  // 0 if all positions share one row
@@ -91,29 +99,10 @@ struct Messages {
   IndexArray index;  // without data, the position itself is the source row
   int64_t index_stride = 1;
 
-  Combine combine = Combine::none;
-  const void* operand = nullptr;
-  int64_t operand_stride = 0;
-  int64_t operand_run = 1;  // adjacent columns that share an operand value
-  Activation activation = Activation::none;
-  float slope = 0;
-
-  ORTWELD_INLINE bool transformed() const {
-    return combine != Combine::none || activation != Activation::none;
-  }
-
-  // Rounds after each step, as the nodes it stands for do.
-  template <class T>
-  ORTWELD_INLINE Wide<T> transform(Wide<T> x, Wide<T> y) const {
-    if (combine != Combine::none) x = round_to<T>(combine == Combine::mul ? x * y : x + y);
-    if (activation == Activation::relu) x = op::relu(x);
-    if (activation == Activation::leaky_relu) x = round_to<T>(op::leaky_relu(x, Wide<T>(slope)));
-    return x;
-  }
+  const void* scale = nullptr;  // only for sums of floats
+  int64_t scale_stride = 0;
+  int64_t head_width = 1;  // adjacent columns that share a scale
 };
-
-// How messages are made. Kernels have a loop for each, so that the common ones stay lean.
-enum class Form { plain, scaled, shared_operand, own_operands };
 
 struct IndexPolicy {
   bool check = true;  // on CUDA, wait to learn of a bad index
@@ -146,14 +135,6 @@ struct ScatterJob {
   const void* reset_value = nullptr;
   Reduction reset = Reduction::none;
   bool divide_by_count = false;
-
-  ORTWELD_INLINE Form form() const {
-    if (!messages.transformed()) return Form::plain;
-    if (messages.operand != nullptr && messages.operand_run == 1) return Form::own_operands;
-    const bool scaled = reduction == Reduction::add && messages.combine == Combine::mul &&
-                        messages.activation == Activation::none;
-    return scaled ? Form::scaled : Form::shared_operand;
-  }
 
   // Whether a row's result needs all of its updates in one hand.
   ORTWELD_INLINE bool needs_owner() const {
@@ -221,24 +202,5 @@ void visit_reducible(DType type, Visitor&& visitor) {
     if constexpr (sizeof(tag) > 1) visitor(tag);
   });
 }
-
-// The steps of a segment softmax that lie between its two scatters.
-struct NormalizeJob {
-  enum class Step { exp_of_difference, divide };
-  Step step;
-  DType type;
-  int64_t count, rows, width;
-  IndexArray index;
-  const void* values;  // [count, width]; it may be the output
-  const void* table;   // [rows, width]
-  const void* epsilon;
-  void* output;
-
-  template <class T>
-  ORTWELD_INLINE Wide<T> apply(Wide<T> value, Wide<T> entry, Wide<T> offset) const {
-    if (step == Step::divide) return value / round_to<T>(entry + offset);
-    return op::exp(round_to<T>(value - entry));
-  }
-};
 
 }  // namespace ortweld

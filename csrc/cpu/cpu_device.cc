@@ -34,10 +34,9 @@ class CpuDevice final : public Device {
 
   void scatter(Context& context, const ScatterJob& job) override { cpu::scatter(context, job); }
 
-  void normalize(Context& context, const NormalizeJob& job) override {
-    if (job.width == 0 || job.rows == 0) return;
-    parallel_ranges(context, job.count, ceil_div(1 << 14, job.width),
-                    [&](Range positions) { simd().rows.normalize(job, positions); });
+  const void* zeros() override {
+    static constexpr uint64_t kZeros = 0;
+    return &kZeros;
   }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {

@@ -8,7 +8,7 @@ namespace ortweld::cpu {
 BlockLoop arithmetic_loop(const Instruction& instruction, DType from) {
   const ElementwiseLoops& loops = simd().elementwise;
   const DType type = instruction.type;
-  if (instruction.kind == Kind::apply) return loops.apply(instruction.opcode, from);
+  if (instruction.kind == Kind::apply) return loops.apply(instruction.opcode, wide_type(from));
   if (instruction.has_sides()) return loops.select(wide_type(type));
   const bool converts = wide_type(from) != type && (from != type || instruction.saturate);
   if (instruction.kind == Kind::cast && converts)

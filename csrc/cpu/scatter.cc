@@ -69,14 +69,14 @@ void scatter_by_rows(Context& context, ScatterJob job) {
 }
 
 // Rows here are short, so fixed groups of four beat a loop that the compiler sets up for long ones.
-template <Reduction kReduction, class T>
-ORTWELD_INLINE void reduce_row(T* totals, const T* updates, int64_t width) {
+template <Reduction kReduction, class T, class Scale = std::identity>
+ORTWELD_INLINE void reduce_row(T* totals, const T* updates, int64_t width, Scale scale = {}) {
   for (; width >= 4; width -= 4, totals += 4, updates += 4) {
 #pragma omp simd
-    for (int j = 0; j < 4; ++j) totals[j] = reduce(kReduction, totals[j], updates[j]);
+    for (int j = 0; j < 4; ++j) totals[j] = reduce(kReduction, totals[j], scale(updates[j]));
   }
   for (int j = 0; j < 3; ++j) {
-    if (j < width) totals[j] = reduce(kReduction, totals[j], updates[j]);
+    if (j < width) totals[j] = reduce(kReduction, totals[j], scale(updates[j]));
   }
 }
 
@@ -113,7 +113,49 @@ void apply_in_order(const ScatterJob& job, Range lines, Range columns) {
   }
 }
 
+// The same for messages that are gathered or scaled, whose positions have one dimension.
+template <class T, Reduction kReduction>
+void apply_messages_in_order(const ScatterJob& job, Range, Range positions) {
+  constexpr int kBatch = 256;
+  const Messages messages = job.messages;
+  const IndexArray index = job.destinations.index;
+  const int64_t width = job.width, rows = job.rows, step = job.destinations.index_strides[0];
+  const int64_t head_width = messages.scale != nullptr ? messages.head_width : width;
+  for (int64_t first = positions.begin; first < positions.end; first += kBatch) {
+    // Finding a batch's rows first lets the loads from them overlap.
+    const int n = int(lesser<int64_t>(kBatch, positions.end - first));
+    const T* updates[kBatch];
+    T* totals[kBatch];
+    for (int k = 0; k < n; ++k) {
+      int64_t from = first + k;
+      if (messages.index.data)
+        from = normalize(messages.index[from * messages.index_stride], messages.source_rows);
+      updates[k] = static_cast<const T*>(messages.source) + from * messages.source_stride;
+      totals[k] = static_cast<T*>(job.output) + normalize(index[(first + k) * step], rows) * width;
+      __builtin_prefetch(updates[k]);
+      __builtin_prefetch(totals[k]);
+    }
+    for (int k = 0; k < n; ++k) {
+      if (messages.scale == nullptr) {
+        reduce_row<kReduction>(totals[k], updates[k], width);
+        continue;
+      }
+      const T* scale = static_cast<const T*>(messages.scale) + (first + k) * messages.scale_stride;
+      for (int64_t column = 0; column < width; column += head_width, ++scale) {
+        reduce_row<kReduction>(totals[k] + column, updates[k] + column, head_width,
+                               [factor = *scale](T x) { return op::mul(x, factor); });
+      }
+    }
+  }
+}
+
 using InOrder = void (*)(const ScatterJob&, Range, Range);
+
+template <class T, Reduction kReduction, class Index>
+InOrder in_order_loop(const Messages& messages) {
+  if (messages.index.data || messages.scale) return apply_messages_in_order<T, kReduction>;
+  return apply_in_order<T, kReduction, Index>;
+}
 
 template <class Index>
 InOrder in_order_loop(const ScatterJob& job) {
@@ -122,13 +164,15 @@ InOrder in_order_loop(const ScatterJob& job) {
     return visit_bits(
         job.type, [](auto tag) -> InOrder { return apply_in_order<decltype(tag), none, Index>; });
   }
-  return visit_type(job.type, [&](auto tag) -> InOrder {
+  InOrder loop = nullptr;
+  visit_reducible(job.type, [&](auto tag) {
     using T = Wide<decltype(tag)>;
-    return job.reduction == add   ? apply_in_order<T, add, Index>
-           : job.reduction == mul ? apply_in_order<T, mul, Index>
-           : job.reduction == max ? apply_in_order<T, max, Index>
-                                  : apply_in_order<T, min, Index>;
+    if (job.reduction == add) loop = in_order_loop<T, add, Index>(job.messages);
+    if (job.reduction == mul) loop = in_order_loop<T, mul, Index>(job.messages);
+    if (job.reduction == max) loop = in_order_loop<T, max, Index>(job.messages);
+    if (job.reduction == min) loop = in_order_loop<T, min, Index>(job.messages);
   });
+  return loop;
 }
 
 void start_from_data(Context& context, const ScatterJob& job) {
@@ -187,8 +231,10 @@ void scatter(Context& context, const ScatterJob& job) {
     const int64_t stored = messages.index_stride == 0 ? 1 : job.destinations.count;
     check_indices(context, messages.index, stored, messages.source_rows);
   }
-  if (job.needs_owner() || messages.transformed() || messages.index.data ||
-      prefers_plan(job.workload())) {
+  // Gathering is worth spreading over the threads, at any width, if the plan is already there.
+  const bool gathers_by_plan =
+      job.plan.offsets != nullptr && messages.index.data != nullptr && job.plan.count >= job.rows;
+  if (job.needs_owner() || gathers_by_plan || prefers_plan(job.workload())) {
     scatter_by_rows(context, job);
   } else {
     scatter_in_order(context, job);

@@ -48,7 +48,6 @@ struct SourceRows {
 struct RowLoops {
   // Computes these rows and columns of a job that has a plan.
   void (*reduce)(const ScatterJob&, SourceRows sources, Range rows, Range columns);
-  void (*normalize)(const NormalizeJob&, Range positions);
 };
 
 // How a view or a concat makes a row from an operand's: in runs of one length, each of which is a

@@ -40,23 +40,6 @@ std::vector<Runs> runs_of_concat(const RowProgram& body, const RowInstruction& c
   return all;
 }
 
-bool changes_nothing(const Runs& runs) {
-  int next = 0;
-  for (const auto [to, from] : runs.firsts) {
-    if (from != next) return false;
-    next += runs.length;
-  }
-  return runs.from_size == runs.to_size && (runs.length == 1 || !runs.repeats);
-}
-
-bool repeats_each_element(const Runs& runs) {
-  int next = 0;
-  for (const auto [to, from] : runs.firsts) {
-    if (from != next++) return false;
-  }
-  return runs.repeats && next == runs.from_size;
-}
-
 }  // namespace
 
 TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.size()) {
@@ -110,7 +93,8 @@ std::optional<TileRoutine::Shortcut> TileRoutine::find_shortcut(const Store& sto
   }
   for (int k : {0, 1}) {
     const int factor = operand(message, 1 - k);
-    if (body[factor].kind != Kind::view || !repeats_each_element(values[factor].runs[0])) continue;
+    if (body[factor].kind != Kind::view) continue;
+    if (!repeats_each_element(body[factor], values[operand(factor, 0)].width)) continue;
     if (const auto found = shortcut(operand(message, k), operand(factor, 0))) return found;
   }
   return std::nullopt;
@@ -165,7 +149,9 @@ void TileRoutine::choose_loop(int id) {
     value.runs = runs_of_concat(body, row);
   } else if (row.kind == Kind::view) {
     value.runs = {runs_of_view(row, values[row.operands[0]].width)};
-    if (changes_nothing(value.runs[0])) value.owner = values[row.operands[0]].owner;
+    const Value& from = values[row.operands[0]];
+    if (from.width == value.width && repeats_each_element(row, from.width))
+      value.owner = from.owner;
   } else if (row.kind != Kind::constant) {
     value.loop = arithmetic_loop(row, body[row.operands[0]].type);
     if (value.loop == nullptr) value.owner = values[row.operands[0]].owner;

@@ -6,6 +6,8 @@
 namespace ortweld::cuda {
 namespace {
 
+__device__ uint64_t zero_bits = 0;
+
 struct Walk {
   int64_t count;
   int rank;
@@ -38,6 +40,13 @@ __global__ void copy_flat(const T* source, bool repeats, int64_t count, T* targe
 
 }  // namespace
 
+const void* zeros() {
+  const RelaxedCapture relaxed;
+  void* address;
+  check(cudaGetSymbolAddress(&address, zero_bits));
+  return address;
+}
+
 void copy(cudaStream_t stream, DType type, const void* source, const Layout& layout, void* target) {
   require(layout.sizes.rank() <= kMaxScatterRank, "more than ", kMaxScatterRank, " dimensions");
   Walk walk{layout.sizes.count(), layout.sizes.rank(), {}, {}};
@@ -50,9 +59,12 @@ void copy(cudaStream_t stream, DType type, const void* source, const Layout& lay
     using T = decltype(tag);
     const T* from = static_cast<const T*>(source);
     T* to = static_cast<T*>(target);
-    flat ? launch(copy_flat<T>, ceil_div(walk.count, 16 / sizeof(T)), stream, from, repeats,
-                  walk.count, to)
-         : launch(copy_strided<T>, walk.count, stream, from, walk, to);
+    if (flat) {
+      launch(copy_flat<T>, ceil_div(walk.count, 16 / sizeof(T)), stream, from, repeats, walk.count,
+             to);
+    } else {
+      launch(copy_strided<T>, walk.count, stream, from, walk, to);
+    }
   });
 }
 

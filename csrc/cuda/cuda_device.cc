@@ -3,6 +3,7 @@
 #include "cuda/blas.h"
 #include "cuda/branch.h"
 #include "cuda/executable.h"
+#include "cuda/interpreter.h"
 #include "cuda/kernels.h"
 #include "cuda/stage_executable.h"
 
@@ -54,16 +55,19 @@ class CudaDevice final : public Device {
     index_check.finish();
   }
 
-  void normalize(Context& context, const NormalizeJob& job) override {
-    cuda::normalize(stream_of(context), job);
-  }
+  const void* zeros() override { return cuda::zeros(); }
 
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return cuda::compile(program);
   }
 
   std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
-    return cuda::compile(stage);
+    try {
+      return cuda::compile(stage);
+    } catch (const Error&) {
+      if (auto interpreted = interpret(stage, *this)) return interpreted;
+      throw;
+    }
   }
 
   int64_t prepare_matmul() override { return cuda::prepare_matmul(); }

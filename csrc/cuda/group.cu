@@ -32,7 +32,11 @@ __global__ void find_offsets(const uint32_t* keys, int32_t count, int64_t rows, 
   int32_t low = 0, high = count;
   while (low < high) {
     const int32_t middle = low + (high - low) / 2;
-    keys[middle] < row ? low = middle + 1 : high = middle;
+    if (keys[middle] < row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
   offsets[row] = low;
 }

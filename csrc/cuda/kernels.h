@@ -9,6 +9,7 @@ namespace ortweld::cuda {
 
 // copy.cu
 void copy(cudaStream_t, DType, const void* source, const Layout&, void* target);
+const void* zeros();
 
 // group.cu. Positions with a bad index belong to no row. `was_sorted` is what the node's last run
 // found. It decides only whether this run waits to learn that it can skip the sort.
@@ -20,8 +21,5 @@ void scatter_planned(Context&, const ScatterJob&);
 
 // scatter_atomic.cu. The output must already hold the data.
 void scatter_atomic(Context&, const ScatterJob&, Reporter);
-
-// normalize.cu
-void normalize(cudaStream_t, const NormalizeJob&);
 
 }  // namespace ortweld::cuda

@@ -24,10 +24,9 @@ void launch(void (*kernel)(Parameters...), int64_t threads, cudaStream_t stream,
 // Whether a job's rows can be moved `length` elements at a time, in aligned 16-byte accesses.
 inline bool moves_in_packs(const ScatterJob& job, int length) {
   const Messages& messages = job.messages;
-  const bool operand_fits = messages.operand == nullptr || messages.operand_run % length == 0 ||
-                            (messages.operand_run == 1 && is_aligned(messages.operand));
+  const bool heads_fit = messages.scale == nullptr || messages.head_width % length == 0;
   return job.width % length == 0 && is_aligned(job.output) && is_aligned(messages.source) &&
-         (job.data_is_scalar || is_aligned(job.data)) && operand_fits;
+         (job.data_is_scalar || is_aligned(job.data)) && heads_fit;
 }
 
 }  // namespace ortweld::cuda

@@ -66,7 +66,7 @@ ORTWELD_INLINE T fold_lanes(T value) {
 }
 
 // One lane's part of the row in hand. Where lanes hold the same part, one `writes`.
-template <class T, int kLength, Reduction kReduction, Reduction kReset>
+template <class T, int kLength, Reduction kReduction, Reduction kReset, bool kDivides>
 struct Total {
   using Values = Pack<Wide<T>, kLength>;
 
@@ -106,8 +106,7 @@ struct Total {
 #pragma unroll
     for (int k = 0; k < kLength; ++k) {
       result[k] = reduce(kReduction, result[k], values[k]);
-      if constexpr (kReduction == Reduction::mean)
-        result[k] = round_to<T>(result[k]) / counted<T>(count);
+      if constexpr (kDivides) result[k] = round_to<T>(result[k]) / counted<T>(count);
     }
     store_pack<T>(target, row, width, column, result);
   }

@@ -9,21 +9,26 @@ namespace {
 
 using Claim = unsigned long long;
 
-template <class T, int kLength, Form kForm>
+// They cover this many positions and rows, and repeat after that.
+struct Claims {
+  const Claim* by_row;
+  int64_t positions, rows;
+};
+
+template <class T, int kLength, bool kScaled>
 __global__ void apply_rows(const __grid_constant__ ScatterJob job, Reporter report) {
   const int64_t packs = job.width / kLength, position = thread_number() / packs;
   if (position >= job.destinations.count) return;
   const int64_t column = (thread_number() - position * packs) * kLength;
   const int64_t source = source_row(job.messages, position, report);
   if (source < 0) return;
-  Message<T, kLength, kForm> message;
-  message.load(job.messages, source, column, position,
-               message.operand_column(job.messages, column));
+  Message<T, kLength, kScaled> message;
+  message.load(job.messages, source, column, position, message.head_of(job.messages, column));
   const int64_t row = job.destinations.row(job.destinations.locate(position), report);
   if (row < 0) return;
   Pack<T, kLength> update;
 #pragma unroll
-  for (int k = 0; k < kLength; ++k) update[k] = message.at(job.messages, k);
+  for (int k = 0; k < kLength; ++k) update[k] = message.at(k);
   apply(job.reduction, static_cast<T*>(job.output) + row * job.width + column, update);
 }
 
@@ -62,12 +67,15 @@ __global__ void claim_rows(const __grid_constant__ Destinations to, Claim* claim
 }
 
 template <class T, int kLength>
-__global__ void write_claimed(const __grid_constant__ ScatterJob job, const Claim* claims) {
+__global__ void write_claimed(const __grid_constant__ ScatterJob job, Claims claims) {
   const int64_t packs = job.width / kLength, position = thread_number() / packs;
   if (position >= job.destinations.count) return;
   const int64_t column = (thread_number() - position * packs) * kLength;
   const int64_t row = job.destinations.row(job.destinations.locate(position), Reporter{nullptr});
-  if (row < 0 || claims[row] != Claim(position)) return;
+  const int64_t line = position < claims.positions ? 0 : position / claims.positions;
+  if (row < 0 ||
+      claims.by_row[row - line * claims.rows] != Claim(position - line * claims.positions))
+    return;
   Pack<T, kLength>::load(job.messages.source, position * job.width + column)
       .store(job.output, row * job.width + column);
 }
@@ -75,15 +83,27 @@ __global__ void write_claimed(const __grid_constant__ ScatterJob job, const Clai
 void overwrite(Context& context, const ScatterJob& job, Reporter report) {
   const cudaStream_t stream = stream_of(context);
   const int64_t count = job.destinations.count;
-  Claim* claims = context.scratch_array<Claim>(job.rows);
-  if (job.rows > 0) check(cudaMemsetAsync(claims, 0, job.rows * sizeof(Claim), stream));
-  launch(claim_rows, count, stream, job.destinations, claims, report);
+  // If every line of the output has the same index, the claims of the first serve all.
+  Destinations claimants = job.destinations;
+  int64_t claimed_rows = job.rows;
+  if (claimants.rank == 2 && claimants.index_strides[0] == 0 && claimants.row_strides[0] > 0 &&
+      claimants.row_strides[1] == 0 &&
+      claimants.steps[0] * claimants.limits[0] <= claimants.row_strides[0]) {
+    claimants.count = claimants.sizes[1];
+    claimed_rows = claimants.row_strides[0];
+  }
+  Claim* claims = context.scratch_array<Claim>(claimed_rows);
+  if (claimed_rows > 0) check(cudaMemsetAsync(claims, 0, claimed_rows * sizeof(Claim), stream));
+  launch(claim_rows, claimants.count, stream, claimants, claims, report);
+  const Claims found{claims, claimants.count, claimed_rows};
   visit_bits(job.type, [&](auto tag) {
     using T = decltype(tag);
     constexpr int kLength = 16 / sizeof(T);
-    moves_in_packs(job, kLength)
-        ? launch(write_claimed<T, kLength>, count * job.width / kLength, stream, job, claims)
-        : launch(write_claimed<T, 1>, count * job.width, stream, job, claims);
+    if (moves_in_packs(job, kLength)) {
+      launch(write_claimed<T, kLength>, count * job.width / kLength, stream, job, found);
+    } else {
+      launch(write_claimed<T, 1>, count * job.width, stream, job, found);
+    }
   });
 }
 
@@ -91,8 +111,8 @@ bool has_packed_elements(const ScatterJob& job, int length) {
   const Destinations& to = job.destinations;
   const Messages& messages = job.messages;
   return job.width == 1 && to.sizes[to.rank - 1] % length == 0 && messages.source_stride == 1 &&
-         !messages.transformed() && messages.index.data == nullptr && is_aligned(messages.source) &&
-         is_aligned(job.output);
+         messages.scale == nullptr && messages.index.data == nullptr &&
+         is_aligned(messages.source) && is_aligned(job.output);
 }
 
 template <class T>
@@ -101,10 +121,10 @@ struct Launcher {
   const ScatterJob& job;
   Reporter report;
 
-  template <int kLength, Form kForm>
+  template <int kLength, bool kScaled>
   void operator()() const {
-    launch(apply_rows<T, kLength, kForm>, job.destinations.count * job.width / kLength, stream, job,
-           report);
+    launch(apply_rows<T, kLength, kScaled>, job.destinations.count * job.width / kLength, stream,
+           job, report);
   }
 };
 

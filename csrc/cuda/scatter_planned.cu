@@ -39,10 +39,10 @@ struct Teams {
 };
 
 // All of a warp's lanes stay in step, whichever team they are in, so that they can shuffle.
-template <class T, int kLength, Form kForm, Reduction kReduction>
+template <class T, int kLength, bool kScaled, Reduction kReduction>
 struct Lane {
   using Totals = Pack<Wide<T>, kLength>;
-  using M = Message<T, kLength, kForm>;
+  using M = Message<T, kLength, kScaled>;
 
   const ScatterJob& job;
   int size, lines, member, line;
@@ -77,7 +77,7 @@ struct Lane {
   // Each lane looks up one message, and the team then works through what its lanes found.
   __device__ __forceinline__ void add_messages(int32_t slot, int32_t end) {
     const Messages& messages = job.messages;
-    const int32_t operand_column = int32_t(M::operand_column(messages, column));
+    const int32_t head = int32_t(M::head_of(messages, column));
     for (; __any_sync(kWholeWarp, slot < end); slot = lesser(slot + size, end)) {
       int32_t position = 0, row = -1;
       if (slot + member < end) {
@@ -92,17 +92,16 @@ struct Lane {
         for (int u = 0; u < kUnroll; ++u) {
           const int from = first + u * lines + line;
           const int32_t its_row = __shfl_sync(kWholeWarp, row, from, size);
-          const int32_t its_position =
-              kForm == Form::plain ? 0 : __shfl_sync(kWholeWarp, position, from, size);
+          const int32_t its_position = kScaled ? __shfl_sync(kWholeWarp, position, from, size) : 0;
           present[u] = from < found && its_row >= 0 && has_columns;
-          if (present[u]) loaded[u].load(messages, its_row, column, its_position, operand_column);
+          if (present[u]) loaded[u].load(messages, its_row, column, its_position, head);
         }
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) {
           if (!present[u]) continue;
 #pragma unroll
           for (int k = 0; k < kLength; ++k)
-            totals[k] = reduce(reduction(), totals[k], loaded[u].at(messages, k));
+            totals[k] = reduce(reduction(), totals[k], loaded[u].at(k));
         }
       }
     }
@@ -131,9 +130,9 @@ struct Lane {
   }
 };
 
-template <class T, int kLength, Form kForm, Reduction kReduction>
+template <class T, int kLength, bool kScaled, Reduction kReduction>
 __global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks) {
-  Lane<T, kLength, kForm, kReduction> lane(job, teams, kWarpLog, blockIdx.x);
+  Lane<T, kLength, kScaled, kReduction> lane(job, teams, kWarpLog, blockIdx.x);
   if (lane.unit >= uint32_t(chunks.count)) return;
   const int32_t first = int32_t(lane.unit) * chunks.length, end = first + chunks.length;
   // A search with 32 probes a step, for the first row that begins after `first`.
@@ -153,14 +152,13 @@ __global__ void sum_chunks(const __grid_constant__ ScatterJob job, Teams teams, 
   if (lane.finish()) lane.totals.store(chunks.sums, lane.unit * job.width + lane.column);
 }
 
-template <class T, int kLength, Form kForm, Reduction kReduction>
-__global__ void __launch_bounds__(kTeamBlockThreads,
-                                  kForm == Form::own_operands ? 16 : kMinResidentBlocks)
+template <class T, int kLength, bool kScaled, Reduction kReduction>
+__global__ void __launch_bounds__(kTeamBlockThreads, kMinResidentBlocks)
     sum_rows(const __grid_constant__ ScatterJob job, Teams teams, Chunks chunks) {
   // Hubs take longest, so the first blocks do them, a warp each.
   const bool is_hub = blockIdx.x < teams.hub_blocks;
-  Lane<T, kLength, kForm, kReduction> lane(job, teams, is_hub ? kWarpLog : teams.size_log,
-                                           blockIdx.x - (is_hub ? 0 : teams.hub_blocks));
+  Lane<T, kLength, kScaled, kReduction> lane(job, teams, is_hub ? kWarpLog : teams.size_log,
+                                             blockIdx.x - (is_hub ? 0 : teams.hub_blocks));
   uint32_t row = lane.unit;
   if (is_hub && (row >= uint32_t(chunks.count) || int32_t(row = chunks.hubs[row]) < 0)) return;
   int32_t slot = job.plan.begin(row), end = greater(slot, job.plan.begin(row + 1));
@@ -234,16 +232,16 @@ struct Launcher {
   Context& context;
   const ScatterJob& job;
 
-  template <int kLength, Form kForm>
+  template <int kLength, bool kScaled>
   void operator()() const {
-    if (job.reduction == Reduction::add) return run<kLength, kForm, Reduction::add>();
-    if constexpr (kForm == Form::plain) {
-      if (job.reduction == Reduction::max) return run<kLength, kForm, Reduction::max>();
+    if (job.reduction == Reduction::add) return run<kLength, kScaled, Reduction::add>();
+    if constexpr (!kScaled) {
+      if (job.reduction == Reduction::max) return run<kLength, kScaled, Reduction::max>();
+      run<kLength, kScaled, Reduction::none>();
     }
-    if constexpr (kForm != Form::scaled) run<kLength, kForm, Reduction::none>();
   }
 
-  template <int kLength, Form kForm, Reduction kReduction>
+  template <int kLength, bool kScaled, Reduction kReduction>
   void run() const {
     const int32_t count = job.plan.count, packs = int32_t(job.width / kLength);
     Chunks chunks{count + 1, 0, nullptr, nullptr};
@@ -263,8 +261,8 @@ struct Launcher {
     const auto start = [&](auto kernel, int64_t threads) {
       launch<kTeamBlockThreads>(kernel, threads, stream_of(context), job, teams, chunks);
     };
-    start(sum_chunks<T, kLength, kForm, kReduction>, hub_blocks * kTeamBlockThreads);
-    start(sum_rows<T, kLength, kForm, kReduction>,
+    start(sum_chunks<T, kLength, kScaled, kReduction>, hub_blocks * kTeamBlockThreads);
+    start(sum_rows<T, kLength, kScaled, kReduction>,
           hub_blocks * kTeamBlockThreads + (job.rows * tiles << size_log));
   }
 };

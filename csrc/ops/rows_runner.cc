@@ -177,9 +177,8 @@ class Run {
     auto& [choice, plan] = plans_[walk];
     if (plan.offsets != nullptr) return plan;
     const auto [id, rows] = choice;
-    const RowIndex& index = indices_[id];
-    const Tensor tensor{const_cast<void*>(index.entries.data), program_[id].type, {index.length}};
-    plan = make_plan(context_, device_, row_destinations(tensor, count(), rows), rows, policy_);
+    plan =
+        make_plan(context_, device_, row_destinations(indices_[id], count(), rows), rows, policy_);
     checked_.insert(choice);
     return plan;
   }

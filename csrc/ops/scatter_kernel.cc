@@ -9,12 +9,7 @@ IndexArray index_array(const Tensor& indices) {
 }
 
 Destinations row_destinations(const Tensor& index, int64_t count, int64_t rows) {
-  Destinations destinations{.index = index_array(index), .count = count};
-  destinations.sizes[0] = count;
-  destinations.index_strides[0] = index.shape.count() != 1;
-  destinations.limits[0] = rows;
-  destinations.steps[0] = 1;
-  return destinations;
+  return row_destinations(RowIndex{index_array(index), index.shape.count()}, count, rows);
 }
 
 Shape expanded(Call& call, size_t position, const Shape& shape) {

@@ -14,7 +14,6 @@ Enum choice(const Node& node, const char* attribute, std::span<const std::string
 
 IndexArray index_array(const Tensor& indices);
 
-// Destinations for an index that holds a row number per position.
 Destinations row_destinations(const Tensor& index, int64_t count, int64_t rows);
 
 // The shape that Expand gives `shape` for the optional shape input at `position`.

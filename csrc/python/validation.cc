@@ -60,7 +60,7 @@ class IdleDevice final : public Device {
     refuse();
   }
   void scatter(Context&, const ScatterJob&) override { refuse(); }
-  void normalize(Context&, const NormalizeJob&) override { refuse(); }
+  const void* zeros() override { refuse(); }
   int64_t prepare_matmul() override { refuse(); }
   void matmul(Context&, const MatMulJob&) override { refuse(); }
   void transfer(Context&, const void*, void*, int64_t) override { refuse(); }

@@ -44,6 +44,8 @@ class StageRenderer {
         lanes_(greater(lanes_for(body_, longest_) / tune("T_DIV", 1), 1)) {}
 
   RenderedStage render() {
+    for (const RowInstruction& row : body_.instructions)
+      require(row.size() <= kMaxRowSize, "the rows are too wide to render");
     for (size_t k = 0; k < body_.stores.size(); ++k) render_store(k);
     int unroll = 4;
     while (unroll > 1 && unroll * early_registers_ > tune("T_EARLY", kRegistersInFlight))
@@ -270,8 +272,9 @@ class StageRenderer {
       if (store.at.access == Access::owner) {
         const std::string name = new_name('t');
         members_.add("Total<", type_name(store.type), ", ", slice.length, ", ", reduction,
-                     ", Reduction::", kReductionNames[int(store.scatter.reset)], "> ", name, "{",
-                     width, ", ", column, ", ", writes, "};");
+                     ", Reduction::", kReductionNames[int(store.scatter.reset)], ", ",
+                     store.scatter.divides, "> ", name, "{", width, ", ", column, ", ", writes,
+                     "};");
         const int bytes = slice.length * size_of(wide_type(store.type));
         total_bytes_ = greater(total_bytes_, bytes);
         other_registers_ += bytes / 4;

@@ -203,7 +203,7 @@ AccumulateGatheredLoop accumulate_gathered(Reduction reduction, DType type, bool
     using T = decltype(tag);
     if constexpr (kSame<Wide<T>, float>) {
       if (reduction == max && !scaled) loop = accumulate_gathered_rows<T, max, false>;
-      if (reduction == add || reduction == mean) {
+      if (reduction == add) {
         loop = scaled ? accumulate_gathered_rows<T, add, true>
                       : accumulate_gathered_rows<T, add, false>;
       }
@@ -255,7 +255,7 @@ void finish(const OwnedRows& owned) {
     const int width = owned.width;
     auto* totals = static_cast<Wide<T>*>(owned.totals);
     if constexpr (kFloating<Wide<T>>) {
-      if (owned.scatter.reduction == Reduction::mean) {
+      if (owned.scatter.divides) {
         for (int64_t row = owned.rows.begin; row < owned.rows.end; ++row) {
           const Wide<T> divisor = counted<T>(owned.plan.begin(row + 1) - owned.plan.begin(row));
           Wide<T>* total = totals + (row - owned.rows.begin) * width;
