@@ -4,8 +4,9 @@ import ctypes
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
-from harness import parse, session
+from harness import assert_all_same, assert_same, floats, parse, run_kernels, session, signature
 
 from ortweld import _native
 
@@ -204,3 +205,49 @@ def test_rendered_stages_compile_with_nvrtc(dtype, width, planned, architecture)
     assert len(sources) == 3
     for source in sources:
         compile_with_nvrtc(source, architecture)
+
+
+def numbered(*lines):
+    body = (f"%{k} = {line}" for k, line in enumerate(lines[:-1]))
+    return "\n".join(["ortweld 1", *body, lines[-1]])
+
+
+def fused(program, feed, outputs):
+    names = ", ".join(f"y{k}" for k in range(outputs))
+    results = ", ".join(f"float[] y{k}" for k in range(outputs))
+    node = f'{names} = ai.ortweld.Fused<program = "{program}">({", ".join(feed)})'
+    return parse(f"({signature(feed)}) => ({results}) {{ {node} }}")
+
+
+@pytest.mark.parametrize(
+    ("side", "strategy"),
+    [("neg f32 %0", "predicate"), ("exp f32 %0", "branch"), ("pow f32 %0 %0", "compact")],
+)
+def test_cuda_resolves_auto_by_the_cost_of_the_sides(side, strategy):
+    auto = numbered("input f32", "input bool", side, "select f32 %1 %2 %0 auto", "output %3")
+    assert _native.render_cuda(auto) == _native.render_cuda(auto.replace("auto", strategy))
+
+
+@pytest.mark.kernel
+def test_costly_work_on_broadcast_operands(provider):
+    """Large enough that each device computes the two small values first."""
+    program = numbered(
+        *("input f32", "input f32", "input f32", "pow f32 %1 %1", "sin f32 %2", "lt bool %4 %2"),
+        *("mul f32 %0 %3", "select f32 %5 %6 %0 auto", "output %7"),
+    )
+    x, row, column = floats(4096, 4096), abs(floats(4096, seed=1)), floats(4096, 1, seed=2)
+    feed = {"x": x, "row": row, "column": column}
+    (y,) = run_kernels(fused(program, feed, 1), feed, provider)
+    assert_same(y[::61], np.where(column > 0, x * row**row, x)[::61], 1e-6)
+
+
+@pytest.mark.kernel
+def test_outputs_of_two_shapes_share_a_reduction(provider):
+    program = numbered(
+        *("input f32", "input f32", "reduce f32 %0 max", "mul f32 %0 %2", "sub f32 %1 %2"),
+        "output %3 %4 %2",
+    )
+    x, z = floats(3000), floats(2, 5, seed=1)
+    feed = {"x": x, "z": z}
+    outputs = run_kernels(fused(program, feed, 3), feed, provider)
+    assert_all_same(outputs, [x * x.max(), z - x.max(), x.max()])

@@ -129,6 +129,8 @@ class Device {
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
 
+  // What one more launch of a program costs, in additions.
+  virtual int64_t launch_cost() const = 0;
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
 

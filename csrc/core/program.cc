@@ -1,5 +1,8 @@
 #include "core/program.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace ortweld {
 namespace {
 
@@ -34,21 +37,62 @@ bool upcast(DType storage, DType type, const char* what, size_t position) {
   return false;
 }
 
+std::vector<bool> needed_by(const Program& program, std::span<const int> results) {
+  std::vector<bool> needed(program.size());
+  for (int id : results) needed[id] = true;
+  for (int id = program.size() - 1; id >= 0; --id) {
+    if (!needed[id]) continue;
+    for (int operand : program[id].operands) needed[operand] = true;
+  }
+  return needed;
+}
+
 }  // namespace
 
 Program Program::slice(std::span<const int> results) const {
-  std::vector<bool> live(size());
-  for (int id : results) live[id] = true;
-  for (int id = size() - 1; id >= 0; --id) {
-    if (!live[id]) continue;
-    for (int operand : instructions[id].operands) live[operand] = true;
-  }
+  const std::vector<bool> live = needed_by(*this, results);
   Rebuilder rebuilder(*this);
   for (int id = 0; id < size(); ++id) {
     if (live[id]) rebuilder.copy(id, instructions[id]);
   }
   for (int id : results) rebuilder.result.outputs.push_back(rebuilder.new_ids[id]);
   return rebuilder.result;
+}
+
+int Program::cost(std::span<const int> results) const {
+  const std::vector<bool> needed = needed_by(*this, results);
+  int total = 0;
+  for (int id = 0; id < size(); ++id) {
+    if (needed[id]) total += instructions[id].cost();
+  }
+  return total;
+}
+
+Program Program::given(std::span<const int> values) const {
+  Program rest = *this;
+  for (int id : values) {
+    rest.instructions[id] = {.type = instructions[id].type, .number = int(rest.input_types.size())};
+    rest.input_types.push_back(instructions[id].type);
+  }
+  return rest.slice(outputs);
+}
+
+Program Program::resolve(std::span<const StrategyChoice> choices) const {
+  Program resolved = *this;
+  for (Instruction& select : resolved.instructions) {
+    if (select.strategy != Strategy::automatic) continue;
+    // A side costs what the program would save without it.
+    const int whole = resolved.cost(outputs), condition = select.operands[0];
+    int sides = 0;
+    for (int& side : std::span(select.operands).subspan(1)) {
+      const int original = std::exchange(side, condition);
+      sides += whole - resolved.cost(outputs);
+      side = original;
+    }
+    const auto reached = [&](const StrategyChoice& choice) { return sides >= choice.least_cost; };
+    select.strategy = std::ranges::find_if(choices, reached)->strategy;
+  }
+  return resolved;
 }
 
 Program Program::decide(int condition, bool taken) const {

@@ -38,9 +38,16 @@ enum class Kind {
 };
 
 // How a select treats its two sides.
-enum class Strategy { branch, predicate, vote, compact };
-inline constexpr std::string_view kStrategyNames[] = {"branch", "predicate", "vote", "compact"};
+enum class Strategy { branch, predicate, vote, compact, automatic };
+inline constexpr std::string_view kStrategyNames[] = {"branch", "predicate", "vote", "compact",
+                                                      "auto"};
 inline constexpr std::string_view kFoldNames[] = {"sum", "mean", "max", "min"};
+
+// What `auto` means on a device: the first whose cost the two sides of a select reach together.
+struct StrategyChoice {
+  int least_cost;
+  Strategy strategy;
+};
 
 struct Instruction {
   Kind kind = Kind::input;
@@ -71,6 +78,15 @@ struct Program {
 
   // The program that computes only `results`. It takes the same inputs.
   Program slice(std::span<const int> results) const;
+
+  // What computing `results` costs, in additions.
+  int cost(std::span<const int> results) const;
+
+  // The program that takes these values as further inputs.
+  Program given(std::span<const int> values) const;
+
+  // The program with no `auto` left in it.
+  Program resolve(std::span<const StrategyChoice> choices) const;
 
   // The program in which a condition is known to go one way.
   Program decide(int condition, bool taken) const;

@@ -43,6 +43,8 @@ ProgramShapes infer_shapes(const Program& program, std::span<const Tensor> input
       }
     }
   }
+  result.counts.reserve(shapes.size());
+  for (const Shape* shape : shapes) result.counts.push_back(shape->count());
   for (int id : program.outputs) result.outputs.push_back(*shapes[id]);
   return result;
 }

@@ -13,6 +13,7 @@ struct ProgramShapes {
   // The space of each reduction, in order.
   std::vector<Shape> reductions;
   std::vector<Shape> outputs;
+  std::vector<int64_t> counts;  // of each value's elements
 
   // Why the shapes do not follow from the inputs alone. With an `if` in the program that may be
   // no error: the fault may lie on a side that is not taken.

@@ -39,6 +39,7 @@ class CpuDevice final : public Device {
     return &kZeros;
   }
 
+  int64_t launch_cost() const override { return 1 << 16; }
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return cpu::compile(program);
   }

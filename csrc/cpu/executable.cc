@@ -11,6 +11,9 @@ namespace {
 // Fixed, because it is part of a reduction's order.
 constexpr int64_t kElementsPerReductionTask = 64 * kBlock;
 
+// From benchmarks/strategies.py.
+constexpr StrategyChoice kStrategies[] = {{45, Strategy::compact}, {0, Strategy::vote}};
+
 // Calls visitor(Folder{}) for a reduce instruction.
 template <class Visitor>
 uint64_t visit_folder(const Instruction& reduction, Visitor&& visitor) {
@@ -120,7 +123,7 @@ class LivePrograms {
 
 std::shared_ptr<const Executable> compile(const Program& program) {
   static auto& live = *new LivePrograms;  // a run may still compile while the process exits
-  return live.find_or_make(program);
+  return live.find_or_make(program.resolve(kStrategies));
 }
 
 }  // namespace ortweld::cpu

@@ -57,6 +57,7 @@ class CudaDevice final : public Device {
 
   const void* zeros() override { return cuda::zeros(); }
 
+  int64_t launch_cost() const override { return 1 << 28; }
   std::shared_ptr<const Executable> compile(const Program& program) override {
     return cuda::compile(program);
   }

@@ -123,7 +123,7 @@ class RenderedProgram : public Executable {
 }  // namespace
 
 std::shared_ptr<const Executable> compile(const Program& program) {
-  return std::make_shared<RenderedProgram>(program);
+  return std::make_shared<RenderedProgram>(program.resolve(kStrategies));
 }
 
 }  // namespace ortweld::cuda

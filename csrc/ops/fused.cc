@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/program_shapes.h"
+#include "core/hoisting.h"
 #include "ops/op.h"
 
 namespace ortweld {
@@ -21,6 +21,8 @@ class Runner {
     if (std::ranges::count(shapes.outputs, shapes.outputs[0]) != std::ssize(shapes.outputs)) {
       return run_by_shape(context, inputs, allocate, shapes.outputs);
     }
+    const std::vector<int> hoisted = values_to_hoist(program(), shapes, device_.launch_cost());
+    if (!hoisted.empty()) return run_after(hoisted, context, inputs, allocate);
     std::vector<Tensor> outputs;
     for (const Shape& shape : shapes.outputs) outputs.push_back(allocate(outputs.size(), shape));
     if (shapes.outputs[0].count() > 0)
@@ -52,8 +54,28 @@ class Runner {
     relative(program().decide(last, device_.read(context, flag))).run(context, inputs, allocate);
   }
 
+  // Computes some values first, each at its own size.
+  void run_after(std::span<const int> values, Context& context, std::span<const Tensor> inputs,
+                 const Allocate& allocate) const {
+    std::vector<Tensor> all(inputs.begin(), inputs.end());
+    for (int id : values) all.push_back({nullptr, program()[id].type, {}});
+    relative(program().slice(values)).run(context, inputs, [&](size_t k, const Shape& shape) {
+      Tensor& tensor = all[inputs.size() + k];
+      tensor.shape = shape;
+      tensor.data = context.scratch(tensor.bytes());
+      return tensor;
+    });
+    relative(program().given(values)).run(context, all, allocate);
+  }
+
   void run_by_shape(Context& context, std::span<const Tensor> inputs, const Allocate& allocate,
                     std::span<const Shape> shapes) const {
+    // Each shape would otherwise repeat them.
+    std::vector<int> reductions;
+    for (int id = 0; id < program().size(); ++id) {
+      if (program()[id].kind == Kind::reduce) reductions.push_back(id);
+    }
+    if (!reductions.empty()) return run_after(reductions, context, inputs, allocate);
     for (size_t first = 0; first < shapes.size(); ++first) {
       if (std::ranges::find(shapes, shapes[first]) != shapes.begin() + first) continue;
       std::vector<size_t> positions;

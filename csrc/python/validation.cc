@@ -61,6 +61,7 @@ class IdleDevice final : public Device {
   }
   void scatter(Context&, const ScatterJob&) override { refuse(); }
   const void* zeros() override { refuse(); }
+  int64_t launch_cost() const override { refuse(); }
   int64_t prepare_matmul() override { refuse(); }
   void matmul(Context&, const MatMulJob&) override { refuse(); }
   void transfer(Context&, const void*, void*, int64_t) override { refuse(); }

@@ -239,6 +239,8 @@ Geometry geometry_of(const Program& program) {
   return {reduces ? 1024 : 256, widest <= 2 ? 8 : 4};
 }
 
-std::string render(const Program& program) { return Renderer(program).render(); }
+std::string render(const Program& program) {
+  return Renderer(program.resolve(kStrategies)).render();
+}
 
 }  // namespace ortweld::cuda

@@ -13,6 +13,10 @@ namespace ortweld::cuda {
 enum class Variant { dense, strided, any };
 inline constexpr const char* kKernelNames[] = {"fused_dense", "fused_strided", "fused_any"};
 
+// From benchmarks/strategies.py.
+inline constexpr StrategyChoice kStrategies[] = {
+    {45, Strategy::compact}, {6, Strategy::branch}, {0, Strategy::predicate}};
+
 struct Geometry {
   int block_threads;
   int pack_length;  // elements per thread, except in Variant::any

@@ -1,7 +1,7 @@
 // libFuzzer's entry point. Text is refused with an Error, or else everything after the parser
 // copes.
 #include "core/chain.h"
-#include "core/program_shapes.h"
+#include "core/hoisting.h"
 #include "core/schedule.h"
 #include "render/program.h"
 #include "render/stage.h"
@@ -16,7 +16,8 @@ void exercise(const Program& program) {
   for (DType type : program.input_types) {
     inputs.push_back({nullptr, type, Shape(inputs.size() % 3, int64_t(inputs.size() % 2 + 1))});
   }
-  infer_shapes(program, inputs);
+  const ProgramShapes shapes = infer_shapes(program, inputs);
+  if (!shapes.problem) schedule(program.given(values_to_hoist(program, shapes, 0)));
   std::vector<DType> outputs;
   for (int id : program.outputs)
     outputs.push_back(program[id].type == DType::f16 ? DType::f32 : program[id].type);
