@@ -79,6 +79,7 @@ struct StageJob {
   std::span<const RowTarget> targets;  // without a plan, scatters' targets already hold their start
   int64_t count;
   Plan plan;
+  RowIndex owners;                        // the index that the plan is of
   int64_t rows;                           // of the targets that the plan serves
   std::span<const IndexRange> unchecked;  // what no earlier stage has checked
   IndexPolicy policy;
@@ -117,6 +118,9 @@ class Device {
   // Fills `target` densely from `source`, read through a layout with one operand.
   virtual void copy(Context&, DType, const void* source, const Layout&, void* target) = 0;
 
+  // Eight bytes of zeros, to be read only.
+  virtual const void* zeros() = 0;
+
   // Whether each of the `rows` runs of `width` indices is constant. "No" is always safe.
   virtual bool repeats_along_rows(Context&, IndexArray, int64_t rows, int64_t width) = 0;
 
@@ -124,8 +128,9 @@ class Device {
   virtual void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
-  virtual void normalize(Context&, const NormalizeJob&) = 0;
 
+  // What one more launch of a program costs, in additions.
+  virtual int64_t launch_cost() const = 0;
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
 

@@ -72,6 +72,7 @@ class Run {
     StageJob job{.count = count(), .policy = policy_};
     if (stage.walk != kInOrder) {
       job.plan = plan_for(stage.walk);
+      job.owners = indices_[plans_[stage.walk].first.first];
       job.rows = plans_[stage.walk].first.second;
     }
     std::vector<RowIndex> indices;
@@ -176,9 +177,8 @@ class Run {
     auto& [choice, plan] = plans_[walk];
     if (plan.offsets != nullptr) return plan;
     const auto [id, rows] = choice;
-    const RowIndex& index = indices_[id];
-    const Tensor tensor{const_cast<void*>(index.entries.data), program_[id].type, {index.length}};
-    plan = make_plan(context_, device_, row_destinations(tensor, count(), rows), rows, policy_);
+    plan =
+        make_plan(context_, device_, row_destinations(indices_[id], count(), rows), rows, policy_);
     checked_.insert(choice);
     return plan;
   }
