@@ -21,8 +21,6 @@ class Target:
     name: str
     """Also its key in support.json."""
     machine: Machine
-    strategies: tuple[tuple[int, str], ...]
-    """(the least cost of both sides in additions, strategy), from benchmarks/strategies.py."""
     is_device: bool
     """The host waits for whatever it reads of its results: a condition, or an index check."""
     gather_checks_indices: bool
@@ -40,7 +38,6 @@ class Target:
 CPU = Target(
     name="cpu",
     machine=Machine(operations=1e5, bytes=2e4, launch=0.5, branch=4),
-    strategies=((45, "compact"), (0, "vote")),
     is_device=False,
     gather_checks_indices=True,
     overwrites_fast=False,
@@ -51,7 +48,6 @@ CPU = Target(
 CUDA = Target(
     name="cuda",
     machine=Machine(operations=2e8, bytes=2.5e6, launch=5, branch=20),
-    strategies=((45, "compact"), (6, "branch"), (0, "predicate")),
     is_device=True,
     gather_checks_indices=False,
     overwrites_fast=True,

@@ -37,9 +37,8 @@ class Lowering:
         self._numbers: dict[ir.Value, int] = {}
 
     def text(self, results: Sequence[ir.Value]) -> str:
-        strategy = self._editor.options.strategy
-        strategies = self._editor.target.strategies if strategy == "auto" else [(0, strategy)]
-        return self.program.text([self.stored(result) for result in results], strategies)
+        outputs = [self.stored(result) for result in results]
+        return self.program.text(outputs, self._editor.options.strategy)
 
     def stored(self, value: ir.Value) -> int:
         """The value in its own type."""

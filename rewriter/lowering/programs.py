@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,29 +84,11 @@ class Program:
         )
         return next((f"more than {most} {what}" for n, most, what in limits if n > most), None)
 
-    def text(self, outputs: Sequence[int], strategies: Sequence[tuple[int, str]]) -> str:
-        """A select gets the first strategy whose least cost its two sides reach."""
+    def text(self, outputs: Sequence[int], strategy: str) -> str:
+        """The strategy is for the selects that have none."""
         lines = [HEADER]
         for number, step in enumerate(self.instructions):
-            suffix = step.suffix
-            if step.name == "select" and not suffix:
-                cost = self._cost_of_sides(number, outputs) if len(strategies) > 1 else 0
-                suffix = next(name for least, name in strategies if cost >= least)
+            suffix = step.suffix or (strategy if step.name == "select" else "")
             words = [step.name, TYPE_NAMES[step.dtype], *(f"%{k}" for k in step.operands), suffix]
             lines.append(f"%{number} = {' '.join(words).rstrip()}")
         return "\n".join([*lines, "output " + " ".join(f"%{k}" for k in outputs)])
-
-    def _cost_of_sides(self, select: int, outputs: Sequence[int]) -> int:
-        everything = self._cost(outputs)
-        return sum(everything - self._cost(outputs, skipping=(select, side)) for side in (1, 2))
-
-    def _cost(self, outputs: Iterable[int], skipping: tuple[int, int] | None = None) -> int:
-        """The cost of all that the outputs need, but for one operand of one instruction."""
-        needed, total = set(outputs), 0
-        for number in reversed(range(len(self.instructions))):
-            if number in needed:
-                step = self.instructions[number]
-                needed.update(x for k, x in enumerate(step.operands) if (number, k) != skipping)
-                if step.operands:
-                    total += OPCODES[step.name].cost if step.name in OPCODES else 1
-        return total
