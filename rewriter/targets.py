@@ -33,6 +33,8 @@ class Target:
     """Stock computes in bf16: its Casts are fast, and its own domain's ops take the type."""
     merges_16_bit_neighbours: bool
     """Stock merges a 16-bit bias, scale or residual into a MatMul, norm or Softmax."""
+    relayouts_convolutions: bool
+    """Stock gives convolutions a faster layout, but not inside a branch."""
 
 
 CPU = Target(
@@ -44,6 +46,7 @@ CPU = Target(
     widens_float16=True,
     has_bf16_kernels=False,
     merges_16_bit_neighbours=False,
+    relayouts_convolutions=True,
 )
 CUDA = Target(
     name="cuda",
@@ -54,5 +57,6 @@ CUDA = Target(
     widens_float16=False,
     has_bf16_kernels=True,
     merges_16_bit_neighbours=True,
+    relayouts_convolutions=False,
 )
 TARGETS = {target.name: target for target in (CPU, CUDA)}

@@ -138,7 +138,7 @@ def test_scatter_in_a_loop_in_a_function(provider):
     assert [f.name for f in welded.functions if f.domain == "local"] == ["plain"]
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("axis", [0, 1, -2])
 def test_gather_elements_of_whole_rows_becomes_gather(provider, axis):
     view = [1, 1, 1]
     view[axis] = -1

@@ -142,6 +142,18 @@ def _require_device_condition(editor: Editor, choice: Choice) -> None:
 
 def _as_if(editor: Editor, choice: Choice) -> Callable[[], object]:
     branching.require_branchable(editor, choice)
+    nodes = [node for side in choice.sides for node in side]
+    near = {graphs.op_of(each) for node in nodes for each in (node, *node.predecessors())}
+    require(
+        near.isdisjoint({"QuantizeLinear", "DequantizeLinear"}),
+        "ONNX Runtime would not fuse its quantized nodes inside an If",
+    )
+    # A dense one loses less than skipping a side saves.
+    is_grouped = any(n.op_type == "Conv" and graphs.attribute(n, "group", 1) > 1 for n in nodes)
+    require(
+        not (is_grouped and editor.target.relayouts_convolutions),
+        "ONNX Runtime runs grouped convolutions far more slowly inside an If",
+    )
     return partial(branching.to_if, editor, choice)
 
 

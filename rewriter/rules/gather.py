@@ -33,6 +33,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding:
     require(
         across == shape[:axis] + shape[axis + 1 :], "the index does not provably span whole rows"
     )
+    is_last = axis > 0 and dims.product(shape[axis + 1 :]) == 1
+    require(not is_last, "Gather would copy it element by element, which can be slower")
     builder = SizeBuilder(editor, node, avoid=(indices, *node.outputs))
     require(builder.can_build(space), "the index's length is unknown")
     # Gather checks its index even if it has nothing to read.
