@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortweld.rewriter.options import RULES
 from ortweld.rewriter.rules import (
     choose,
+    columns,
     dense,
     emulate,
     fuse,
@@ -44,6 +45,7 @@ REWRITING = (
     Rule("message-passing", message_passing.search),
     Rule("fuse", rows.positions),
     Rule("message-passing", message_passing.gathers_left),
+    Rule("scatter", columns.search),
     Rule("scatter", scatter.search),
     Rule("plan", plan.search),
     Rule("choose", choose.search, serves=choose.NAMES),

@@ -219,6 +219,30 @@ def masked_columns(s):
     s.keep(rows if s.chance(0.3) else s.view("Transpose", rows, (2, "?")))
 
 
+def assigned_columns(s):
+    """`x[:, index] = columns`, as each exporter writes it. Columns that meet are equal."""
+    x = s.data(shape=(3, "N"))
+    index = edge_index(s, "N", ["E"], [I64])
+    columns = s.view("Gather", s.data(x.dtype, x.shape), (3, "E"), index, axis=1)
+    settings = {"bound": max(x.bound, columns.bound), "exact": x.exact and columns.exact}
+    if s.chance(0.5):
+        rows = s.view("Transpose", x, ("N", 3))
+        if s.chance(0.5):
+            rows = s.filled(1, x.dtype, rows.shape, s.sizes((x, 1), 3))
+        updates = s.view("Transpose", columns, ("E", 3))
+        y = s.like(rows, "ScatterND", rows, column(s, index, 2), updates, **settings)
+        s.keep(s.view("Transpose", y, x.shape))
+        return
+    lines, sizes = (
+        s.constant(s.choice([[0], [1], [2]], [[0], [1], [2]], [[2], [0], [1]])),
+        s.sizes(3, (index, 0)),
+    )
+    spread = (s.view("Expand", each, (3, "E"), sizes) for each in (lines, index))
+    pieces = [s.with_axes("Unsqueeze", each, (3, "E", 1), [2]) for each in spread]
+    pairs = s.op("Concat", pieces, I64, (3, "E", 2), axis=-1)
+    s.keep(s.like(x, "ScatterND", x, pairs, columns, **settings))
+
+
 def gather_along_an_axis(s):
     x = s.data(shape=s.choice(("N", "C"), ("N", 2, 3), ("C", "N")))
     axis = int(s.random.integers(len(x.shape)))
