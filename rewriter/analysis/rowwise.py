@@ -123,6 +123,17 @@ def moves_rows(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
     return sources if keeps_length and test(facts, node, source, result) else None
 
 
+def flattens(facts: Facts, node: ir.Node) -> int | None:
+    """How many rows a view makes of each of its operand's, by merging the first two dimensions."""
+    if op_of(node) not in VIEW_OPS:
+        return None
+    source, result = facts[node.inputs[0]], facts[node.outputs[0]]
+    row = row_of(source)
+    if not row or row[0] == 1 or row_of(result) != row[1:]:
+        return None
+    return row[0] if length_of(result) == dims.multiply(length_of(source), row[0]) else None
+
+
 def gathers_rows(facts: Facts, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     """(table, index) for a gather of rows of a fixed shape."""
     gather = indexing.as_row_gather(facts, node.outputs[0])

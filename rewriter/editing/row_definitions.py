@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,15 +17,18 @@ from ortweld.rewriter.lowering.row_regions import Region
 class RowDefinition:
     """The originals will not do: they take their shapes from tensors outside the region."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node, region: Region) -> None:
+    def __init__(
+        self, editor: Editor, anchor: ir.Node, region: Region, inputs: Mapping[ir.Value, ir.Value]
+    ) -> None:
+        """`inputs` has what the program reads in place of a tensor."""
         self._editor, self._anchor, self._region = editor, anchor, region
-        self._copies: dict[ir.Value, ir.Value] = {}
+        self._copies = dict(inputs)
         self._parts: dict[ir.Value, ir.Value] = {}
 
     def rows(self, value: ir.Value) -> ir.Value:
         node = self._region.maker(value)
         if node is None:
-            return value
+            return self._copies.get(value, value)
         if value not in self._copies:
             self._copies.update(zip(node.outputs, self._copy(node), strict=True))
         return self._copies[value]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -48,6 +48,8 @@ class Region:
     tables: set[ir.Node] = field(default_factory=set)
     """The nodes between such a scatter and its gather."""
     cut: set[ir.Value] = field(default_factory=set)
+    nested: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    """Values whose first two dimensions are the positions, each with the one that is flattened."""
 
     def maker(self, value: ir.Value) -> ir.Node | None:
         node = value.producer()
@@ -109,6 +111,8 @@ class RegionFinder:
             node = value.producer()
             if node is None or node.graph is not graph or value in region.cut:
                 continue
+            if node not in region.sources and self._take_flattened(region, node):
+                continue
             sources = self.sources(node)
             is_kept = bool(sources) and node is not root and self._is_needed_anyway(value)
             is_over = node not in region.sources and len(region.sources) >= MAX_NODES
@@ -120,6 +124,44 @@ class RegionFinder:
                     sources = self._take_gather(region, node, *gather)
                 pending += sources
         return region
+
+    def _take_flattened(self, region: Region, view: ir.Node) -> bool:
+        """Takes in the elementwise nodes before a flattening view, such as an outer product."""
+        facts, flat = self._facts, view.outputs[0]
+        if not rowwise.flattens(facts, view) or self._is_needed_anyway(flat):
+            return False
+        whole = operands(view)[0]
+        space, rank = (facts[whole].shape or ())[:2], facts[whole].rank or 0
+        found: dict[ir.Node, Sequence[ir.Value]] = {view: [whole]}
+        pending, leaves = [(whole, view)], []
+        while pending:
+            value, reader = pending.pop()
+            node = value.producer()
+            sources = self.sources(node) if node and is_elementwise(facts, node) else None
+            is_inside = (
+                (facts[value].shape or ())[:2] == space
+                and self._is_only_for(value, reader)
+                and len(region.sources) + len(found) < MAX_NODES
+            )
+            shared = (
+                (facts[x] for x in operands(node) if x not in sources) if node and sources else ()
+            )
+            spans = any(len(rowwise.whole_of(fact) or ()) > rank - 2 for fact in shared)
+            if node and sources and is_inside and not spans:
+                found[node] = sources
+                pending += ((source, node) for source in dict.fromkeys(sources))
+            else:
+                leaves.append(value)
+        is_alone = all(self._is_only_read_by(value, found) for value in leaves)
+        if len(found) == 1 or not is_alone:
+            return False
+        region.sources.update(found)
+        region.cut.update(leaves)
+        region.nested.update({value: whole for values in found.values() for value in values})
+        return True
+
+    def _is_only_read_by(self, value: ir.Value, nodes: Container[ir.Node]) -> bool:
+        return all(n in nodes or op_of(n) == "Shape" for n in value.consumers())
 
     def _take_gather(
         self, region: Region, node: ir.Node, table: ir.Value, index: ir.Value
@@ -202,11 +244,12 @@ class RegionFinder:
                 if size <= narrow
                 and (node := region.maker(value)) not in (None, root)
                 and node not in region.loads
+                and value not in region.nested
                 and any(n not in region.sources and n not in ends for n in self._readers(value))
             ]
             if not shared:
                 return region
-            region = Region(region.results, cut={*region.cut, *shared})
+            region = Region(region.results, cut={*region.cut, *shared} - region.nested.keys())
 
     def _scatters_after(self, region: Region) -> Iterator[RowScatter]:
         """The scatters outside the region that its arithmetic leads to."""

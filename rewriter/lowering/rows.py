@@ -25,6 +25,8 @@ class RowLowering(Lowering):
     def __init__(self, editor: Editor, region: Region, exact: Collection[dims.Dim]) -> None:
         super().__init__(editor, region.sources)
         self.program = RowProgram()
+        self.stretched: dict[ir.Value, dims.Dim] = {}
+        """The inputs that must first be expanded to this length, which a load cannot do."""
         self._region, self._exact = region, exact
         self._varying = {*region.results, *(x for xs in region.sources.values() for x in xs)}
         for node, sources in region.sources.items():
@@ -55,7 +57,8 @@ class RowLowering(Lowering):
         return () if node is None else self._region.sources[node]
 
     def _row(self, value: ir.Value) -> Row:
-        return tuple(size for size in (self.facts[value].shape or ())[1:] if isinstance(size, int))
+        sizes = (self.facts[value].shape or ())[2 if value in self._region.nested else 1 :]
+        return tuple(size for size in sizes if isinstance(size, int))
 
     def _leeway(self, length: dims.Dim) -> str:
         return "" if length in self._exact else " broadcast"
@@ -83,10 +86,21 @@ class RowLowering(Lowering):
         words = f"{self.program.tensors.number(tensor)}{how}"
         return self.program.shaped("load", self.facts[tensor].dtype, row, suffix=words)
 
+    def _load_nested(self, value: ir.Value, space: dims.Shape) -> int:
+        require(dims.multiply(*space[:2]) in self._exact, "its flattened rows may be broadcast")
+        length, depth = (self.facts[value].shape or ())[:2]
+        if length != space[0]:
+            self.stretched[value] = space[0]
+        return self._load(
+            value, self._row(value), "" if depth == space[1] else f" every {space[1]}"
+        )
+
     def _lower_alone(self, value: ir.Value) -> int:
         program, region, fact = self.program, self._region, self.facts[value]
         node, row = self._maker(value), self._row(value)
         if node is None:
+            if whole := region.nested.get(value):
+                return self._load_nested(value, self.facts[whole].shape or ())
             if value in self._varying:
                 return self._load(value, row, self._leeway(length_of(fact)))
             if fact.scalar is not None:

@@ -23,6 +23,7 @@ from ortweld.rewriter.analysis.messages import match_mean, match_message
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.row_definitions import RowDefinition
+from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.welding import index_attributes, require_weldable, weld_in_place
 from ortweld.rewriter.lowering.fusability import require_no_new_rounding
 from ortweld.rewriter.lowering.row_regions import Region, RegionFinder, exact_lengths
@@ -122,6 +123,8 @@ def _match(editor: Editor, region: Region, stores: Sequence[_Store]) -> Finding:
             lowering.store(store.node.outputs[0])
         else:
             lowering.scatter(store.scatter, "mean" if store.is_mean else store.scatter.reduction)
+    lengths = list(lowering.stretched.values())
+    require(_sizes(editor, stores[0].node, region).can_build(lengths), "its length is unknown")
     attributes: dict[str, Any] = {"program": lowering.program.row_text()}
     attributes |= index_attributes(editor)
     # Where stock's Gather reads zeros for a bad index, a check would only add a wait.
@@ -132,6 +135,10 @@ def _match(editor: Editor, region: Region, stores: Sequence[_Store]) -> Finding:
     reason = f"{len(region.work()) + len(ends)} nodes by rows in one kernel"
     rewrite = partial(_rewrite, editor, region, stores, lowering, attributes)
     return Finding(ends[0].node if ends else stores[0].node, reason, rewrite)
+
+
+def _sizes(editor: Editor, anchor: ir.Node, region: Region) -> SizeBuilder:
+    return SizeBuilder(editor, anchor, (x for node in region.sources for x in node.outputs))
 
 
 def _require_loadable(
@@ -158,7 +165,12 @@ def _rewrite(
     attributes: dict[str, Any],
 ) -> None:
     anchor, program = stores[0].node, lowering.program
-    definition = RowDefinition(editor, anchor, region)
+    stretched = {}
+    for value, length in lowering.stretched.items():
+        ones = [1] * len(editor.facts[value].shape or ())
+        shape = _sizes(editor, anchor, region).vector([length, *ones[1:]])
+        stretched[value] = editor.add(anchor, "Expand", value, shape)
+    definition = RowDefinition(editor, anchor, region, stretched)
     results = [
         definition.scatter(store.scatter, store.is_mean)
         if store.scatter
@@ -167,7 +179,7 @@ def _rewrite(
     ]
     shapes: list[ir.Value | None] = [editor.value(shape) for shape in program.shapes.tensors]
     shapes += [None] * (_native.MAX_SHAPE_INPUTS - len(shapes))
-    inputs = [*shapes, *map(editor.value, program.tensors.tensors)]
+    inputs = [*shapes, *(stretched.get(x, x) for x in map(editor.value, program.tensors.tensors))]
     editor.replace([store.node.outputs[0] for store in stores], results)
     made = results[0].producer()
     assert made is not None

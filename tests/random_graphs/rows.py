@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from random_graphs import arithmetic, scatters
-from random_graphs.builder import F32, FLOATS, broadcast
+from random_graphs.builder import F32, FLOATS, I64, broadcast
 
 
 def table(s, **constraints):
@@ -147,3 +147,25 @@ def attention(s):
         total = s.like(total, "Add", total, s.constant(2.0**-10, x.dtype))
         weights = s.like(e, "Div", e, scatters.gathered(s, total, dst), bound=2)
     s.keep(weights if s.chance(0.2) else scattered(s, x, combined(s, weights), dst, "add"))
+
+
+def flattened_product(s):
+    """An outer product whose first two dimensions together are the positions."""
+    if s.opset < 16:
+        return
+    x = table(s)
+    a = s.data(x.dtype, (s.choice("E", "E", "K"), 3, s.choice(1, 4)), exact=True)
+    b = s.data(x.dtype, ("E", s.choice(1, 1, 3), 4), exact=True)
+    m = s.op("Mul", [a, b], x.dtype, ("E", 3, 4), a.bound * b.bound)
+    if s.chance(0.4):
+        other = s.data(x.dtype, s.choice((4,), (3, 1), (1, 1, 4)), exact=True)
+        m = s.like(m, "Add", m, other, bound=m.bound + other.bound)
+    m = s.view("Reshape", s.bounded(m, 3), ("?", 4), [-1, 4])
+    index = s.view("Reshape", s.input(I64, ("E", 3), below="N"), ("?", 1), [-1, 1])
+    indices = s.view("Expand", index, m.shape, [1, 4])
+    start = s.filled(0, x.dtype, ("N", 4), s.sizes((x, 0), 4))
+    s.keep(
+        s.like(
+            start, "ScatterElements", start, indices, m, reduction="add", bound=54, exact=m.exact
+        )
+    )
