@@ -12,6 +12,7 @@ import test_fusion as fusion
 import test_heavy_branches as heavy
 import test_message_passing as passing
 import test_narrow_types as narrow
+import test_rows_rule as row_rule
 import test_scatter_kernels as scatter
 from harness import floats, indices, parse, run_kernels, weld
 
@@ -43,6 +44,8 @@ def originals():
         ),
         "group": (passing.two_layers(graph), graph, {}),
         "segment_softmax": (passing.layer(graph, passing.SOFTMAX, "float[E,2,1] y"), graph, {}),
+        "rows_attention": (row_rule.layer(row_rule.ATTENTION), row_rule.feed_of(edges=60), {}),
+        "rows_planned": (row_rule.two_layers(), row_rule.feed_of(edges=60), {}),
         "fused_where": (parse(fusion.NESTED), pair, {}),
         "fused_if": (fusion.reduced_condition("If", keepdims=1), condition, {}),
         "conditional": (

@@ -46,6 +46,7 @@ def _input_size(dim: int | ir.SymbolicDim) -> Dim:
 class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.unknowns = dims.Unknowns()
+        self.opset: int = model.opset_imports.get("", 0)
         self._model = model
         self._facts: dict[ir.Value, Fact] = {}
         self._types: set[ir.DataType] = set()
@@ -122,14 +123,14 @@ class Facts:
         self._results_of(call, [self[value] for value in call.inputs])
 
     def _results_of(self, node: ir.Node, inputs: list[Fact]) -> list[Fact]:
-        if not is_well_formed(node, self._model.opset_imports.get("", 0)):
+        if not is_well_formed(node, self.opset):
             return []
         match graphs.op_of(node):
             case "If":
                 return self._infer_if(node, inputs[0])
             case "Loop":
                 return self._infer_loop(node, inputs[2:])
-            case "Scan" if self._model.opset_imports.get("", 0) >= 9:
+            case "Scan" if self.opset >= 9:
                 return self._infer_scan(node, inputs)
         if bodies := graphs.subgraphs(node):
             for body in bodies:

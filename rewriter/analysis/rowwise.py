@@ -164,7 +164,7 @@ def _folds(facts: Facts, node: ir.Node, source: Fact, result: Fact) -> bool:
 
 def _normalizes(facts: Facts, node: ir.Node, source: Fact, result: Fact) -> bool:
     # Before opset 13, Softmax spans all axes from its own on, and the default axis is another.
-    axis, rank = attribute(node, "axis", -1 if source.rank == 2 else 0), source.rank or 0
+    axis, rank = attribute(node, "axis", -1 if facts.opset >= 13 else 1), source.rank or 0
     return source.dtype in FLOATS and axis_in_row(axis, rank) == rank - 2
 
 
