@@ -90,6 +90,18 @@ class RegionFinder:
         is_plain = fits and scatter.reach is not Reach.OTHER_SIZE
         return with_reset(self._facts, scatter) if is_plain else None
 
+    def is_gathered_back(self, scatter: RowScatter) -> bool:
+        """Whether its result goes to a gather by the same index, as in a softmax."""
+        near = scatter.node.outputs[0].consumers()
+        after = (n for step in near if is_elementwise(self._facts, step) for n in step.successors())
+        gathers = (rowwise.gathers_rows(self._facts, n) for n in (*near, *after) if n.outputs)
+        return any(same_index(self._facts, scatter.index, each[1]) for each in gathers if each)
+
+    def is_shared(self, scatter: RowScatter, region: Region) -> bool:
+        """Whether the updates are also read outside the region."""
+        readers = self._readers(scatter.updates)
+        return any(node is not scatter.node and node not in region.sources for node in readers)
+
     def around_rows(self, result: ir.Value) -> Region:
         return self._settle(Region([result]), [], result.producer())
 
@@ -271,14 +283,12 @@ class RegionFinder:
         nodes = [each.node for each in scatters]
         if len(lengths) > 1 or other.node in nodes:
             return False
-        # Its own softmax, or a mean's division, serves it better.
-        if any(
-            op_of(n) in ("Div", "Gather", "GatherND") for n in other.node.outputs[0].consumers()
-        ):
+        # A mean's division or a softmax serves it better.
+        result = other.node.outputs[0]
+        if self.is_gathered_back(other) or any(op_of(n) == "Div" for n in result.consumers()):
             return False
-        return other.node.outputs[0] not in graphs.upstream_of(nodes) and graphs.upstream_of(
-            [other.node]
-        ).isdisjoint(node.outputs[0] for node in nodes)
+        before = graphs.upstream_of([*nodes, other.node])
+        return before.isdisjoint([result, *(node.outputs[0] for node in nodes)])
 
 
 def exact_lengths(editor: Editor, region: Region, scatters: Sequence[RowScatter]) -> set[dims.Dim]:

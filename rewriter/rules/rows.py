@@ -58,6 +58,8 @@ def _match_scatter(editor: Editor, node: ir.Node) -> Finding | None:
     if scatter.node.graph is not node.graph:
         return None
     region, others = finder.around_scatter(scatter, alone=mean is not None)
+    if finder.is_gathered_back(scatter) and finder.is_shared(scatter, region):
+        return None  # `segment-softmax` may want it whole
     if all(_is_aggregate(editor, region, each) for each in (scatter, *others)):
         return None
     stores = [_Store(node, scatter, mean is not None), *(_Store(x.node, x) for x in others)]
