@@ -17,12 +17,12 @@ MUST_BE_DECLINED = {"if_random_branch", "if_untaken_larger", "if_untaken_would_f
 STAY_STANDARD = {
     *("conditional_long_chain", "gather_from_empty_table", "gather_nd_transpose_in_branch"),
     *("if_untaken_reshape_empty", "sequence_map_body", "range_fp16"),
+    "scalar_index_no_updates",
 }
 # For CUDA, stock runs these types itself, or there is too little to fuse.
 STAY_STANDARD_ON_CUDA = {
     *("bf16_matmul_add", "bf16_contrib_op", "verify_bf16_empty", "verify_bf16_empty_b"),
-    *("stale_value_info_wrong_branch", "loop_carried_shape"),
-    *("loop_torch_decode", "scalar_index_no_updates"),
+    *("stale_value_info_wrong_branch", "loop_carried_shape", "loop_torch_decode"),
 }
 ERRORS = r"out of range|indices have the shape|one element|indices, but|wrong type"
 

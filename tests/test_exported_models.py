@@ -23,15 +23,14 @@ from harness import (
 import ortweld
 
 FAMILIES = {
-    "gcn_dynamo gcn_legacy": {"Group": 1, "Aggregate": 3, "Fused": 1},
+    "gcn_dynamo gcn_legacy": {"Group": 1, "Aggregate": 3, "Fused": 1, "Rows": 1},
     "sage_mean_dynamo sage_mean_legacy sage_max_dynamo sage_max_legacy": {
         "Group": 1,
         "Aggregate": 2,
     },
     "gat_legacy gat_noloops_dynamo gat_noloops_legacy transformerconv_dynamo": {
         "Group": 1,
-        "Aggregate": 2,
-        "SegmentSoftmax": 2,
+        "Rows": 2,
     },
     "fixed_tiny_dynamo fixed_tiny_legacy gine_dynamo index_add_dynamo": {"Aggregate": 1},
     "index_add_legacy reduce_mean_self_dynamo": {"ScatterElements": 1},

@@ -118,17 +118,11 @@ def test_every_strategy_gives_the_same_answer(provider, strategy, order):
     assert strategy == "auto" or text_attribute(welded, "Fused", "program").count(strategy) == 2
 
 
-def test_strategy_follows_the_cost_of_the_sides(provider):
-    def strategy(yes, no):
-        graph = f"(bool[N] c, float[N] x) => (float[N] y) {{ {yes} {no} y = Where(c, a, b) }}"
-        return text_attribute(weld(parse(graph), provider), "Fused", "program").split()[-3]
-
-    assert strategy("a = Neg(x)", "b = Abs(x)") == {"cpu": "vote", "cuda": "predicate"}[provider]
-    heavy = (
-        "p = Pow(x, x) q = Sin(p) r = Gelu(q) a = Pow(r, x)",
-        "s = Cos(x) t = Erf(s) u = Softplus(t) b = Pow(x, u)",
-    )
-    assert strategy(*heavy) == "compact"
+def test_the_strategy_is_left_to_the_device_unless_it_is_named():
+    model = parse("(bool[N] c, float[N] x) => (float[N] y) { a = Neg(x) y = Where(c, a, x) }")
+    for options, strategy in (({}, "auto"), ({"strategy": "branch"}, "branch")):
+        program = text_attribute(weld(model, "cpu", **options), "Fused", "program")
+        assert program.split()[-3] == strategy
 
 
 SIDES = """then_branch = t () => (float[?,?] a) { a = Mul(x, two) },

@@ -210,7 +210,8 @@ def test_group_is_a_stable_sort_and_equals_its_definition(provider, is_sorted):
     feed = graph_feed(1, 4)
     if is_sorted:
         feed["dst"] = np.sort(feed["dst"] % ROWS)
-    welded = weld(two_layers(feed), provider, SHARED)
+    # Otherwise a plan that would not pay is left empty.
+    welded = weld(two_layers(feed), provider, SHARED, deterministic=True)
     (group,) = (node for node in welded.graph.node if node.op_type == "Group")
     welded.graph.output.extend(v for v in welded.graph.value_info if v.name in group.output)
     rows = feed["dst"] % ROWS

@@ -99,8 +99,4 @@ def test_malformed_candidates_are_named(node):
 
 def test_equal_layers_share_one_definition():
     welded = ortweld.rewrite(onnx.load(MODELS / "gat_legacy.onnx")).model
-    assert sorted(function.name for function in welded.functions) == [
-        "Aggregate",
-        "Group",
-        "SegmentSoftmax",
-    ]
+    assert sorted(function.name for function in welded.functions) == ["Group", "Rows"]

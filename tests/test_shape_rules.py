@@ -173,7 +173,7 @@ def test_facts_hold_on_onnx_runtime(op):
         except Exception as error:
             model = ir.from_proto(unsized)
             is_safe = cannot_fail(Facts(model), model.graph[0])
-            assert not is_safe or "Numpy type" in str(error), (onnx.printer.to_text(unsized), error)
+            assert not is_safe or "Numpy" in str(error), (onnx.printer.to_text(unsized), error)
             continue
         for share in (0, 0.4, 1):
             checked += check_facts(

@@ -40,6 +40,7 @@ PATTERNS = {
     rows.attention: 2,
     rows.flattened_product: 1,
     scatters.element_scatter: 2,
+    scatters.scatter_by_tuples: 1,
     scatters.masked_columns: 1,
     scatters.assigned_columns: 1,
     scatters.gather_along_an_axis: 1,

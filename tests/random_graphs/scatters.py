@@ -205,6 +205,15 @@ def element_scatter(s):
     s.keep(s.like(x, "ScatterElements", x, indices, updates, axis=axis, bound=bound, **settings))
 
 
+def scatter_by_tuples(s):
+    if s.opset >= 16:
+        x = s.data(shape=("N", "N", 4), exact=True)
+        pairs, updates = s.input(I64, ("E", 2), below="N"), s.data(x.dtype, ("E", 4), exact=True)
+        bound = x.bound + MAX_SIZE * updates.bound
+        reduction = s.choice(*reductions(s))
+        s.keep(s.like(x, "ScatterND", x, pairs, updates, reduction=reduction, bound=bound))
+
+
 def masked_columns(s):
     """`x[:, mask]`, as the dynamo exporter writes it."""
     x = s.data(shape=(2, "E"))
