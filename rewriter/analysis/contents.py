@@ -27,6 +27,13 @@ def _on_numbers(function: Callable[..., int]) -> Callable[..., Dim | None]:
     return lambda *xs: int(function(*xs)) if all(isinstance(x, int) for x in xs) else None
 
 
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    """The legacy exporter's `chunk` rounds."""
+    if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0:
+        return a // b
+    return dims.divide(a, b)
+
+
 def _where(flag: Dim, a: Dim, b: Dim) -> Dim | None:
     if not isinstance(flag, int):
         return None
@@ -37,7 +44,7 @@ _ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
     "Add": dims.add,
     "Sub": dims.subtract,
     "Mul": dims.multiply,
-    "Div": dims.divide,
+    "Div": _quotient,
     "Equal": _equal,
     "Less": _on_numbers(operator.lt),
     "LessOrEqual": _on_numbers(operator.le),
