@@ -1,0 +1,63 @@
+"""Models and sizes at which a rewrite has little to gain. It must not lose either.
+
+In slow/, NAME.json gives each input's type, shape and range.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from common import Feed, Table, arguments, normal, parse, race, stock_and_welded
+
+SLOW = Path(__file__).with_name("slow")
+MOST = 1.1
+WIDTHS, DEGREES = (1, 3, 16, 128, 1024), (0.001, 0.1, 10, 1000)
+ELEMENTS = 1 << 21
+"""In the larger of the table and the messages."""
+SCATTER = """s = Shape(m) i = Expand(dst, s) y = ScatterElements<reduction = "add">(x, i, m)"""
+BODIES = {
+    "sum": f"m = Gather(x, src) {SCATTER}",
+    "gated": f"a = Gather(x, src) g = Sigmoid(a) m = Mul(g, a) {SCATTER}",
+    "scores": "a = Gather(x, src) p = Mul(a, a) y = ReduceSum(p, last)",
+}
+
+
+def kept() -> Iterator[tuple[str, onnx.ModelProto, Feed]]:
+    random = np.random.default_rng(0)
+    for path in sorted(SLOW.glob("*.onnxtxt")):
+        feed = {}
+        for name, spec in json.loads(path.with_suffix(".json").read_text()).items():
+            dtype, low, high = np.dtype(spec["dtype"]), spec["low"], spec["high"]
+            if dtype.kind == "f":
+                feed[name] = random.uniform(low, high, spec["shape"]).astype(dtype)
+            else:
+                feed[name] = np.asarray(random.integers(low, high + 1, spec["shape"]), dtype)
+        yield path.stem, onnx.parser.parse_model(path.read_text()), feed
+
+
+def sweep() -> Iterator[tuple[str, onnx.ModelProto, Feed]]:
+    random = np.random.default_rng(0)
+    for (name, body), width, degree in itertools.product(BODIES.items(), WIDTHS, DEGREES):
+        rows = max(2, int(ELEMENTS / width / max(degree, 1)))
+        edges = max(2, int(rows * degree))
+        inputs = f"float[N,{width}] x, int64[E] src, int64[E,1] dst"
+        model = parse(f"({inputs}) => (float[?,?] y) {{ {body} }}", last=np.array([-1]))
+        feed = {"x": normal(rows, width), "src": random.integers(rows, size=edges)}
+        feed["dst"] = random.integers(rows, size=(edges, 1))
+        yield f"{name}, width {width}, {degree} edges a row", model, feed
+
+
+if __name__ == "__main__":
+    settings = arguments(__doc__, "kept", "sweep")
+    table = Table(settings.save)
+    for case in settings.cases:
+        for name, model, feed in {"kept": kept, "sweep": sweep}[case]():
+            times = race(stock_and_welded(model, feed, settings.device), tolerance=5e-3)
+            table.add(
+                name, times, {f"<= {MOST}x stock's time": times["ortweld"] <= MOST * times["stock"]}
+            )
