@@ -73,7 +73,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
         inputs.update(indices=source, indices_shape=shape, updates=whole)
         indices = expanded(editor, node, source, shape)
         if whole is not updates:
-            starts = [0] * (editor.facts[updates].rank or 0)
+            starts = [0] * (editor.facts[operands(node)[1]].rank or 0)
             updates = editor.add(node, "Slice", whole, starts, editor.add(node, "Shape", indices))
             crop = {"crop": 1}
     elif editor.facts[indices].dtype == DataType.INT32:  # only opset 29's ScatterND takes these
