@@ -60,9 +60,12 @@ def rewrite_ir(
 def _may_have_cleared_the_way(report: Report) -> bool:
     """Widening a type, raising the opset or dropping a branch can remove an earlier rule's reason
     to decline. The rules then run again, so that a second rewrite has nothing left to do."""
-    declined = (each for each in report.declined if each.op_type in table.REVISITED_OPS)
+    declined = (
+        each.op_type in table.REVISITED_OPS or each.rule == "where-to-if"
+        for each in report.declined
+    )
     applied = report.counts().keys()
-    # A widened side costs more than it did when its If was given up.
+    # A widened side costs more than it did when it was weighed.
     has_doubt = any(declined) or "if-to-where" in applied
     return has_doubt and not applied.isdisjoint(table.ENABLING_RULES)
 

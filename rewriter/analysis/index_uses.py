@@ -47,6 +47,8 @@ class IndexUse:
     is_planned: bool = False
     row_bytes: int | None = None
     """What each position scatters, if that is known and can be done without a plan."""
+    start: tuple[ir.Value | None, ir.Value | None] = (None, None)
+    """What the result starts from, and the shape that this is expanded by."""
     instruction: int | None = None
     """The index's number in a row program."""
 
@@ -69,7 +71,8 @@ def index_uses(facts: Facts, node: ir.Node) -> Iterator[IndexUse]:
         sizes = facts[named_input(node, "rows")].contents
     if index := named_input(node, "index"):
         is_planned = named_input(node, "offsets") is not None
-        yield IndexUse(node, Index.of(facts, index), _first(sizes), True, is_planned, size)
+        start = named_input(node, "data"), named_input(node, "data_shape")
+        yield IndexUse(node, Index.of(facts, index), _first(sizes), True, is_planned, size, start)
     table = facts[named_input(node, "source")].shape
     if index := named_input(node, "source_index"):
         yield IndexUse(node, Index.of(facts, index), _first(table))
@@ -91,17 +94,21 @@ def _in_program(facts: Facts, node: ir.Node) -> Iterator[IndexUse]:
     for number, position, part, rest in _INDEX.findall(text):
         if int(position) < len(tensors) and (tensor := tensors[int(position)]):
             indices[number] = Index(tensor, int(part) if part else None), "plan" in rest
-    inputs = {str(k): facts[value] for k, value in enumerate(tensors)}
-    shapes = {str(k): facts[value] for k, value in enumerate(node.inputs)}
+    inputs = {str(k): value for k, value in enumerate(tensors)}
+    shapes = {str(k): value for k, value in enumerate(node.inputs)}
     for position, number in _LOAD.findall(text):
         if number in indices:
-            yield IndexUse(node, indices[number][0], _first(inputs.get(position, Fact()).shape))
-    for kind, number, reduction, position, shape, reset in _SCATTER.findall(text):
-        start = inputs.get(position, Fact())
-        expansion = shapes.get(shape, Fact()).contents if shape else ()
-        sizes = facts.unknowns.broadcast([start.shape, expansion])
-        if number in indices:
+            yield IndexUse(node, indices[number][0], _first(facts[inputs.get(position)].shape))
+    results = dict(enumerate(node.outputs))
+    for match in _SCATTER.finditer(text):
+        kind, number, reduction, position, shape, reset = match.groups()
+        start = inputs.get(position), shapes.get(shape)
+        data, expansion = facts[start[0]], facts[start[1]].contents if shape else ()
+        sizes = facts.unknowns.broadcast([data.shape, expansion])
+        if kind == "store":
+            sizes = facts[results.get(text.count("store", 0, match.start()))].shape
+        if number in indices and start[0] is not None:
             is_plain = kind == "store" and reduction != "mean" and not reset
-            size = _row_bytes(Fact(start.dtype, sizes)) if is_plain else None
+            size = _row_bytes(Fact(data.dtype, sizes)) if is_plain else None
             index, is_planned = indices[number]
-            yield IndexUse(node, index, _first(sizes), True, is_planned, size, int(number))
+            yield IndexUse(node, index, _first(sizes), True, is_planned, size, start, int(number))

@@ -26,7 +26,6 @@ from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.analysis.index_uses import ROW_OPS, Index, IndexUse, index_uses, named_input
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.spreading import expanded, filled, row_count
 from ortweld.rewriter.editing.welding import index_attributes, weld
 from ortweld.rewriter.rules.rule import Finding
@@ -48,8 +47,6 @@ def search(editor: Editor) -> Iterator[Finding]:
             reason = "its constant index is planned in advance"
             yield Finding(nodes[0], reason, partial(_store_plan, editor, uses, keys))
         elif len(nodes) > 1 or any(node.op_type == "SegmentSoftmax" for node in nodes):
-            if nodes[0].op_type == "Rows" and not _sizes(editor, nodes[0]).can_build([rows]):
-                continue
             reason = f"one plan of its index serves {len(nodes)} node{'s' * (len(nodes) > 1)}"
             yield Finding(nodes[0], reason, partial(_share_plan, editor, uses))
 
@@ -60,10 +57,6 @@ def _has_room(editor: Editor, node: ir.Node) -> bool:
         return True
     function = editor.model.functions.get(node.op_identifier())
     return function is not None and len(function.inputs) >= len(node.inputs) + 2
-
-
-def _sizes(editor: Editor, node: ir.Node) -> SizeBuilder:
-    return SizeBuilder(editor, node, node.outputs)
 
 
 def _constant_rows(editor: Editor, index: Index, rows: dims.Dim) -> NDArray[Any] | None:
@@ -103,16 +96,13 @@ def _store_plan(editor: Editor, uses: Sequence[IndexUse], keys: NDArray[Any]) ->
 def _share_plan(editor: Editor, uses: Sequence[IndexUse]) -> None:
     first, (tensor, part), rows = uses[0].node, uses[0].index, uses[0].rows
     shape, index = named_input(first, "rows"), named_input(first, "index")
-    if first.op_type == "Rows":
-        shape, index = _sizes(editor, first).vector([rows]), tensor
-        if part is not None:
-            index = editor.add(first, "Gather", tensor, editor.constant(np.array(part, np.int64)))
-    elif shape is None:
-        data = named_input(first, "data")
+    if index is None:
+        entry = editor.constant(np.array(part or 0, np.int64))
+        index = tensor if part is None else editor.add(first, "Gather", tensor, entry)
+    if shape is None:
+        data, data_shape = uses[0].start
         assert data is not None
-        whole = expanded(editor, first, data, named_input(first, "data_shape"))
-        shape = row_count(editor, first, rows, whole)
-    assert index is not None
+        shape = row_count(editor, first, rows, expanded(editor, first, data, data_shape))
     results, attributes = _define_plan(editor, first, shape, index), index_attributes(editor)
     sizes = [use.row_bytes for use in uses]
     if all(sizes) and not editor.options.deterministic:
