@@ -9,6 +9,9 @@ from ortweld.rewriter.analysis import graphs, support
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.targets import Target
 
+_DEVICE_REDUCTIONS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+"""The types in which stock's ScatterND reduces on CUDA."""
+
 
 def lacks_definitions(model: ir.Model) -> bool:
     return any(
@@ -30,5 +33,8 @@ def needs_library(model: ir.Model, facts: Facts, target: Target) -> bool:
         for node in graphs.all_nodes(model.functions[identifier].graph):
             dtype = support.kernel_type(facts, node)
             if support.is_known_to_lack(target, graphs.op_of(node), dtype, opset):
+                return True
+            reduces = node.op_type == "ScatterND" and "reduction" in node.attributes
+            if reduces and target.is_device and dtype not in _DEVICE_REDUCTIONS:
                 return True
     return False

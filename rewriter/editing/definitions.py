@@ -19,7 +19,7 @@ from ortweld.rewriter.editing.emulation import (
     integer_widening,
 )
 from ortweld.rewriter.editing.pruning import prune
-from ortweld.rewriter.editing.workarounds import guard_clip, is_fragile_clip
+from ortweld.rewriter.editing.workarounds import copy_operand, is_captured, is_fragile_clip, narrows
 from ortweld.rewriter.narrow_types import NARROW
 
 
@@ -34,12 +34,13 @@ def define(
         results,
         lambda v: v in inputs or (v not in results and editor.facts[v].constant is not None),
     )
-    summary = _Summary(editor, inputs).of(nodes, results)
+    captured = [k for k, value in enumerate(results) if is_captured(editor, value)]
+    summary = _Summary(editor, inputs).of(nodes, results), captured
     overload = hashlib.sha256(repr((editor.definition_prefix, summary)).encode()).hexdigest()[:16]
     editor.model.opset_imports[DOMAIN] = OPSET_VERSION
     if (DOMAIN, op_type, overload) not in editor.model.functions:
         body = _Copier(editor).function_body(inputs, nodes, results)
-        _make_runnable(editor, body)
+        _make_runnable(editor, body, captured)
         for value in (*body.inputs, *(value for node in body for value in node.outputs)):
             value.type = None
         function = ir.Function(DOMAIN, op_type, overload, graph=body, attributes=())
@@ -47,7 +48,7 @@ def define(
     return overload
 
 
-def _make_runnable(editor: Editor, body: ir.Graph) -> None:
+def _make_runnable(editor: Editor, body: ir.Graph, captured: Sequence[int]) -> None:
     """A definition has to run on stock ONNX Runtime too."""
     types = {value.dtype for value in graphs.all_values(body)}
     clips = any(node.op_type == "Clip" for node in graphs.all_nodes(body))
@@ -60,7 +61,10 @@ def _make_runnable(editor: Editor, body: ir.Graph) -> None:
             emulate(inner, node, widening)
             prune(inner)
         elif is_fragile_clip(inner, node, in_definition=True):
-            guard_clip(inner, node)
+            copy_operand(inner, node)
+    for position in captured:
+        if (last := body.outputs[position].producer()) and narrows(inner, last):
+            copy_operand(inner, last)
     for k, value in enumerate(graphs.all_values(body)):
         value.name = value.name and f"{editor.definition_prefix}{k}"
     for node in graphs.all_nodes(body):

@@ -81,6 +81,8 @@ def scattered(
 ) -> ir.Value:
     """The scatter with its reset, by the op that it had: stock's two differ greatly in speed."""
     add, op_type = partial(editor.add, anchor), scatter.node.op_type
+    if editor.facts[start].dtype != ir.DataType.FLOAT and editor.target.is_device:
+        op_type = "ScatterElements"  # there ScatterND reduces few types
     if op_type == "ScatterND":
         indices = as_column(editor, anchor, index, 2)
         if editor.facts[index].dtype != ir.DataType.INT64:

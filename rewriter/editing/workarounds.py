@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands, optional_input
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.narrow_types import NARROW
 
 # ONNX Runtime moves a QuantizeLinear up through the first of these, and may remove the second.
 _CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
@@ -75,5 +76,20 @@ def is_fragile_clip(editor: Editor, node: ir.Node, in_definition: bool = False) 
     return producer.op_type == "Relu" or producer.domain == DOMAIN
 
 
-def guard_clip(editor: Editor, clip: ir.Node) -> None:
-    editor.set_input(clip, 0, editor.add(clip, "Max", operands(clip)[0]))
+def is_captured(editor: Editor, value: ir.Value) -> bool:
+    """Whether a subgraph reads a narrow value. If what was computed for it turns out to be a no-op,
+    ONNX Runtime removes the Casts around that, and leaves the subgraph without the value."""
+    is_narrow = editor.facts[value].dtype in NARROW
+    return is_narrow and any(reader.graph is not value.graph for reader in value.consumers())
+
+
+def narrows(editor: Editor, node: ir.Node) -> bool:
+    return (
+        node.op_type == "Cast"
+        and bool(made_by(node.inputs[0], *_REMOVABLE_OPS, "Identity"))
+        and (editor.facts[node.inputs[0]].dtype == ir.DataType.FLOAT)
+    )
+
+
+def copy_operand(editor: Editor, node: ir.Node) -> None:
+    editor.set_input(node, 0, editor.add(node, "Max", operands(node)[0]))

@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.editing import workarounds
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.rule import Finding, each
@@ -35,7 +35,35 @@ def _clip_after_relu(editor: Editor, node: ir.Node) -> Finding | None:
     if not workarounds.is_fragile_clip(editor, node):
         return None
     reason = "a copy keeps ONNX Runtime from merging a Relu into it, which fails in this type"
-    return Finding(node, reason, partial(workarounds.guard_clip, editor, node))
+    return Finding(node, reason, partial(workarounds.copy_operand, editor, node))
+
+
+def _captured_cast(editor: Editor, node: ir.Node) -> Finding | None:
+    if not (workarounds.is_captured(editor, node.outputs[0]) and workarounds.narrows(editor, node)):
+        return None
+    reason = "a copy keeps ONNX Runtime from removing it, which a subgraph would not survive"
+    return Finding(node, reason, partial(workarounds.copy_operand, editor, node))
+
+
+def _overcounted_pool(editor: Editor, node: ir.Node) -> Finding | None:
+    """ONNX Runtime infers a last window that it never makes, and plans its buffers by that."""
+    sizes, kernel = (editor.facts[node.inputs[0]].shape or ())[2:], attribute(node, "kernel_shape")
+    if not attribute(node, "ceil_mode") or not kernel or len(sizes) != len(kernel):
+        return None
+    given, ones = list(attribute(node, "pads", ())), [1] * len(kernel)
+    strides, dilations = attribute(node, "strides", ones), attribute(node, "dilations", ones)
+    pads = given.copy()
+    for axis, (size, k, stride, dilation) in enumerate(
+        zip(sizes, kernel, strides, dilations, strict=False)
+    ):
+        if isinstance(size, int) and stride > 0 and len(pads) == 2 * len(kernel):
+            last_start = (size + pads[axis] - 1) // stride * stride - pads[axis]
+            reach = max(last_start + dilation * (k - 1) + 1 - size, 0)
+            pads[len(kernel) + axis] = min(pads[len(kernel) + axis], reach)
+    if pads == given:
+        return None
+    reason = "it loses padding that no window reaches, by which ONNX Runtime misjudges its size"
+    return Finding(node, reason, partial(node.attributes.add, ir.AttrInt64s("pads", pads)))
 
 
 def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
@@ -55,7 +83,9 @@ def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "its operand is emptied first, or ONNX Runtime would drop it", rewrite)
 
 
+captured_casts = each("Cast", match=_captured_cast)
 clips_after_relus = each("Clip", match=_clip_after_relu)
+overcounted_pools = each("MaxPool", "AveragePool", "LpPool", match=_overcounted_pool)
 empty_expands = each("Expand", match=_empty_expand)
 float16_products = each("MatMul", match=_float16_product)
 quantized_results = each("QuantizeLinear", match=_quantized_result)

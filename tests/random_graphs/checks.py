@@ -154,6 +154,8 @@ def check(recipe, provider):
                 runners.on_stock(model, provider)
     elif custom:
         if report.needs_library:
+            if case.options["target"] == "cuda" and "ScatterND" in custom:
+                return Counter(["needs the library"])  # stock's reduces only floats there
             raise Failure("fallback", "the model is said to need the library")
         compare("fallback", case, known, lambda: runners.on_stock(model, provider))
         with stage("restoring"):
