@@ -408,14 +408,27 @@ def test_a_segment_softmax_runs_as_a_row_program(provider, width, deterministic)
         session(model, provider).run(None, feed | {"index": index[:1]})
 
 
-@pytest.mark.parametrize("inner", [(), (4,)])
-def test_the_last_update_wins_where_all_lines_share_an_index(provider, inner):
-    cell = indices(60, 90) - 30
-    updates, expected = floats(6, 90, *inner), np.ones((7, 30, *inner), np.float32)
+@pytest.mark.parametrize(("lines", "inner"), [(11, ()), (12, ()), (11, (4,))])
+def test_the_last_update_wins_where_all_lines_share_an_index(provider, lines, inner):
+    cell = indices(120, 90) - 60
+    updates, expected = floats(11, 90, *inner), floats(lines, 60, *inner, seed=1)
     feed = {"data": expected.copy(), "cell": cell.reshape(1, 90, *[1] * len(inner))}
     feed |= {"shape": np.array(updates.shape), "updates": updates}
     node = 'y = ai.ortweld.ScatterElements<axis = 1>("", shape, data, cell, updates)'
     for position, column in enumerate(cell):
-        expected[:6, column] = updates[:, position]
+        expected[:11, column] = updates[:, position]
     model = bare_node(node, feed, f"{tensor_type(np.float32, updates.ndim)} y")
     assert_all_same(run_kernels(model, feed, provider), [expected])
+
+
+def test_a_bad_index_of_one_element_fails_only_if_it_is_read(provider):
+    for count in (0, 1):
+        p = Program(count)
+        index = p.index(np.array([0]), broadcast=True, group=N)
+        p.scatter(p.load(floats(count, 4)), index, "mean", 3, N)
+        p.feed["x0"] = np.array([N])
+        if count == 0:
+            check(p, provider)
+        else:
+            with pytest.raises(Exception, match=f"index {N} is out of range"):
+                session(p.model(), provider).run(None, p.feed)

@@ -79,8 +79,9 @@ struct StageJob {
   std::span<const RowTarget> targets;  // without a plan, scatters' targets already hold their start
   int64_t count;
   Plan plan;
-  RowIndex owners;                        // the index that the plan is of
-  int64_t rows;                           // of the targets that the plan serves
+  const int32_t** owner_cache;  // for the device, shared by the stages that follow this plan
+  RowIndex owners;              // the index that the plan is of
+  int64_t rows;                 // of the targets that the plan serves
   std::span<const IndexRange> unchecked;  // what no earlier stage has checked
   IndexPolicy policy;
 };

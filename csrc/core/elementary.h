@@ -99,7 +99,14 @@ template <class F>
 ORTWELD_INLINE F sigmoid(F x) {
   x = lesser(greater(-x, F(-30.0f)), F(105.0f));
   const F shifted = mad(x, 1.442695f, kRounder - 64), n = shifted - (kRounder - 64);
-  return 0x1p-64f / mad(exp_mantissa(x, n), low_bits_as_exponent(shifted), 0x1p-64f);
+  const F sum = mad(exp_mantissa(x, n), low_bits_as_exponent(shifted), 0x1p-64f);
+#ifdef __CUDA_ARCH__
+  float inverse;  // within 1 ulp, at a fraction of a division's cost
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(sum));
+  return 0x1p-64f * inverse;
+#else
+  return 0x1p-64f / sum;
+#endif
 }
 
 #ifdef __CUDACC__

@@ -107,6 +107,7 @@ struct Messages {
 struct IndexPolicy {
   bool check = true;  // on CUDA, wait to learn of a bad index
   bool deterministic = false;
+  bool skips_bad = false;  // in grouping one index on the CPU, as CUDA does without `check`
 };
 
 inline constexpr std::string_view kReductionNames[] = {"none", "add", "mul", "max", "min", "mean"};
@@ -124,7 +125,7 @@ struct ScatterJob {
   Reduction reduction = Reduction::none;
   int64_t rows = 0, width = 1;
   void* output = nullptr;
-  const void* data = nullptr;  // null for zeros; it may be the output
+  const void* data = nullptr;  // it may be the output
   bool data_is_scalar = false;
   Destinations destinations;
   Messages messages;
@@ -162,7 +163,7 @@ struct ScatterJob {
 
   template <class T>
   ORTWELD_INLINE Wide<T> datum(int64_t offset) const {
-    return data ? widen(static_cast<const T*>(data)[data_is_scalar ? 0 : offset]) : Wide<T>(0);
+    return widen(static_cast<const T*>(data)[data_is_scalar ? 0 : offset]);
   }
 };
 

@@ -36,8 +36,10 @@ class Scheduler {
     int& home = scope_of_[id];
     if (home == kUnused) home = scope;
     // A parent is always numbered below its children.
-    while (home != scope)
-      home > scope ? home = scopes_[home].parent : scope = scopes_[scope].parent;
+    while (home != scope) {
+      int& deeper = home > scope ? home : scope;
+      deeper = scopes_[deeper].parent;
+    }
   }
 
   // Loads need the elements in their places, which `branch` and `compact` do not keep.

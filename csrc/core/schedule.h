@@ -10,6 +10,13 @@
 
 namespace ortweld {
 
+// Numbers a select's sides, which are its operands after the condition.
+enum Which { kIfTrue, kIfFalse };
+inline constexpr Which kBothSides[] = {kIfTrue, kIfFalse};
+
+constexpr Which side_for(bool condition) { return condition ? kIfTrue : kIfFalse; }
+inline int result_of(const Instruction& select, Which side) { return select.operands[1 + side]; }
+
 // One side of a select.
 struct Side {
   std::vector<int> steps;     // what only this side needs, in order

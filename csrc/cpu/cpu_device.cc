@@ -1,5 +1,7 @@
 #include "cpu/cpu_device.h"
 
+#include <algorithm>
+
 #include "cpu/executable.h"
 #include "cpu/indices.h"
 #include "cpu/matmul.h"
@@ -27,8 +29,13 @@ class CpuDevice final : public Device {
 
   bool prefers_plan(const Workload& work) override { return cpu::prefers_plan(work); }
 
-  void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy,
+  void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
              int32_t* offsets, int32_t* order) override {
+    if (policy.skips_bad && normalize(destinations.index[0], rows) < 0) {
+      std::fill_n(offsets, rows + 1, 0);
+      order[0] = 0;
+      return;
+    }
     cpu::group(context, destinations, rows, offsets, order);
   }
 

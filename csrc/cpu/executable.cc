@@ -68,8 +68,10 @@ class VectorProgram : public Executable {
     const std::vector<Routine>& routines = routines_for(launch.inputs);
     std::vector<uint64_t> reduced(passes_.size() > 1 ? program.size() : 0);
     for (size_t k = 0; k < passes_.size(); ++k) {
-      const Sweep sweep{routines[k], launch, launch.layout(k, passes_[k].inputs), reduced};
+      Sweep sweep{routines[k], launch, launch.layout(k, passes_[k].inputs), {}, reduced};
       const int64_t count = launch.space(k).count();
+      for (int input : passes_[k].inputs)
+        sweep.dense[input] = launch.inputs[input].shape.count() == count;
       if (passes_[k].reduction >= 0) {
         reduced[passes_[k].reduction] = run_reduction(context, sweep, count);
       } else {

@@ -98,7 +98,12 @@ void Machine::run_block(int64_t start, int n) {
 
 void Machine::run(const std::vector<int>& steps, int n) {
   for (int id : steps) {
-    if (!routine_.uniform[id]) program_[id].has_sides() ? select(id, n) : evaluate(id, n);
+    if (routine_.uniform[id]) continue;
+    if (program_[id].has_sides()) {
+      select(id, n);
+    } else {
+      evaluate(id, n);
+    }
   }
 }
 
@@ -115,26 +120,31 @@ void Machine::evaluate(int id, int n) {
 }
 
 void Machine::load(int id, int n) {
+  const BlockLoop widen = routine_.values[id].loop;
+  registers_[id] = stored_block(id, n);
+  if (widen == nullptr) return;
+  widen(destination(id), registers_[id], nullptr, nullptr, n);
+  registers_[id] = destination(id);
+}
+
+// An input's elements for this block: in place if they lie together, and otherwise gathered.
+const char* Machine::stored_block(int id, int n) {
   const Routine::Value& value = routine_.values[id];
   const int position = program_[id].number;
   const Tensor& input = sweep_.launch.inputs[position];
+  const char* stored = static_cast<const char*>(input.data);
+  if (routine_.uniform[id]) return stored;
+  if (sweep_.dense[position]) {
+    const int size = value.loop ? size_of(input.type) : value.size;
+    if (routine_.is_heavy) prefetch_after(stored + start_ * size, n * size);
+    return stored + start_ * size;
+  }
   const std::vector<int>& inputs = routine_.pass.inputs;
   const Strides& strides =
       sweep_.layout.strides[std::ranges::find(inputs, position) - inputs.begin()];
-  const char* stored = static_cast<const char*>(input.data);
-  if (routine_.uniform[id]) {
-    // Its one element is all there is to read.
-  } else if (strides.size() == 1 && strides[0] == 1) {
-    const int size = value.loop ? size_of(input.type) : value.size;
-    stored += start_ * size;
-    if (routine_.is_heavy) prefetch_after(stored, n * size);
-  } else {
-    char* gathered = value.loop ? workspace_ + value.staging : destination(id);
-    copy_strided(input.type, stored, sweep_.layout.sizes, strides, {start_, start_ + n}, gathered);
-    stored = gathered;
-  }
-  if (value.loop) value.loop(destination(id), stored, nullptr, nullptr, n);
-  registers_[id] = value.loop ? destination(id) : stored;
+  char* gathered = value.loop ? workspace_ + value.staging : destination(id);
+  copy_strided(input.type, stored, sweep_.layout.sizes, strides, {start_, start_ + n}, gathered);
+  return gathered;
 }
 
 void Machine::select(int id, int n) {
@@ -146,7 +156,7 @@ void Machine::select(int id, int n) {
   const bool agrees = routine_.uniform[condition] || (instruction.strategy != Strategy::predicate &&
                                                       memcmp(flags, flags + 1, n - 1) == 0);
   if (agrees) {
-    run_side(id, flags[0] == 0, n, out);
+    run_side(id, side_for(flags[0] != 0), n, out);
   } else if (instruction.strategy == Strategy::branch) {
     select_by_runs(id, n, out);
   } else if (instruction.strategy == Strategy::compact) {
@@ -159,8 +169,8 @@ void Machine::select(int id, int n) {
 }
 
 // Runs one side on the whole block, with its result going to `out`.
-void Machine::run_side(int id, int side, int n, char* out) {
-  const int result = program_[id].operands[side + 1];
+void Machine::run_side(int id, Which side, int n, char* out) {
+  const int result = result_of(program_[id], side);
   const Redirection outer = std::exchange(redirection_, {result, out});
   run(routine_.pass.sides.at(id)[side].steps, n);
   redirection_ = outer;
@@ -172,17 +182,17 @@ void Machine::select_by_runs(int id, int n, char* out) {
   const std::vector<int>& operands = program_[id].operands;
   const char* flags = registers_[operands[0]];
   const int size = routine_.values[id].size;
-  for (int k : {0, 1}) {
+  for (Which k : kBothSides) {
     const Side& side = routine_.pass.sides.at(id)[k];
     Rebinding captures(registers_, side);
     for (int begin = 0, end; begin < n; begin = end + 1) {
       end = begin;
-      while (end < n && (flags[end] == 0) == k) ++end;
+      while (end < n && side_for(flags[end] != 0) == k) ++end;
       if (end == begin) continue;
       captures.point(
           [&](int read, const char* all) { return all + begin * routine_.values[read].size; });
       run(side.steps, end - begin);
-      memcpy(out + begin * size, registers_[operands[k + 1]], (end - begin) * size);
+      memcpy(out + begin * size, registers_[result_of(program_[id], k)], (end - begin) * size);
     }
   }
 }
@@ -191,8 +201,8 @@ void Machine::select_by_runs(int id, int n, char* out) {
 void Machine::select_compacted(int id, int n, char* out) {
   const std::vector<int>& operands = program_[id].operands;
   Partition partition(registers_[operands[0]], n);
-  const int larger = partition.count(0) < partition.count(1);
-  for (int k : {larger, 1 - larger}) {
+  const bool mostly_true = partition.count(kIfTrue) >= partition.count(kIfFalse);
+  for (Which k : {side_for(mostly_true), side_for(!mostly_true)}) {
     // Flags that differ as bytes, such as 1 and 255, can all be true.
     if (partition.count(k) == 0) continue;
     const Side& side = routine_.pass.sides.at(id)[k];
@@ -208,7 +218,7 @@ void Machine::select_compacted(int id, int n, char* out) {
       return packed;
     });
     run(side.steps, partition.count(k));
-    partition.unpack(k, wide_type(program_[id].type), out, registers_[operands[k + 1]]);
+    partition.unpack(k, wide_type(program_[id].type), out, registers_[result_of(program_[id], k)]);
   }
 }
 

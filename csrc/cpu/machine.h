@@ -1,6 +1,8 @@
 // The vector machine: one thread's state while it runs a routine over blocks of elements.
 #pragma once
 
+#include <bitset>
+
 #include "cpu/routine.h"
 
 namespace ortweld::cpu {
@@ -13,7 +15,8 @@ struct Sweep {
   const Routine& routine;
   const Launch& launch;
   Layout layout;
-  std::span<const uint64_t> reduced;  // by instruction: the results of earlier passes
+  std::bitset<2 * kMaxInstructions> dense;  // by input: whether it is not broadcast
+  std::span<const uint64_t> reduced;        // by instruction: the results of earlier passes
 };
 
 class Machine {
@@ -30,8 +33,9 @@ class Machine {
   void run(const std::vector<int>& steps, int n);
   void evaluate(int id, int n);
   void load(int id, int n);
+  const char* stored_block(int id, int n);
   void select(int id, int n);
-  void run_side(int id, int side, int n, char* out);
+  void run_side(int id, Which side, int n, char* out);
   void select_by_runs(int id, int n, char* out);
   void select_compacted(int id, int n, char* out);
   char* destination(int id) const;

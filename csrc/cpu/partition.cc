@@ -59,19 +59,22 @@ void list_members(const char* flags, int n, Members& members) {
 Partition::Partition(const char* flags, int n)
     : flags_(flags), n_(n), trues_(count_trues(flags, n)) {}
 
-const uint16_t* Partition::members(int side) {
+const uint16_t* Partition::members(Which side) {
   if (!listed_) {
-    is_lopsided() ? list_few(flags_, n_, side == 0, members_[side])
-                  : list_members(flags_, n_, members_);
+    if (is_lopsided()) {
+      list_few(flags_, n_, side == kIfTrue, members_[side]);
+    } else {
+      list_members(flags_, n_, members_);
+    }
     listed_ = true;
   }
   return members_[side];
 }
 
 template <bool kPacks>
-void Partition::move(int side, DType type, char* to, const char* from) {
+void Partition::move(Which side, DType type, char* to, const char* from) {
   const MaskedMove by_mask = kPacks ? simd().elementwise.compress : simd().elementwise.expand;
-  if (by_mask && size_of(type) == 4) return by_mask(to, from, flags_, side == 0, n_);
+  if (by_mask && size_of(type) == 4) return by_mask(to, from, flags_, side == kIfTrue, n_);
   visit_bits(type, [=, places = members(side), count = count(side)](auto tag) {
     constexpr size_t kSize = sizeof(tag);
 #pragma GCC unroll 8
@@ -81,11 +84,11 @@ void Partition::move(int side, DType type, char* to, const char* from) {
   });
 }
 
-void Partition::pack(int side, DType type, char* packed, const char* all) {
+void Partition::pack(Which side, DType type, char* packed, const char* all) {
   move<true>(side, type, packed, all);
 }
 
-void Partition::unpack(int side, DType type, char* all, const char* packed) {
+void Partition::unpack(Which side, DType type, char* all, const char* packed) {
   move<false>(side, type, all, packed);
 }
 

@@ -1,6 +1,7 @@
-// Splits a block's elements by a condition. Side 0 has those where it is true.
+// Splits a block's elements by a condition.
 #pragma once
 
+#include "core/schedule.h"
 #include "cpu/simd.h"
 
 namespace ortweld::cpu {
@@ -12,20 +13,20 @@ class Partition {
  public:
   Partition(const char* flags, int n);
 
-  int count(int side) const { return side == 0 ? trues_ : n_ - trues_; }
+  int count(Which side) const { return side == kIfTrue ? trues_ : n_ - trues_; }
 
   // Whether packing this side would cost more than the few results that it spares.
-  bool is_nearly_all(int side) const { return 8 * count(side) >= 7 * n_; }
+  bool is_nearly_all(Which side) const { return 8 * count(side) >= 7 * n_; }
 
   // These two are only for a side that is not nearly all.
-  void pack(int side, DType type, char* packed, const char* all);
-  void unpack(int side, DType type, char* all, const char* packed);
+  void pack(Which side, DType type, char* packed, const char* all);
+  void unpack(Which side, DType type, char* all, const char* packed);
 
  private:
-  bool is_lopsided() const { return 32 * lesser(count(0), count(1)) < n_; }
-  const uint16_t* members(int side);
+  bool is_lopsided() const { return 32 * lesser(count(kIfTrue), count(kIfFalse)) < n_; }
+  const uint16_t* members(Which side);
   template <bool kPacks>
-  void move(int side, DType type, char* to, const char* from);
+  void move(Which side, DType type, char* to, const char* from);
 
   const char* flags_;
   int n_, trues_;

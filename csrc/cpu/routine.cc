@@ -27,7 +27,7 @@ Routine::Routine(const Program& source, const Pass& scheduled,
   std::ranges::sort(all_steps);
   int cost = 0;
   for (int id : all_steps) cost += program[id].cost();
-  is_heavy = cost >= 16;
+  is_heavy = cost >= 5;
   for (int id : all_steps) {
     const Instruction& instruction = program[id];
     choose_loop(id);

@@ -177,11 +177,11 @@ InOrder in_order_loop(const ScatterJob& job) {
 
 void start_from_data(Context& context, const ScatterJob& job) {
   if (job.data == job.output && !job.data_is_scalar) return;
-  const int64_t zero = 0, count = job.rows * job.width;
+  const int64_t count = job.rows * job.width;
   const Shape sizes{count};
-  const Strides strides{job.data != nullptr && !job.data_is_scalar};
+  const Strides strides{job.data_is_scalar ? 0 : 1};
   parallel_ranges(context, count, 2 * kElementsPerTask, [&](Range range) {
-    copy_strided(job.type, job.data ? job.data : &zero, sizes, strides, range,
+    copy_strided(job.type, job.data, sizes, strides, range,
                  static_cast<char*>(job.output) + range.begin * size_of(job.type));
   });
 }

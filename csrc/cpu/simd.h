@@ -32,6 +32,7 @@ struct ElementwiseLoops {
   BlockLoop (*narrow)(DType);
   BlockLoop (*select)(DType wide);
   FoldLoop (*fold)(Fold, DType);
+  void (*fill)(void* out, const void* value, int size, int64_t n);
   MaskedMove compress, expand;  // null where no instruction does it
 };
 

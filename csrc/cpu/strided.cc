@@ -7,7 +7,9 @@ namespace {
 
 template <class T>
 void copy_line(const T* source, int64_t stride, int64_t length, T* target) {
-  if (stride == 0) {
+  if (stride == 0 && length >= 64) {
+    simd().elementwise.fill(target, source, sizeof(T), length);
+  } else if (stride == 0) {
     std::fill_n(target, length, *source);
   } else if (stride == 1 && length >= 16) {
     std::copy_n(source, length, target);

@@ -43,15 +43,8 @@ class CudaDevice final : public Device {
 
   void scatter(Context& context, const ScatterJob& job) override {
     if (job.needs_owner() || prefers_plan(job.workload())) return scatter_with_plan(context, job);
-    const int64_t count = job.rows * job.width;
-    if (job.data == nullptr) {
-      if (count > 0)
-        check(cudaMemsetAsync(job.output, 0, count * size_of(job.type), stream_of(context)));
-    } else if (job.data != job.output) {
-      copy(context, job.type, job.data, {{count}, {{!job.data_is_scalar}}}, job.output);
-    }
     IndexCheck index_check(stream_of(context), job.policy.check);
-    scatter_atomic(context, job, index_check.reporter());
+    scatter_atomic(context, job, index_check);
     index_check.finish();
   }
 

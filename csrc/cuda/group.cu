@@ -41,7 +41,42 @@ __global__ void find_offsets(const uint32_t* keys, int32_t count, int64_t rows, 
   offsets[row] = low;
 }
 
+constexpr int kSlotsPerThread = 4;
+
+__global__ void search_owners(Plan plan, int32_t* owners) {
+  const int64_t first = thread_number() * kSlotsPerThread;
+  if (first >= plan.count) return;
+  const int32_t rows = int32_t(plan.rows);
+  Pack<int32_t, kSlotsPerThread> found;
+  int32_t row = 0;
+#pragma unroll
+  for (int k = 0; k < kSlotsPerThread; ++k) {
+    // The first row that ends after the slot. Mostly it is the last slot's, or the next.
+    const auto ends_after = [&](int32_t candidate) {
+      return plan.begin(candidate + 1) > first + k;
+    };
+    int32_t high = row + 1 < rows && ends_after(row + 1) ? row + 1 : rows;
+    while (row < high) {
+      const int32_t middle = row + (high - row) / 2;
+      if (ends_after(middle)) {
+        high = middle;
+      } else {
+        row = middle + 1;
+      }
+    }
+    found[k] = row < rows ? row : -1;
+  }
+  found.store(owners, first);
+}
+
 }  // namespace
+
+const int32_t* find_owners(Context& context, const Plan& plan) {
+  const int64_t threads = ceil_div(plan.count, kSlotsPerThread);
+  int32_t* owners = context.scratch_array<int32_t>(threads * kSlotsPerThread);
+  launch(search_owners, threads, stream_of(context), plan, owners);
+  return owners;
+}
 
 void group(Context& context, const Destinations& destinations, int64_t rows, IndexPolicy policy,
            std::atomic<bool>& was_sorted, int32_t* offsets, int32_t* order) {

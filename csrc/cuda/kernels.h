@@ -16,10 +16,13 @@ const void* zeros();
 void group(Context&, const Destinations&, int64_t rows, IndexPolicy, std::atomic<bool>& was_sorted,
            int32_t* offsets, int32_t* order);
 
+// The row that each slot of a plan belongs to, or -1.
+const int32_t* find_owners(Context&, const Plan&);
+
 // scatter_planned.cu: one owner per output row. The same inputs give the same bits.
 void scatter_planned(Context&, const ScatterJob&);
 
-// scatter_atomic.cu. The output must already hold the data.
-void scatter_atomic(Context&, const ScatterJob&, Reporter);
+// scatter_atomic.cu
+void scatter_atomic(Context&, const ScatterJob&, IndexCheck&);
 
 }  // namespace ortweld::cuda

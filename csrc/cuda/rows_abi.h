@@ -25,7 +25,7 @@ struct StageHeader {
 
   int32_t rows;
   Plan plan;
-  RowIndex owners;
+  const int32_t* owners;  // the row of each slot, or -1
   Runs runs;
 };
 

@@ -203,9 +203,8 @@ struct Worker {
 
   // Positions with a bad index come last in a plan, and have no owner.
   ORTWELD_INLINE Place place_at(int32_t slot) const {
-    Place place{slot, slot < 0 ? -1 : header.plan.position(slot)};
-    place.owner = find_row(header.owners, place.position, header.rows, Reporter{nullptr});
-    return place;
+    if (slot < 0) return {-1, -1, -1};
+    return {slot, header.plan.position(slot), header.owners[slot]};
   }
 
   ORTWELD_INLINE void walk_run(int32_t run) {

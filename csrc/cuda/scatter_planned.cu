@@ -177,9 +177,8 @@ __global__ void __launch_bounds__(kTeamBlockThreads, kMinResidentBlocks)
 
   using Stored = Pack<T, kLength>;
   if (lane.line == 0 && lane.has_columns) {
-    const Stored data = job.data == nullptr  ? Stored::repeat(T{})
-                        : job.data_is_scalar ? Stored::repeat(*static_cast<const T*>(job.data))
-                                             : Stored::load(job.data, offset());
+    const Stored data = job.data_is_scalar ? Stored::repeat(*static_cast<const T*>(job.data))
+                                           : Stored::load(job.data, offset());
 #pragma unroll
     for (int k = 0; k < kLength; ++k) lane.totals[k] = widen(data[k]);
     if (job.reset_value != nullptr) {

@@ -7,14 +7,15 @@
 #include <utility>
 
 #include "cuda/compiler.h"
-#include "cuda/index_check.h"
+#include "cuda/kernels.h"
 #include "cuda/rows_abi.h"
 #include "render/stage.h"
 
 namespace ortweld::cuda {
 namespace {
 
-#define kEnoughWarps (getenv("T_WARPS") ? atoi(getenv("T_WARPS")) : 1 << 15)  // TUNE
+// Enough warps to fill a large GPU several times over.
+constexpr int64_t kInOrderWarps = 1 << 15, kPlannedWarps = 1 << 14;
 constexpr int kMinRun = 8;
 
 template <class T>
@@ -38,11 +39,11 @@ class Kernels {
 
   void run(Context& context, const StageJob& job) const {
     IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
-    StageHeader header{job.count, index_check.reporter(), 0, int32_t(job.rows), job.plan,
-                       job.owners};
-    // The positions for a team if there are to be enough teams to fill the GPU several times over.
-    const int64_t share = ceil_div(job.count * warps_, kEnoughWarps);
+    StageHeader header{job.count, index_check.reporter(), 0, int32_t(job.rows), job.plan};
+    const int64_t share = ceil_div(job.count * warps_, is_planned_ ? kPlannedWarps : kInOrderWarps);
     if (is_planned_) {
+      if (*job.owner_cache == nullptr) *job.owner_cache = find_owners(context, job.plan);
+      header.owners = *job.owner_cache;
       header.runs = make_runs(context, job.count, share);
       const int64_t teams = ceil_div(header.runs.count, lines_);
       launch(context, walk_, teams + ceil_div(job.rows, kWarp), header, job);

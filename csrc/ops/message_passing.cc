@@ -50,7 +50,11 @@ class Group : public ScatterKernel {
     }
     const Tensor offsets = call.output(0, DType::i32, {rows + 1});
     const Tensor order = call.output(1, DType::i32, {count});
-    device_.group(call, destinations, rows, policy_, static_cast<int32_t*>(offsets.data),
+    // One index may be broadcast to no updates and never be read, so its users check it.
+    IndexPolicy policy = policy_;
+    policy.skips_bad = count == 1;
+    policy.check &= !policy.skips_bad;
+    device_.group(call, destinations, rows, policy, static_cast<int32_t*>(offsets.data),
                   static_cast<int32_t*>(order.data));
   }
 

@@ -72,6 +72,7 @@ class Run {
     StageJob job{.count = count(), .policy = policy_};
     if (stage.walk != kInOrder) {
       job.plan = plan_for(stage.walk);
+      job.owner_cache = &owner_caches_[stage.walk];
       job.owners = indices_[plans_[stage.walk].first.first];
       job.rows = plans_[stage.walk].first.second;
     }
@@ -222,6 +223,7 @@ class Run {
   std::vector<RowIndex> indices_;  // by instruction
   std::vector<RowTarget> tensors_;
   std::vector<std::pair<Choice, Plan>> plans_;  // by walk; a plan is made when it is first needed
+  std::map<int, const int32_t*> owner_caches_;  // by walk
   std::set<Choice> checked_;
 };
 

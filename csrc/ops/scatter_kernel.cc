@@ -30,8 +30,8 @@ Plan plan_in(const Tensor& offsets, const Tensor& order, int64_t count, int64_t 
           "offsets and order must be the outputs of a Group node");
   // The Group found that it would not pay.
   if (offsets.shape.count() == 0) return {};
-  // A one-element index that is broadcast to many positions was planned for one.
-  if (order.shape.count() != count || count > kMaxPlanSize) return {};
+  // A one-element index was planned for one position, and not checked.
+  if (order.shape.count() != count || count == 1 || count > kMaxPlanSize) return {};
   // A constant index is planned as far as its highest row.
   const int64_t planned_rows = offsets.shape.count() - 1;
   if (planned_rows > rows) fail_on_index(planned_rows - 1, rows);

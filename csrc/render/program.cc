@@ -78,9 +78,12 @@ class Renderer {
     render_steps(pass.steps, false);
     for (size_t k = 0; k < pass.results.size(); ++k) {
       const int result = pass.results[k];
-      id >= 0 ? line("at.template fold<F", id, ">(total", id, ", v", result, ");")
-              : line("at.template store<", type_name(program_[result].type), ">(a.outputs[", k,
-                     "], v", result, ");");
+      if (id >= 0) {
+        line("at.template fold<F", id, ">(total", id, ", v", result, ");");
+      } else {
+        line("at.template store<", type_name(program_[result].type), ">(a.outputs[", k, "], v",
+             result, ");");
+      }
     }
     line("}");
     if (id >= 0) {
@@ -124,12 +127,13 @@ class Renderer {
 
   void render_blend(int id, bool votes) {
     const std::vector<int>& operands = program_[id].operands;
-    for (int k : {0, 1}) {
-      const std::string_view name = k == 0 ? "yes" : "no";
+    for (Which k : kBothSides) {
+      const std::string_view name = k == kIfTrue ? "yes" : "no";
       declare(id, name);
-      votes ? line("if (warp_has<kLength>(v", operands[0], ", ", k == 0, ")) {") : line("{");
+      if (votes) line("if (warp_has<kLength>(v", operands[0], ", ", k == kIfTrue, "))");
+      line("{");
       render_steps(pass_->sides.at(id)[k].steps, false);
-      line("EACH(j) ", name, id, "[j] = v", operands[k + 1], "[j];\n}");
+      line("EACH(j) ", name, id, "[j] = v", result_of(program_[id], k), "[j];\n}");
     }
     line("EACH(j) v", id, "[j] = blend(v", operands[0], "[j] != 0, yes", id, "[j], no", id,
          "[j]);");
@@ -162,12 +166,13 @@ class Renderer {
 
   // An if/else over element `e` of select n, whose captures have been copied to `cn_...`.
   void render_one_element(int id, std::string_view test) {
-    for (int side : {0, 1}) {
-      side == 0 ? line("if (", test, ") {") : line("} else {");
+    line("if (", test, ") {");
+    for (Which side : kBothSides) {
+      if (side == kIfFalse) line("} else {");
       line("constexpr int kLength = 1;");
       for (int k : captures(id)) line("const auto v", k, " = c", id, "_", k, ";");
       render_steps(pass_->sides.at(id)[side].steps, true);
-      line("v", id, "[e", id, "] = v", program_[id].operands[side + 1], "[0];");
+      line("v", id, "[e", id, "] = v", result_of(program_[id], side), "[0];");
     }
     line("}");
   }

@@ -18,13 +18,8 @@ constexpr size_t kMaxNames = 1 << 15;
 // What a lane loads before it is needed: shared rows once, and the others for each position in
 // hand.
 constexpr int kMaxHeldRegisters = 16, kMaxEarlyRegisters = 48;
-// Positions are taken in hand together while their loads fit in this many registers.
-constexpr int kRegistersInFlight = 32;
-
-int tune(const char* name, int otherwise) {
-  const char* s = getenv(name);
-  return s && *s ? atoi(s) : otherwise;
-}  // TUNE
+// A stage whose loads and totals fit in this many registers leaves room for 1024 threads.
+constexpr int kLightRegisters = 36;
 
 struct Lines {
   template <class... Parts>
@@ -41,15 +36,14 @@ class StageRenderer {
       : stage_(stage),
         body_(stage.body),
         longest_(alignment == Alignment::packs ? 4 : 1),
-        lanes_(greater(lanes_for(body_, longest_) / tune("T_DIV", 1), 1)) {}
+        lanes_(lanes_for(body_, longest_)) {}
 
   RenderedStage render() {
     for (const RowInstruction& row : body_.instructions)
       require(row.size() <= kMaxRowSize, "the rows are too wide to render");
     for (size_t k = 0; k < body_.stores.size(); ++k) render_store(k);
     int unroll = 4;
-    while (unroll > 1 && unroll * early_registers_ > tune("T_EARLY", kRegistersInFlight))
-      unroll /= 2;
+    while (unroll > 1 && registers(unroll) > kLightRegisters) unroll /= 2;
     if (!is_planned()) unroll = lesser(unroll, lanes_);
     return {assemble(unroll), lanes_, unroll, totals_ * total_bytes_};
   }
@@ -57,6 +51,9 @@ class StageRenderer {
  private:
   bool is_planned() const { return stage_.walk != kInOrder; }
   std::string_view wide(int id) const { return type_name(wide_type(body_[id].type)); }
+  int registers(int unroll) const {
+    return unroll * early_registers_ + held_registers_ + other_registers_;
+  }
   std::string new_name(char prefix) { return concat(prefix, names_++); }
 
   template <class... Parts>
@@ -240,20 +237,20 @@ class StageRenderer {
     const std::string which = row_of(row.at, source), column = per_lane(firsts);
     const std::string call =
         concat("load_pack", form, "(", source, ", ", which, ", ", row.size(), ", ", column, ")");
-    const int registers = int(ceil_div(length * size_of(row.type), 4));
+    const int size = int(ceil_div(length * size_of(row.type), 4));
     const bool is_shared = row.at.access == Access::shared;
     if (is_shared && held_registers_ < kMaxHeldRegisters) {
-      held_registers_ += registers;
+      held_registers_ += size;
       members_.add("const Pack", form, " ", name, " = ", call, ";");
       return name;
     }
     if (!is_shared && early_registers_ < kMaxEarlyRegisters) {
-      early_registers_ += registers;
+      early_registers_ += size;
       loaded_.add("Pack", form, " ", name, ";");
       load_.add("loaded.", name, " = ", call, ";");
       return "loaded." + name;
     }
-    other_registers_ += registers;
+    other_registers_ += size;
     run_.add("const auto ", name, " = ", call, ";");
     return name;
   }
@@ -324,9 +321,7 @@ class StageRenderer {
     all.add("};");
 
     // The kernels wait on memory, so it pays to hold light ones' registers down for more warps.
-    const bool is_light =
-        early_registers_ * unroll + held_registers_ + other_registers_ <= tune("T_LIGHT", 36);
-    const int blocks = (is_light ? tune("T_THREADS", 1024) : 256) / kStageThreads;
+    const int blocks = (registers(unroll) <= kLightRegisters ? 1024 : 256) / kStageThreads;
     const auto entry = [&](const char* name) {
       all.add("extern \"C\" __global__ void __launch_bounds__(kStageThreads, ", blocks, ") ", name,
               "(const __grid_constant__ Arguments a) { Worker<Body>(a).", name, "(); }");

@@ -101,7 +101,6 @@ void reduce_rows(const Task& task, AddMessages<T> add) {
   constexpr int kSpan = 1024;
   const ScatterJob job = task.job;  // a copy, which stores to the output cannot alias
   const int64_t run = job.messages.scale != nullptr ? job.messages.head_width : job.width;
-  const bool is_uniform = job.data == nullptr || job.data_is_scalar;
   Wide<T> staged[kNarrow<T> ? kSpan : 1];
   for (int64_t first = task.columns.begin; first < task.columns.end; first += kSpan) {
     const int width = int(lesser<int64_t>(kSpan, task.columns.end - first));
@@ -109,12 +108,12 @@ void reduce_rows(const Task& task, AddMessages<T> add) {
     for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
       Cell cell{first, first_head, job.plan.begin(row), job.plan.begin(row + 1)};
       const int32_t count = cell.last_slot - cell.first_slot;
-      if (count == 0 && job.data == job.output && !is_uniform) continue;
+      if (count == 0 && job.data == job.output && !job.data_is_scalar) continue;
       const int64_t offset = row * job.width + first;
       Stored<T>* out = static_cast<Stored<T>*>(job.output) + offset;
       Wide<T>* totals = kNarrow<T> ? staged : reinterpret_cast<Wide<T>*>(out);
 
-      if (is_uniform) {
+      if (job.data_is_scalar) {
         const Wide<T> value = job.start<T>(job.datum<T>(0), count);
         for (int k = 0; k < width; ++k) totals[k] = value;
       } else {
