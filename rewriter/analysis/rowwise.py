@@ -45,6 +45,11 @@ def row_of(fact: Fact) -> Row | None:
     return _as_row(fact.shape[1:])
 
 
+def fixed_row(fact: Fact, leading: int = 1) -> Row:
+    """The sizes after the leading ones, of a tensor that is known to have a row."""
+    return tuple(size for size in (fact.shape or ())[leading:] if isinstance(size, int))
+
+
 def whole_of(fact: Fact) -> Row | None:
     """The shape of a tensor that serves as one row, without its leading ones."""
     sizes = fact.nominal_shape

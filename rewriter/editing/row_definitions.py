@@ -57,7 +57,7 @@ class RowDefinition:
             table = gather[0] if node in self._region.loads else self.rows(gather[0])
             index = editor.add(anchor, "Reshape", self._index(gather[1]), [-1])
             return [editor.add(anchor, "Gather", table, index)]
-        sources, row = self._region.sources[node], rowwise.row_of(facts[node.outputs[0]]) or ()
+        sources, row = self._region.sources[node], rowwise.fixed_row(facts[node.outputs[0]])
         if node.op_type in graphs.VIEW_OPS:
             return [editor.add(anchor, "Reshape", self.rows(sources[0]), [-1, *row])]
         if node.op_type == "Expand":

@@ -57,8 +57,7 @@ class RowLowering(Lowering):
         return () if node is None else self._region.sources[node]
 
     def _row(self, value: ir.Value) -> Row:
-        sizes = (self.facts[value].shape or ())[2 if value in self._region.nested else 1 :]
-        return tuple(size for size in sizes if isinstance(size, int))
+        return rowwise.fixed_row(self.facts[value], 2 if value in self._region.nested else 1)
 
     def _leeway(self, length: dims.Dim) -> str:
         return "" if length in self._exact else " broadcast"

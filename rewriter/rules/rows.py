@@ -112,12 +112,13 @@ def _match_rows(editor: Editor, finder: RegionFinder, node: ir.Node) -> Finding 
     gathers = any(not facts[table].foldable for table, _ in region.loads.values())
     if len(region.work()) < (2 if gathers else 3):
         return None
-    require_no_new_rounding(editor, list(region.sources), [result])
     return _match(editor, region, [_Store(node)])
 
 
 def _match(editor: Editor, region: Region, stores: Sequence[_Store]) -> Finding:
     ends = [store.scatter for store in stores if store.scatter]
+    stored = [store.node.outputs[0] for store in stores if store.scatter is None]
+    require_no_new_rounding(editor, list(region.sources), stored)
     lowering = RowLowering(editor, region, exact_lengths(editor, region, ends))
     for store in stores:
         require_weldable(editor, store.node)
