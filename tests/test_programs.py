@@ -251,3 +251,14 @@ def test_outputs_of_two_shapes_share_a_reduction(provider):
     feed = {"x": x, "z": z}
     outputs = run_kernels(fused(program, feed, 3), feed, provider)
     assert_all_same(outputs, [x * x.max(), z - x.max(), x.max()])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("width", [256, 1024, 1300])
+@pytest.mark.parametrize("order", [("row", "column"), ("column", "row")])
+def test_blocks_that_repeat_a_broadcast_operand(provider, width, order):
+    program = numbered(*["input f32"] * 3, "mul f32 %0 %1", "sub f32 %3 %2", "output %4")
+    operands = {"row": floats(width, seed=1), "column": floats(45, 1, seed=2)}
+    feed = {"x": floats(45, width)} | {name: operands[name] for name in order}
+    x, first, second = feed.values()
+    assert_all_same(run_kernels(fused(program, feed, 1), feed, provider), [x * first - second])

@@ -14,6 +14,16 @@ void prefetch_after(const char* block, int bytes) {
   for (int k = bytes; k < 2 * bytes; k += 64) __builtin_prefetch(block + k, 0, 2);
 }
 
+// For an input that is one value to each line, or one line for all: a number that is the same for
+// blocks that read the same elements.
+std::optional<int64_t> pattern_of(const Shape& sizes, const Strides& strides, int64_t start,
+                                  int n) {
+  const int64_t line = start / sizes.back(), column = start % sizes.back();
+  if (strides.back() == 0 && column + n <= sizes.back()) return line;
+  if (sizes.rank() == 2 && strides[0] == 0) return column;
+  return std::nullopt;
+}
+
 // Saves the registers of a side's captures, which the caller then points elsewhere.
 class Rebinding {
  public:
@@ -143,6 +153,13 @@ const char* Machine::stored_block(int id, int n) {
   const Strides& strides =
       sweep_.layout.strides[std::ranges::find(inputs, position) - inputs.begin()];
   char* gathered = value.loop ? workspace_ + value.staging : destination(id);
+  const std::optional<int64_t> pattern = pattern_of(sweep_.layout.sizes, strides, start_, n);
+  if (pattern && repeated_.id.value_or(id) == id) {
+    if (repeated_.id && repeated_.pattern == *pattern) return repeated_.elements;
+    repeated_.id = id;
+    repeated_.pattern = *pattern;
+    gathered = repeated_.elements;
+  }
   copy_strided(input.type, stored, sweep_.layout.sizes, strides, {start_, start_ + n}, gathered);
   return gathered;
 }

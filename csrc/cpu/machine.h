@@ -50,6 +50,13 @@ class Machine {
     int id;
     char* place;
   } redirection_{-1, nullptr};
+  // The last block of one broadcast input, which the next block often repeats. Only a task's last
+  // block is shorter.
+  struct Repeated {
+    std::optional<int> id;
+    int64_t pattern;
+    alignas(64) char elements[kBlock * sizeof(double)];
+  } repeated_;
   // Where each value's elements are: in its buffer, or in place in an input or output.
   const char* registers_[2 * kMaxInstructions];
 };
