@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, TARGET_KEY
 from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.editing.definitions import part_by_depth
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.opsets import lower_opset
 from ortweld.rewriter.report import Report
@@ -16,6 +17,7 @@ _IR_VERSION_WITH_OVERLOADS = 10
 
 def finish(editor: Editor, report: Report) -> None:
     model = editor.model
+    part_by_depth(editor)
     called = {node.op_identifier() for node in editor.nodes() if node.domain == DOMAIN}
     for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
         del model.functions[identifier]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ortweld.customops.schemas import DOMAIN, OPSET_VERSION
+from ortweld.customops.schemas import DOMAIN, INPUTS, OPSET_VERSION
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.onnx_inference import attribute_key
 from ortweld.rewriter.editing.editor import Editor
@@ -21,6 +21,8 @@ from ortweld.rewriter.editing.emulation import (
 from ortweld.rewriter.editing.pruning import prune
 from ortweld.rewriter.editing.workarounds import copy_operand, is_captured, is_fragile_clip, narrows
 from ortweld.rewriter.narrow_types import NARROW
+
+_NAMES_PER_DEPTH = 10_000
 
 
 def define(
@@ -46,6 +48,23 @@ def define(
         function = ir.Function(DOMAIN, op_type, overload, graph=body, attributes=())
         editor.model.functions[function.identifier()] = function
     return overload
+
+
+def part_by_depth(editor: Editor) -> None:
+    """ONNX Runtime can give equal names to what it inlines in a graph and in a subgraph of it, and
+    then confuse the two. So each level of subgraphs gets definitions with names of its own."""
+    functions = editor.model.functions
+    for node in editor.nodes(*INPUTS, domain=DOMAIN):
+        depth, function = len(editor.scopes(node)) - 1, functions.get(node.op_identifier())
+        if depth == 0 or function is None or node in editor.welded_earlier:
+            continue
+        node.overload += f"-{depth}"
+        if node.op_identifier() not in functions:
+            body = function.graph.clone()
+            for k, value in enumerate(graphs.all_values(body), depth * _NAMES_PER_DEPTH):
+                value.name = value.name and f"{editor.definition_prefix}{k}"
+            copy = ir.Function(DOMAIN, node.op_type, node.overload, graph=body, attributes=())
+            functions[copy.identifier()] = copy
 
 
 def _make_runnable(editor: Editor, body: ir.Graph, captured: Sequence[int]) -> None:

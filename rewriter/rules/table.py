@@ -69,6 +69,6 @@ REWRITING = (
     Rule("imitate", imitate.search, serves=("emulate",)),
 )
 
-ENABLING_RULES = ("known-if", "dense", "emulate", "imitate")
+ENABLING_RULES = ("known-if", "dense", "emulate", "imitate", "guard")
 """After one of these, the table runs again if it has declined a node of the types below."""
 REVISITED_OPS = ("If", "GatherElements", "ScatterElements", "ScatterND")
