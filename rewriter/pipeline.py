@@ -18,6 +18,7 @@ from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
+from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
@@ -65,6 +66,8 @@ def _may_have_cleared_the_way(report: Report) -> bool:
         for each in report.declined
     )
     applied = report.counts().keys()
+    if applied and any(each.reason == ADDS_ROUNDING for each in report.declined):
+        return True  # the neighbour in question may be a kernel by now
     # A widened side costs more than it did when it was weighed.
     has_doubt = any(declined) or "if-to-where" in applied
     return has_doubt and not applied.isdisjoint(table.ENABLING_RULES)
