@@ -16,6 +16,8 @@ from ortweld.rewriter.opsets import OLDEST_OPSET
 
 MAX_NESTING = 30
 _CANDIDATES = ("ScatterElements", "ScatterND", "GatherElements", "Where", "If")
+_GUARDED = ("QuantizeLinear", "Clip")
+"""After a custom node, these may need a guard."""
 
 
 def prepare(original: ir.Model) -> ir.Model:
@@ -77,7 +79,7 @@ def _inline_functions(model: ir.Model) -> None:
     bodies = [model.graph, *(function.graph for function in functions.values())]
     chosen = set(functions) if any(graphs.mentions(b, STORAGE) for b in bodies) else set()
     calls = {key: {node.op_identifier() for node in f.all_nodes()} for key, f in functions.items()}
-    wanted = {("", op, "") for op in _CANDIDATES}
+    wanted = {("", op, "") for op in (*_CANDIDATES, *_GUARDED)}
     while found := {key for key in calls.keys() - chosen if calls[key] & (wanted | chosen)}:
         chosen |= found
     for key in chosen:
