@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import graphs, support
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.narrow_types import is_float8
 from ortweld.rewriter.targets import Target
 
 _DEVICE_REDUCTIONS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -34,7 +35,15 @@ def needs_library(model: ir.Model, facts: Facts, target: Target) -> bool:
             dtype = support.kernel_type(facts, node)
             if support.is_known_to_lack(target, graphs.op_of(node), dtype, opset):
                 return True
-            reduces = node.op_type == "ScatterND" and "reduction" in node.attributes
-            if reduces and target.is_device and dtype not in _DEVICE_REDUCTIONS:
+            if target.is_device and _fails_on_device(node, dtype):
                 return True
     return False
+
+
+def _fails_on_device(node: ir.Node, dtype: ir.DataType) -> bool:
+    """Stock loads these on CUDA, and then fails the run."""
+    if node.op_type == "Cast" and dtype == ir.DataType.BFLOAT16:
+        result = graphs.data_type(graphs.attribute(node, "to"))
+        return is_float8(result) and bool(graphs.attribute(node, "saturate", 1))
+    reduces = node.op_type == "ScatterND" and "reduction" in node.attributes
+    return reduces and dtype not in _DEVICE_REDUCTIONS

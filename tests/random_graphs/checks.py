@@ -103,6 +103,14 @@ def stock_answers(case, provider):
     return found
 
 
+def lacks_stock_cuda_kernel(model):
+    """Its ScatterND reduces few types, and its Cast does not saturate bf16 to float8."""
+    nodes = [node for function in model.functions for node in function.node]
+    types = {each.i for node in nodes for each in node.attribute if each.name == "to"}
+    has_float8 = not types.isdisjoint({onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT8E5M2})
+    return has_float8 or any(node.op_type == "ScatterND" for node in nodes)
+
+
 def is_valid(model):
     try:
         onnx.checker.check_model(model, full_check=True)
@@ -154,8 +162,8 @@ def check(recipe, provider):
                 runners.on_stock(model, provider)
     elif custom:
         if report.needs_library:
-            if case.options["target"] == "cuda" and "ScatterND" in custom:
-                return Counter(["needs the library"])  # stock's reduces only floats there
+            if case.options["target"] == "cuda" and lacks_stock_cuda_kernel(model):
+                return Counter(["needs the library"])
             raise Failure("fallback", "the model is said to need the library")
         compare("fallback", case, known, lambda: runners.on_stock(model, provider))
         with stage("restoring"):
