@@ -43,10 +43,10 @@ def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
     """A copy, rewritten if any rule applies, which shares its weights with the original."""
-    first = last = _recovering(original, options, progress)
-    report = first.report
-    for _ in range(_MAX_ROUNDS - 1):
-        if not _may_have_cleared_the_way(last.report):
+    last = _recovering(original, options, progress)
+    report = last.report
+    for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report) else ():
+        if not last.report.applied:
             break
         last = _recovering(last.model, options, progress)
         taken = {decision.node for decision in last.report.applied}
