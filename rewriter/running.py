@@ -99,6 +99,8 @@ class RuleRunner:
         if not applied:
             return
         self.has_gained |= rule.summary is None or rule.name in self.editor.options.only
+        # Nothing of an imitated type may remain, so tidying it away counts too.
+        self.has_gained |= self.editor.facts.has_any(self.editor.imitated)
         if rule.summary is None:
             self.report.applied += applied
         else:
