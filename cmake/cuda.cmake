@@ -26,7 +26,7 @@ set(HEADER_NAMES "")
 set(HEADER_TEXTS "")
 foreach(header core/portable.h core/narrow.h core/elementary.h core/arithmetic.h core/fold.h
                core/segments.h cuda/atomics.cuh cuda/findings.h cuda/fused_abi.h cuda/fused_prelude.cuh
-               cuda/pack.cuh cuda/rows_abi.h cuda/rows_prelude.cuh)
+               cuda/pack.cuh cuda/products.cuh cuda/rows_abi.h cuda/rows_prelude.cuh)
   file(READ csrc/${header} text)
   string(APPEND HEADER_NAMES "\"${header}\",")
   string(APPEND HEADER_TEXTS "R\"header(${text})header\",")

@@ -59,6 +59,11 @@ class Value:
     def __truediv__(self, other):
         return self.program.apply("div", self, other)
 
+    def __matmul__(self, matrix):
+        weights = self.program.emit("matrix", matrix[None], self.program.input(matrix))
+        rows = self.rows.astype(np.float64) @ matrix.astype(np.float64)
+        return self.program.emit("matmul", rows.astype(np.float32), self, weights)
+
     def apply(self, opcode, *others):
         return self.program.apply(opcode, self, *others)
 

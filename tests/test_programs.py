@@ -139,6 +139,14 @@ def validate_rows(text, inputs=(7, 1), outputs=(1,)):
         ("%2 = load f32[4] 1\n%3 = add f32[4,6] %1 %2", "cannot broadcast"),
         ("%2 = const f32[2] 1", r"has the shape \[\], not \[2\]"),
         ("%2 = view f32[25] %1", "cannot view"),
+        ("%2 = matrix f32[200,200] 1", "more than 32768 elements"),
+        ("%2 = matrix f64[6,2] 1", "a matrix has two dimensions, and is f32"),
+        ("%2 = matrix f32[6,2] 1\n%3 = neg f32[6,2] %2", "only matmul can multiply by"),
+        ("%2 = matrix f32[6,6] 1\n%3 = matmul f32[6,6] %2 %2", "only matmul can multiply by"),
+        ("%2 = matmul f32[4,6] %1 %1", "%1 is not a matrix"),
+        ("%2 = matrix f32[4,2] 1\n%3 = matmul f32[4,2] %1 %2", "cannot multiply"),
+        ("%2 = matrix f32[6,2] 1\n%3 = matmul f32[4,3] %1 %2", r"has the shape \[4,2\]"),
+        ("%2 = matrix f16[6,2] 1\n%3 = matmul f16[4,2] %1 %2", "and gives f32"),
         ("%2 = expand f32[6] %1", "cannot expand"),
         ("%2 = transpose f32[6,6] %1 1 1", "named twice"),
         ("%2 = slice f32[4,3] %1 1 4", "runs out of"),
@@ -205,6 +213,21 @@ def test_rendered_stages_compile_with_nvrtc(dtype, width, planned, architecture)
     assert len(sources) == 3
     for source in sources:
         compile_with_nvrtc(source, architecture)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "planned", "architecture"),
+    [("f32", True, 90), ("bf16", False, 80), ("f16", False, 75)],
+)
+def test_rendered_products_compile_with_nvrtc(dtype, planned, architecture):
+    program = numbered(
+        *("index i64 0", f"load {dtype}[20] 1 at %0", f"matrix {dtype}[20,9] 2"),
+        *("matmul f32[9] %1 %2", "matrix f32[9,2] 3", "matmul f32[2] %3 %4"),
+        "store %5 at %0 add from 4",
+    )
+    (source,) = _native.render_cuda_rows(program, planned)
+    assert source.count("::multiply(") == 2
+    compile_with_nvrtc(source, architecture)
 
 
 def numbered(*lines):

@@ -34,6 +34,7 @@ enum class Kind {
   view,  // the operand's elements, read with an offset and strides
   fold,  // one axis of a row
   concat,
+  matmul,   // along the last axis of a row
   segment,  // a scatter, gathered by the same index
 };
 

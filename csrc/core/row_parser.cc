@@ -20,7 +20,7 @@ int parse_axis(Words& words, const Shape& shape) {
 }
 
 // `f32[4,16]`, or `f32` for rank 0.
-void parse_row_type(std::string_view word, RowInstruction& row) {
+void parse_row_type(std::string_view word, int most, RowInstruction& row) {
   const size_t bracket = word.find('[');
   row.type = parse_type(word.substr(0, bracket));
   if (bracket == word.npos) return;
@@ -29,7 +29,7 @@ void parse_row_type(std::string_view word, RowInstruction& row) {
     const size_t end = rest.find_first_of(",]");
     row.shape.push_back(parse_within(rest.substr(0, end), 1, kMaxRowSize, "the size"));
     require(row.shape.rank() <= kMaxRowRank, "more than ", kMaxRowRank, " dimensions");
-    require(row.shape.count() <= kMaxRowSize, "a row has more than ", kMaxRowSize, " elements");
+    require(row.shape.count() <= most, "a row has more than ", most, " elements");
     rest.remove_prefix(end + 1);
   }
 }
@@ -47,9 +47,11 @@ class RowParser {
     words.definition(program_.size());
     const std::string_view name = words.next();
     RowInstruction row;
-    parse_row_type(words.next(), row);
+    parse_row_type(words.next(), name == "matrix" ? kMaxMatrixSize : kMaxRowSize, row);
     parse_instruction(name, words, row);
-    for (int id : row.operands) require_value(id);
+    for (int id : row.operands) {
+      if (row.kind != Kind::matmul) require_value(id);
+    }
     types_.push_back(row.type);
     program_.instructions.push_back(std::move(row));
   }
@@ -68,6 +70,7 @@ class RowParser {
         {"view", &RowParser::parse_view},           {"expand", &RowParser::parse_expand},
         {"transpose", &RowParser::parse_transpose}, {"slice", &RowParser::parse_slice},
         {"fold", &RowParser::parse_fold},           {"concat", &RowParser::parse_concat},
+        {"matrix", &RowParser::parse_matrix},       {"matmul", &RowParser::parse_matmul},
         {"segment", &RowParser::parse_segment}};
     if (const auto found = kParsers.find(name); found != kParsers.end()) {
       return (this->*found->second)(words, row);
@@ -84,6 +87,7 @@ class RowParser {
 
   void require_value(int id) const {
     require(program_[id].kind != Kind::index, "%", id, " is an index, which can only follow 'at'");
+    require(!program_[id].is_matrix(), "%", id, " is a matrix, which only matmul can multiply by");
   }
 
   // An operand of the instruction's own type.
@@ -130,6 +134,29 @@ class RowParser {
       row.broadcasts = words.accept("broadcast");
     }
     has_length_ |= row.at.access == Access::position;
+  }
+
+  void parse_matrix(Words& words, RowInstruction& row) {
+    using enum DType;
+    require(row.shape.rank() == 2 && (row.type == f32 || row.type == f16 || row.type == bf16),
+            "a matrix has two dimensions, and is f32, f16 or bf16");
+    parse_source(words, row, Kind::load);
+    row.at.access = Access::matrix;
+  }
+
+  void parse_matmul(Words& words, RowInstruction& row) {
+    row.kind = Kind::matmul;
+    row.operands = {words.value(program_.size()), words.value(program_.size())};
+    const RowInstruction &left = program_[row.operands[0]], &right = program_[row.operands[1]];
+    require_value(row.operands[0]);
+    require(right.is_matrix(), "%", row.operands[1], " is not a matrix");
+    require(row.type == DType::f32 && (left.type == DType::f32 || left.type == right.type),
+            "matmul takes f32 or its matrix's type, and gives f32");
+    require(left.shape.rank() > 0 && left.shape.back() == right.shape[0], "cannot multiply ",
+            left.shape, " by ", right.shape);
+    Shape shape = left.shape;
+    shape.back() = right.shape[1];
+    require_shape(row, shape);
   }
 
   void parse_view(Words& words, RowInstruction& row) {

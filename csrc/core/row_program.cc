@@ -13,6 +13,13 @@ DType held_type(DType storage, DType type, const char* what, size_t number) {
 
 }  // namespace
 
+int64_t cost_of(const RowProgram& program, int id) {
+  constexpr int kProductsPerAddition = 4;  // they stay in registers
+  const RowInstruction& row = program[id];
+  if (row.kind != Kind::matmul) return int64_t(row.size()) * greater(row.cost(), 1);
+  return row.size() * ceil_div(program[row.operands[1]].shape[0], kProductsPerAddition);
+}
+
 std::vector<int> viewed_elements(const RowInstruction& view) {
   std::vector<int> elements(view.size());
   for (size_t k = 0; k < elements.size(); ++k) {

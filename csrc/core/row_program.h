@@ -12,6 +12,7 @@
 namespace ortweld {
 
 inline constexpr int kMaxRowSize = 1 << 14;
+inline constexpr int kMaxMatrixSize = 1 << 15;
 inline constexpr int kMaxRowRank = 8;
 inline constexpr int kMaxLoads = 64;  // indices count too
 inline constexpr int kMaxSegments = 8;
@@ -22,6 +23,7 @@ enum class Access {
   position,
   shared,
   indexed,
+  matrix,  // shared, and read only by matmul
 
   // Only in stages that follow a plan:
   owner,  // the row that the plan lists the position under
@@ -61,6 +63,8 @@ struct RowInstruction : Instruction {
   Scatter scatter = {};                         // segment
 
   int size() const { return int(shape.count()); }
+  bool is_matrix() const { return at.access == Access::matrix; }
+  bool is_shared() const { return at.access == Access::shared || is_matrix(); }
 };
 
 struct Store {
@@ -74,6 +78,8 @@ struct Store {
   bool scatters() const { return at.access == Access::indexed || at.access == Access::owner; }
 };
 
+struct RowProgram;
+
 // A row seen as [outer, length, inner] around one of its axes.
 struct AroundAxis {
   int outer, length, inner;
@@ -82,6 +88,9 @@ struct AroundAxis {
 inline AroundAxis around_axis(const Shape& shape, int axis) {
   return {int(shape.count() / shape.count(axis)), int(shape[axis]), int(shape.count(axis + 1))};
 }
+
+// What an instruction costs at one position, in additions.
+int64_t cost_of(const RowProgram& program, int id);
 
 // Where each element of a view lies in its operand.
 std::vector<int> viewed_elements(const RowInstruction& view);

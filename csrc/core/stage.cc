@@ -103,7 +103,7 @@ class Splitter {
       const RowInstruction& row = program_[k];
       if (!needed.contains(k) || row.kind == Kind::segment) continue;
       if (row.kind == Kind::load || writer.fetched.contains(k)) {
-        if (row.at.access != Access::shared) loaded += row.size();
+        if (!row.is_shared()) loaded += row.size();
       } else {
         needed.insert(row.operands.begin(), row.operands.end());
       }

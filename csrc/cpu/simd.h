@@ -115,9 +115,13 @@ struct MatMulLoops {
   void (*dots)(const MatMulJob&, const float* a, Range columns);
   // For few rows otherwise: the part of each sum that lies in `depths`, into partial[m, n].
   void (*stream)(const MatMulJob&, const float* a, Range depths, Range columns, float* partial);
+  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache.
+  void (*small)(float* out, const float* a, const float* b, int m, int k, int n);
 };
 
 inline constexpr int kMaxPanelColumns = 64;
+// The products keep the sums of this many rows in registers.
+inline constexpr int kProductRows = 6;
 
 struct Simd {
   const char* name;

@@ -52,7 +52,7 @@ class TiledStage : public StageExecutable {
       : routine_(stage),
         stores_(routine_.body.stores),
         is_planned_(stage.walk != kInOrder),
-        positions_per_task_(ceil_div(kCostPerTask, routine_.cost + 16)) {
+        positions_per_task_(whole_tiles(ceil_div(kCostPerTask, routine_.cost + 16))) {
     for (size_t k = 0; k < stores_.size(); ++k) {
       const Scatter& scatter = stores_[k].scatter;
       accumulate_.push_back(simd().tiles.accumulate(scatter.reduction, scatter.type));
@@ -77,6 +77,11 @@ class TiledStage : public StageExecutable {
   }
 
  private:
+  // A task begins by filling a tile with each uniform value, so it should run several.
+  int64_t whole_tiles(int64_t positions) const {
+    return greater<int64_t>(ceil_div(positions, routine_.tile), 4) * routine_.tile;
+  }
+
   const TileRoutine::Value& value_of(size_t store) const {
     return routine_.values[stores_[store].value];
   }

@@ -64,6 +64,7 @@ void TileMachine::compute_uniform_values() {
       memcpy(buffer_of(id), &row.bits, bytes);
     } else if (row.kind == Kind::load) {
       widen(id, static_cast<const char*>(job_.sources[row.number].data), 1);
+      if (row.is_matrix()) continue;
       memmove(buffer_of(id), registers_[id], bytes);
     } else {
       evaluate(id, 1);
@@ -129,6 +130,13 @@ void TileMachine::evaluate(int id, int n) {
   if (value.loop) {
     value.loop(out, registers_[operands[0]], registers_[operands[operands.size() / 2]],
                registers_[operands.back()], n * value.width);
+  } else if (body_[id].kind == Kind::matmul) {
+    const Shape& matrix = body_[operands[1]].shape;
+    const auto floats = [&](int k) {
+      return reinterpret_cast<const float*>(registers_[operands[k]]);
+    };
+    simd().matmul.small(reinterpret_cast<float*>(out), floats(0), floats(1),
+                        int(n * value.width / matrix[1]), int(matrix[0]), int(matrix[1]));
   } else if (value.fold) {
     const AroundAxis& around = value.around;
     value.fold(out, registers_[operands[0]], n * around.outer, around.length, around.inner);

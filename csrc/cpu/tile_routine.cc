@@ -51,7 +51,7 @@ TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.siz
     value.stored_bytes = value.width * size_of(row.type);
     value.uniform =
         row.kind == Kind::load
-            ? row.at.access == Access::shared
+            ? row.is_shared()
             : std::ranges::all_of(row.operands, [&](int k) { return values[k].uniform; });
     choose_loop(id);
   }
@@ -121,19 +121,23 @@ void TileRoutine::choose_steps() {
     for (int operand : body[id].operands) needed[operand] = true;
   }
   int widest = 1;
+  bool has_product = false;
   for (int id = 0; id < body.size(); ++id) {
     if (!needed[id]) continue;
-    widest = std::max(widest, values[id].width);
+    if (!body[id].is_matrix()) widest = std::max(widest, values[id].width);
+    has_product |= body[id].kind == Kind::matmul;
     if (values[id].uniform) {
       uniform_steps.push_back(id);
       continue;
     }
     steps.push_back(id);
-    cost += int64_t(values[id].width) * std::max(body[id].cost(), 1);
+    cost += cost_of(body, id);
     if (body[id].kind == Kind::load) looked_up.push_back(id);
   }
   tile = std::clamp(kTileElements / widest, 1, kMaxTile);
-  staging = reserve(widest * sizeof(Float16));
+  // Each part of a matrix should serve many rows while it is in L1.
+  if (has_product) tile = int(ceil_div(2 * tile, kProductRows)) * kProductRows;
+  staging = reserve(widest * sizeof(Float16), tile);
 }
 
 void TileRoutine::choose_loop(int id) {
@@ -152,16 +156,15 @@ void TileRoutine::choose_loop(int id) {
     const Value& from = values[row.operands[0]];
     if (from.width == value.width && repeats_each_element(row, from.width))
       value.owner = from.owner;
-  } else if (row.kind != Kind::constant) {
+  } else if (row.kind != Kind::constant && row.kind != Kind::matmul) {
     value.loop = arithmetic_loop(row, body[row.operands[0]].type);
     if (value.loop == nullptr) value.owner = values[row.operands[0]].owner;
   }
   if (!value.runs.empty()) value.move = simd().tiles.move(wide_type(row.type));
 }
 
-int64_t TileRoutine::reserve(int row_bytes) {
-  return std::exchange(workspace_bytes,
-                       workspace_bytes + ceil_div(int64_t(row_bytes) * tile, 64) * 64);
+int64_t TileRoutine::reserve(int64_t row_bytes, int rows) {
+  return std::exchange(workspace_bytes, workspace_bytes + ceil_div(row_bytes * rows, 64) * 64);
 }
 
 void TileRoutine::assign_buffers() {
@@ -171,8 +174,10 @@ void TileRoutine::assign_buffers() {
   }
   for (int id : results()) last_reader[values[id].owner] = body.size();
   for (int id : uniform_steps) {
-    if (values[id].owner == id) values[id].buffer = reserve(values[id].bytes);
-    if (last_reader.erase(id) > 0) repeated.push_back(id);
+    const bool is_repeated = last_reader.erase(id) > 0 && !body[id].is_matrix();
+    if (is_repeated) repeated.push_back(id);
+    if (values[id].owner == id)
+      values[id].buffer = reserve(values[id].bytes, is_repeated ? tile : 1);
   }
 
   std::map<int, std::vector<int64_t>> free_buffers;  // by the size of a row
@@ -180,7 +185,7 @@ void TileRoutine::assign_buffers() {
     Value& value = values[id];
     std::vector<int64_t>& free = free_buffers[value.bytes];
     if (value.owner == id) {
-      if (free.empty()) free.push_back(reserve(value.bytes));
+      if (free.empty()) free.push_back(reserve(value.bytes, tile));
       value.buffer = free.back();
       free.pop_back();
     }

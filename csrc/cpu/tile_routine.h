@@ -47,7 +47,7 @@ struct TileRoutine {
   std::vector<int> results() const;
   void choose_steps();
   void assign_buffers();
-  int64_t reserve(int row_bytes);
+  int64_t reserve(int64_t row_bytes, int rows);
 };
 
 }  // namespace ortweld::cpu

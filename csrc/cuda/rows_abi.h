@@ -6,7 +6,9 @@
 
 namespace ortweld::cuda {
 
-inline constexpr int kWarp = 32, kStageThreads = 128;
+inline constexpr int kWarp = 32;
+// A product works on blocks of this many elements of a row, dealt to this many lanes.
+inline constexpr int kProductBlock = 16, kProductLanes = 4;
 
 // A plan's slots are cut into runs of one length, whatever rows they belong to, so that hubs and
 // short rows make equal work. A row that crosses runs leaves a partial result in each, and a second
@@ -22,6 +24,7 @@ struct StageHeader {
   int64_t count;
   Reporter report;
   int32_t positions_per_warp;  // without a plan
+  int32_t blocks;              // of work; a stage with products launches fewer
 
   int32_t rows;
   Plan plan;

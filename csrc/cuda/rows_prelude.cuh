@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/atomics.cuh"
-#include "cuda/rows_abi.h"
+#include "cuda/products.cuh"
 
 namespace ortweld::cuda {
 
@@ -32,6 +32,20 @@ ORTWELD_INLINE Pack<T, kLength> load_pack(const RowSource& source, Int row, int 
   if (row < 0) return P::repeat(T{});
   return P::load(static_cast<const T*>(source.data) + column, int64_t(row) * width);
 }
+
+template <int kBytes, class Int>
+ORTWELD_INLINE void prefetch_row(const RowSource& source, Int row, int lane) {
+  constexpr int kLineBytes = 128;
+  const char* first = static_cast<const char*>(source.data) + int64_t(row) * kBytes;
+#pragma unroll
+  for (int k = 0; k < kBytes; k += kProductLanes * kLineBytes) {
+    const int offset = k + lane * kLineBytes;
+    if (row >= 0 && offset < kBytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + offset));
+  }
+}
+
+// Keeps the compiler from holding on to what it has loaded.
+ORTWELD_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
 template <class T, int kLength, class Int>
 ORTWELD_INLINE void store_pack(const RowTarget& target, Int row, int width, int column,
@@ -123,16 +137,17 @@ struct Worker {
 
   const StageHeader& header;
   const int member = threadIdx.x % kLine, line = threadIdx.x % kWarp / kLine;
-  const uint64_t warp = uint64_t(blockIdx.x) * (kStageThreads / kWarp) + threadIdx.x / kWarp;
+  const uint64_t warp;
   const int64_t team = warp / kWarps;  // the warps that share positions
   Body body;
 
   template <class Arguments>
-  ORTWELD_INLINE explicit Worker(const Arguments& arguments)
-      : header(arguments.header), body{arguments, int(warp % kWarps) * kWarp + member} {}
+  ORTWELD_INLINE Worker(const Arguments& arguments, unsigned block)
+      : header(arguments.header),
+        warp(uint64_t(block) * (Body::kThreads / kWarp) + threadIdx.x / kWarp),
+        body{arguments, int(warp % kWarps) * kWarp + member} {}
 
-  // Each lane looks up one position, and the lines then take turns at what the lanes found. Loading
-  // and using are apart, so that the loads of several positions overlap.
+  // Each lane looks up one position, and the lines then take turns at what the lanes found.
   ORTWELD_INLINE void walk_in_order() {
     const int64_t first = team * header.positions_per_warp;
     const int found = int(lesser<int64_t>(header.count - first, header.positions_per_warp));
@@ -141,16 +156,13 @@ struct Worker {
     body.look_up(own);
     for (int done = 0; done < found; done += kUnroll * kLines) {
       Place places[kUnroll];
-      typename Body::Loaded loaded[kUnroll];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
         const int from = done + u * kLines + line;
         places[u] = fetch<kWarp>(own, from);
         places[u].slot = places[u].position = from < found ? first + from : -1;
-        body.load(places[u], loaded[u]);
       }
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) body.run(places[u], loaded[u]);
+      visit(places, [](const Place&) {});
     }
   }
 
@@ -189,6 +201,18 @@ struct Worker {
   }
 
  private:
+  // Loading and using are apart, so that the loads of several positions overlap. `turn_to` is told
+  // of each position before it is added to the totals.
+  template <class Turn>
+  ORTWELD_INLINE void visit(const Place (&places)[kUnroll], Turn turn_to) {
+    typename Body::Loaded loaded[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; u += Body::kTogether) body.load(places + u, loaded + u);
+#pragma unroll
+    for (int u = 0; u < kUnroll; u += Body::kTogether)
+      body.run(places + u, loaded + u, [&](int k) { turn_to(places[u + k]); });
+  }
+
   template <int kAmong>
   ORTWELD_INLINE Place fetch(Place place, int from) const {
     if constexpr (kLine > 1) {
@@ -225,29 +249,25 @@ struct Worker {
 #pragma unroll 1
       for (int from = 0; from < kBatch; from += kUnroll) {
         Place places[kUnroll];
-        typename Body::Loaded loaded[kUnroll];
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) {
           places[u] = fetch<kLine>(own[u / kLine], from + u);
           places[u].slot = slot_at(from + u);
-          body.load(places[u], loaded[u]);
         }
-#pragma unroll
-        for (int u = 0; u < kUnroll; ++u) {
-          if (places[u].slot >= 0 && places[u].owner != row) {
+        visit(places, [&](const Place& place) {
+          if (place.slot >= 0 && place.owner != row) {
             if (is_continued) {
               keep_partial(run, Partial::continued);
             } else if (row >= 0) {
               finish(row, count);
             }
             clear();
-            row = places[u].owner;
+            row = place.owner;
             count = 0;
             is_continued = false;
           }
-          body.run(places[u], loaded[u]);
           ++count;
-        }
+        });
       }
     }
     if (length == 0) return;
@@ -294,5 +314,17 @@ struct Worker {
     });
   }
 };
+
+template <class Body, class Arguments, class Work>
+ORTWELD_INLINE void for_each_block(const Arguments& arguments, Work work) {
+  if constexpr (Body::kTogether == 1) {
+    work(Worker<Body>(arguments, blockIdx.x));
+  } else {
+    Body::share(arguments);
+    __syncthreads();
+    for (unsigned block = blockIdx.x; block < arguments.header.blocks; block += gridDim.x)
+      work(Worker<Body>(arguments, block));
+  }
+}
 
 }  // namespace ortweld::cuda

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -26,21 +27,29 @@ void append(std::vector<int64_t>& words, std::span<const T> items) {
   if (!items.empty()) memcpy(&words[end], items.data(), items.size_bytes());
 }
 
-// A stage, compiled for one alignment.
+// A stage, compiled as one variant.
 class Kernels {
  public:
-  Kernels(const Stage& stage, Alignment alignment)
-      : rendered_(render(stage, alignment)), is_planned_(stage.walk != kInOrder) {
+  Kernels(const Stage& stage, const StageVariant& variant)
+      : rendered_(render(stage, variant)), is_planned_(stage.walk != kInOrder) {
     const cudaLibrary_t library = compile_source(std::exchange(rendered_.source, {}));
     const RelaxedCapture relaxed;
     check(cudaLibraryGetKernel(&walk_, library, is_planned_ ? kPlanKernel : kInOrderKernel));
     if (is_planned_) check(cudaLibraryGetKernel(&join_, library, kJoinKernel));
+    if (!rendered_.has_products) return;
+    check(cudaFuncSetAttribute(walk_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               rendered_.shared_bytes));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident_blocks_,
+                                                        static_cast<const void*>(walk_),
+                                                        rendered_.threads, rendered_.shared_bytes));
+    resident_blocks_ =
+        greater(resident_blocks_, 1) * device_attribute(cudaDevAttrMultiProcessorCount);
   }
 
   void run(Context& context, const StageJob& job) const {
     IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
-    StageHeader header{job.count, index_check.reporter(), 0, int32_t(job.rows), job.plan};
-    const int64_t share = ceil_div(job.count * warps_, is_planned_ ? kPlannedWarps : kInOrderWarps);
+    StageHeader header{job.count, index_check.reporter(), 0, 0, int32_t(job.rows), job.plan};
+    const int64_t share = ceil_div(job.count * warps_, wanted_warps());
     if (is_planned_) {
       if (*job.owner_cache == nullptr) *job.owner_cache = find_owners(context, job.plan);
       header.owners = *job.owner_cache;
@@ -59,6 +68,11 @@ class Kernels {
   }
 
  private:
+  int64_t wanted_warps() const {
+    if (rendered_.has_products) return resident_blocks_ * rendered_.threads / kWarp;
+    return is_planned_ ? kPlannedWarps : kInOrderWarps;
+  }
+
   // A bounded number of runs keeps their memory independent of the number of positions.
   Runs make_runs(Context& context, int64_t positions, int64_t share) const {
     const int64_t step = greater(kWarp / lines_, kMinRun);
@@ -69,26 +83,29 @@ class Kernels {
             context.scratch_array<int32_t>(count)};
   }
 
-  void launch(Context& context, const void* kernel, int64_t teams, const StageHeader& header,
+  void launch(Context& context, const void* kernel, int64_t teams, StageHeader header,
               const StageJob& job) const {
-    const int64_t blocks = ceil_div(teams * warps_ * kWarp, kStageThreads);
+    int64_t blocks = ceil_div(teams * warps_ * kWarp, rendered_.threads);
     if (blocks == 0) return;
     require(blocks <= INT32_MAX, "the tensor is too large for one launch");
+    header.blocks = int32_t(blocks);
+    const bool has_products = rendered_.has_products && kernel == walk_;
+    if (has_products) blocks = lesser<int64_t>(blocks, resident_blocks_);
     std::vector<int64_t> words;
-    append(words, std::span(&header, 1));
+    append<StageHeader>(words, {&header, 1});
     append(words, job.indices);
     append(words, job.sources);
     append(words, job.targets);
     void* arguments[] = {words.data()};
-    const dim3 block(kStageThreads);
-    check(
-        cudaLaunchKernel(kernel, dim3(unsigned(blocks)), block, arguments, 0, stream_of(context)));
+    check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(rendered_.threads), arguments,
+                           has_products ? rendered_.shared_bytes : 0, stream_of(context)));
   }
 
   RenderedStage rendered_;
   bool is_planned_;
   int lines_ = greater(kWarp / rendered_.lanes, 1);  // in a warp
   int warps_ = greater(rendered_.lanes / kWarp, 1);  // in a team
+  int resident_blocks_ = 0;                          // with products: all that the GPU holds
   cudaKernel_t walk_ = nullptr, join_ = nullptr;
 };
 
@@ -103,25 +120,30 @@ bool moves_in_packs(const StageJob& job) {
 
 class CompiledStage : public StageExecutable {
  public:
-  explicit CompiledStage(const Stage& stage) : stage_(stage), packed_(stage, Alignment::packs) {}
+  explicit CompiledStage(const Stage& stage)
+      : stage_(stage),
+        has_matmul_(std::ranges::count(stage.body.instructions, Kind::matmul, &Instruction::kind)) {
+    kernels(Alignment::packs, true);
+  }
 
+  // Only memory that a caller has bound can be misaligned, and only a run can ask about TF32.
   void run(Context& context, const StageJob& job) const override {
-    const Kernels& kernels = moves_in_packs(job) ? packed_ : unpacked();
-    kernels.run(context, job);
+    const Alignment alignment = moves_in_packs(job) ? Alignment::packs : Alignment::elements;
+    kernels(alignment, !has_matmul_ || context.allows_tf32()).run(context, job);
   }
 
  private:
-  // Only memory that a caller has bound can be misaligned.
-  const Kernels& unpacked() const {
+  const Kernels& kernels(Alignment alignment, bool allows_tf32) const {
     const std::lock_guard lock(mutex_);
-    if (!unpacked_) unpacked_.emplace(stage_, Alignment::elements);
-    return *unpacked_;
+    const StageVariant variant{alignment, allows_tf32, shared_bytes_};
+    return kernels_.try_emplace({alignment, allows_tf32}, stage_, variant).first->second;
   }
 
   Stage stage_;
-  Kernels packed_;
+  bool has_matmul_;
+  int shared_bytes_ = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   mutable std::mutex mutex_;
-  mutable std::optional<Kernels> unpacked_;
+  mutable std::map<std::pair<Alignment, bool>, Kernels> kernels_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "ops/row_inputs.h"
 #include "ops/scatter_kernel.h"
 
 namespace ortweld {
@@ -23,12 +24,13 @@ class Run {
         inputs_(inputs),
         scatters_(scatters_of(program)),
         indices_(program.size()),
-        tensors_(output_tensor(program, program.stores.size())) {}
-
-  void bind_inputs() {
-    for (int id = 0; id < program_.size(); ++id) {
-      if (program_[id].kind == Kind::index) bind_index(id);
-      if (program_[id].kind == Kind::load) bind_load(id);
+        tensors_(output_tensor(program, program.stores.size())),
+        count_(count_positions(program, inputs)) {
+    for (int id = 0; id < program.size(); ++id) {
+      const RowInstruction& row = program[id];
+      if (row.kind == Kind::index) indices_[id] = index_in(row, inputs[row.number]);
+      if (row.kind == Kind::load)
+        tensors_[id] = {inputs[row.number].data, inputs[row.number].shape.count() / row.size()};
     }
   }
 
@@ -44,7 +46,7 @@ class Run {
     for (size_t k = 0; k < program_.stores.size(); ++k) {
       const Store& store = program_.stores[k];
       if (!store.scatters())
-        tensors_[output_tensor(program_, k)] = {allocate(k, shape_of(store)).data, count()};
+        tensors_[output_tensor(program_, k)] = {allocate(k, shape_of(store)).data, count_};
     }
   }
 
@@ -55,7 +57,7 @@ class Run {
       if (walk_for(choice) != kInOrder) continue;
       const Plan given = given_plan(choice);
       const Workload workload{
-          use.scatter.type,         use.scatter.reduction, count(), choice.second, use.width,
+          use.scatter.type,         use.scatter.reduction, count_, choice.second, use.width,
           given.offsets != nullptr, policy_.deterministic};
       if (use.scatter.needs_owner() || device_.prefers_plan(workload))
         plans_.emplace_back(choice, given);
@@ -69,7 +71,7 @@ class Run {
   }
 
   void issue(const Stage& stage, const StageExecutable& executable) {
-    StageJob job{.count = count(), .policy = policy_};
+    StageJob job{.count = count_, .policy = policy_};
     if (stage.walk != kInOrder) {
       job.plan = plan_for(stage.walk);
       job.owner_cache = &owner_caches_[stage.walk];
@@ -82,7 +84,7 @@ class Run {
     for (int id : stage.sources) sources.push_back({tensors_[id].data, tensors_[id].rows});
     std::vector<RowTarget> targets;
     for (size_t k = 0; k < stage.targets.size(); ++k) targets.push_back(prepare_target(stage, k));
-    if (count() == 0 && job.rows == 0) return;
+    if (count_ == 0 && job.rows == 0) return;
 
     const std::vector<IndexRange> unchecked = take_unchecked(stage);
     job.indices = indices;
@@ -93,47 +95,6 @@ class Run {
   }
 
  private:
-  int64_t count() const { return count_.value_or(1); }
-
-  void agree_on_count(const RowInstruction& row, int64_t length) {
-    if (length == 1 && row.broadcasts) return;
-    require(length == count_.value_or(length), "input ", row.number, " has the length ", length,
-            ", but there are ", count(), " positions");
-    count_ = length;
-  }
-
-  static void require_table(const Shape& shape, int width, std::string_view what) {
-    require(shape.rank() > 0 && shape.count(1) == width, what, " has the shape ", shape,
-            ", but the program's rows have ", width, " elements");
-    require(is_plannable(0, shape[0]), what, " has more than ", kMaxPlanSize, " rows");
-  }
-
-  void bind_index(int id) {
-    const RowInstruction& row = program_[id];
-    const Tensor& input = inputs_[row.number];
-    RowIndex& index = indices_[id] = {index_array(input), input.shape.count()};
-    if (row.parts > 0) {
-      require(input.shape.rank() > 0 && input.shape[0] == row.parts, "input ", row.number,
-              " has the shape ", input.shape, ", not ", row.parts, " parts");
-      index.length /= row.parts;
-      index.entries.data =
-          static_cast<char*>(input.data) + row.part * index.length * size_of(input.type);
-    }
-    agree_on_count(row, index.length);
-  }
-
-  void bind_load(int id) {
-    const RowInstruction& row = program_[id];
-    const Tensor& input = inputs_[row.number];
-    const int64_t elements = input.shape.count(), rows = elements / row.size();
-    tensors_[id] = {input.data, rows};
-    if (row.at.access == Access::indexed)
-      return require_table(input.shape, row.size(), "a gathered input");
-    require(elements % row.size() == 0 && (row.at.access != Access::shared || rows == 1), "input ",
-            row.number, " has the shape ", input.shape, ", but is loaded as ", row.shape);
-    if (row.at.access == Access::position) agree_on_count(row, Shape{rows, row.at.every}.count());
-  }
-
   void bind_scatter(const ScatterUse& use, void* data, const Shape& shape) {
     const Tensor& start = inputs_[use.scatter.start];
     RowTarget& target = tensors_[use.tensor] = {data, shape[0], start.data};
@@ -151,12 +112,12 @@ class Run {
   }
 
   Shape shape_of(const Store& store) const {
-    Shape shape{count()};
+    Shape shape{count_};
     if (store.like) {
       shape = inputs_[*store.like].shape;
       require(shape.rank() >= store.like_rank, "input ", *store.like, " has too few dimensions");
       shape.resize(store.like_rank);
-      require(shape.count() == count(), "cannot lay out ", count(), " positions as ", shape);
+      require(shape.count() == count_, "cannot lay out ", count_, " positions as ", shape);
     }
     const Shape& row = program_[store.value].shape;
     shape.insert(shape.end(), row.begin(), row.end());
@@ -171,7 +132,7 @@ class Run {
   Plan given_plan(Choice choice) const {
     const auto& numbers = program_[choice.first].plan;
     if (!numbers) return {};
-    return plan_in(inputs_[(*numbers)[0]], inputs_[(*numbers)[1]], count(), choice.second);
+    return plan_in(inputs_[(*numbers)[0]], inputs_[(*numbers)[1]], count_, choice.second);
   }
 
   Plan plan_for(int walk) {
@@ -179,7 +140,7 @@ class Run {
     if (plan.offsets != nullptr) return plan;
     const auto [id, rows] = choice;
     plan =
-        make_plan(context_, device_, row_destinations(indices_[id], count(), rows), rows, policy_);
+        make_plan(context_, device_, row_destinations(indices_[id], count_, rows), rows, policy_);
     checked_.insert(choice);
     return plan;
   }
@@ -190,7 +151,7 @@ class Run {
     RowTarget& target = tensors_[stage.targets[k]];
     const bool is_kept = !store.scatters() && stage.targets[k] < program_.size();
     if (is_kept)
-      target = {context_.scratch(Shape{count(), width}.count() * size_of(store.type)), count()};
+      target = {context_.scratch(Shape{count_, width}.count() * size_of(store.type)), count_};
     if (store.at.access == Access::indexed && target.start != target.data) {
       const Layout layout{{target.rows * width}, {{target.start_is_scalar ? 0 : 1}}};
       device_.copy(context_, store.type, target.start, layout, target.data);
@@ -201,7 +162,7 @@ class Run {
   std::vector<IndexRange> take_unchecked(const Stage& stage) {
     std::vector<IndexRange> ranges;
     const auto take = [&](const Addressing& at, int tensor) {
-      if (at.access != Access::indexed || count() == 0) return;
+      if (at.access != Access::indexed || count_ == 0) return;
       const Choice choice{stage.indices[at.index], tensors_[tensor].rows};
       if (checked_.insert(choice).second) ranges.push_back({indices_[choice.first], choice.second});
     };
@@ -219,9 +180,9 @@ class Run {
   Context& context_;
   std::span<const Tensor> inputs_;
   std::vector<ScatterUse> scatters_;
-  std::optional<int64_t> count_;
   std::vector<RowIndex> indices_;  // by instruction
   std::vector<RowTarget> tensors_;
+  const int64_t count_;
   std::vector<std::pair<Choice, Plan>> plans_;  // by walk; a plan is made when it is first needed
   std::map<int, const int32_t*> owner_caches_;  // by walk
   std::set<Choice> checked_;
@@ -239,7 +200,6 @@ void RowsRunner::prepare() const {
 void RowsRunner::run(Context& context, std::span<const Tensor> inputs,
                      const ResultShape& result_shape, const Allocate& allocate) const {
   Run run(program_, device_, policy_, context, inputs);
-  run.bind_inputs();
   run.bind_results(result_shape, allocate);
   for (const auto& [stage, executable] : stages_for(run.choose_walks()))
     run.issue(stage, *executable);

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "core/chain.h"
+#include "core/table_hoisting.h"
 #include "python/validation.h"
 #include "render/program.h"
 #include "render/stage.h"
@@ -24,12 +25,18 @@ std::map<std::string, std::vector<Input>> signatures() {
   return table;
 }
 
+// The stages that a run with many positions has.
 std::vector<std::string> render_rows(std::string_view text, bool planned) {
-  const RowProgram program = RowProgram::parse(text);
+  std::vector<RowProgram> programs{RowProgram::parse(text)};
+  if (auto hoisted = hoist_to_tables(programs[0], kMaxInputs)) {
+    programs = std::move(hoisted->tables);
+    programs.push_back(std::move(hoisted->rest));
+  }
   std::vector<std::string> sources;
-  for (const Stage& stage :
-       split_into_stages(program, usual_walks(program, [&](const Workload&) { return planned; }))) {
-    sources.push_back(cuda::render(stage, cuda::Alignment::packs).source);
+  for (const RowProgram& program : programs) {
+    const Walks walks = usual_walks(program, [&](const Workload&) { return planned; });
+    for (const Stage& stage : split_into_stages(program, walks))
+      sources.push_back(cuda::render(stage).source);
   }
   return sources;
 }
@@ -68,6 +75,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_SCATTER_RANK") = kMaxScatterRank;
   module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
   module.attr("MAX_ROW_SIZE") = kMaxRowSize;
+  module.attr("MAX_MATRIX_SIZE") = kMaxMatrixSize;
   module.attr("MAX_ROW_RANK") = kMaxRowRank;
   module.attr("MAX_LOADS") = kMaxLoads;
   module.attr("MAX_SEGMENTS") = kMaxSegments;

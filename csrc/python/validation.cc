@@ -49,7 +49,7 @@ class IdleDevice final : public Device {
 
   // A stage may be too large to render, and a model must load on either device.
   std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
-    cuda::render(stage, cuda::Alignment::packs);
+    cuda::render(stage);
     return nullptr;
   }
   bool prefers_plan(const Workload& workload) override { return workload.has_plan; }

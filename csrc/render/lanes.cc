@@ -53,7 +53,7 @@ FoldLayout fold_layout(AroundAxis around, int lanes, int longest) {
 int lanes_for(const RowProgram& body, int longest) {
   int widest = 1, most = 8 * kWarp;
   for (const RowInstruction& row : body.instructions) {
-    widest = greater(widest, row.size());
+    if (!row.is_matrix()) widest = greater(widest, row.size());
     if (row.kind == Kind::fold) most = kWarp;  // folds shuffle
   }
   const int packs = widest / pack_length(widest, longest), dividing = packs & -packs;

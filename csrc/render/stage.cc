@@ -5,9 +5,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "cuda/rows_abi.h"
+#include "render/body.h"
 #include "render/lanes.h"
+#include "render/products.h"
 #include "render/program.h"
 
 namespace ortweld::cuda {
@@ -20,39 +24,63 @@ constexpr size_t kMaxNames = 1 << 15;
 constexpr int kMaxHeldRegisters = 16, kMaxEarlyRegisters = 48;
 // A stage whose loads and totals fit in this many registers leaves room for 1024 threads.
 constexpr int kLightRegisters = 36;
-
-struct Lines {
-  template <class... Parts>
-  void add(const Parts&... parts) {
-    text += concat(parts..., '\n');
-  }
-
-  std::string text;
-};
+// With products, rows up to this width leave room for 512 threads, and wider ones for 256.
+constexpr int kLightWidth = 64;
 
 class StageRenderer {
  public:
-  StageRenderer(const Stage& stage, Alignment alignment)
+  StageRenderer(const Stage& stage, const StageVariant& variant)
       : stage_(stage),
         body_(stage.body),
-        longest_(alignment == Alignment::packs ? 4 : 1),
-        lanes_(lanes_for(body_, longest_)) {}
+        products_(body_, variant),
+        longest_(variant.alignment == Alignment::packs ? 4 : 1),
+        lanes_(has_products() ? kProductLanes : lanes_for(body_, longest_)) {
+    text_.together = has_products() ? 2 : 1;
+  }
 
   RenderedStage render() {
-    for (const RowInstruction& row : body_.instructions)
-      require(row.size() <= kMaxRowSize, "the rows are too wide to render");
+    int widest = 1;
+    for (const RowInstruction& row : body_.instructions) {
+      if (!row.is_matrix()) widest = greater(widest, row.size());
+    }
+    require(widest <= kMaxRowSize, "the rows are too wide to render");
+    if (!has_products()) text_.run.add("turn_to(0);");
     for (size_t k = 0; k < body_.stores.size(); ++k) render_store(k);
-    int unroll = 4;
-    while (unroll > 1 && registers(unroll) > kLightRegisters) unroll /= 2;
-    if (!is_planned()) unroll = lesser(unroll, lanes_);
-    return {assemble(unroll), lanes_, unroll, totals_ * total_bytes_};
+    for (int k = 0; k < text_.together; ++k) {
+      if (has_products()) text_.run.add("turn_to(", k, ");");
+      text_.run.text += stores_[k].text;
+    }
+    text_.lookups = int(lookups_.size());
+
+    RenderedStage result{.lanes = lanes_,
+                         .partial_bytes = text_.totals * text_.total_bytes,
+                         .shared_bytes = products_.shared_bytes,
+                         .has_products = has_products()};
+    if (has_products()) {
+      result.unroll = text_.together;
+      result.threads = 256;
+      text_.blocks = widest <= kLightWidth ? 2 : 1;
+    } else {
+      result.unroll = unroll();
+      result.threads = 128;
+      // The kernels wait on memory, so it pays to hold light ones' registers down for more warps.
+      text_.blocks = registers(result.unroll) <= kLightRegisters ? 8 : 2;
+    }
+    result.source = assemble(stage_, text_, result);
+    return result;
   }
 
  private:
   bool is_planned() const { return stage_.walk != kInOrder; }
+  bool has_products() const { return !products_.types.empty(); }
   std::string_view wide(int id) const { return type_name(wide_type(body_[id].type)); }
   int registers(int unroll) const {
     return unroll * early_registers_ + held_registers_ + other_registers_;
+  }
+  int unroll() const {
+    int count = 4;
+    while (count > 1 && registers(count) > kLightRegisters) count /= 2;
+    return is_planned() ? count : lesser(count, lanes_);
   }
   std::string new_name(char prefix) { return concat(prefix, names_++); }
 
@@ -60,7 +88,7 @@ class StageRenderer {
   std::string define(int id, const Parts&... expression) {
     require(names_ < kMaxNames, "the program is too long for rows this wide");
     const std::string name = new_name('v');
-    run_.add("const ", wide(id), " ", name, " = ", expression..., ";");
+    text_.run.add("const ", wide(id), " ", name, " = ", expression..., ";");
     return name;
   }
 
@@ -74,12 +102,13 @@ class StageRenderer {
       const int run =
           int(std::ranges::find_if(steps, [](int step) { return step != 0; }) - steps.begin());
       if (steps == LaneMap::of(lanes_, [&](int lane) { return lane / run * steps[run]; })) {
-        members_.add("const int ", name, " = int(unsigned(lane) / ", run, ") * ", steps[run], ";");
+        text_.members.add("const int ", name, " = int(unsigned(lane) / ", run, ") * ", steps[run],
+                          ";");
       } else {
-        tables_.add("__device__ const short table_", name, "[] = {");
-        for (int step : steps) tables_.text += concat(step, ",");
-        tables_.add("};");
-        members_.add("const int ", name, " = table_", name, "[lane];");
+        text_.tables.add("__device__ const short table_", name, "[] = {");
+        for (int step : steps) text_.tables.text += concat(step, ",");
+        text_.tables.add("};");
+        text_.members.add("const int ", name, " = table_", name, "[lane];");
       }
     }
     return concat("(", name, " + ", map[0], ")");
@@ -89,7 +118,7 @@ class StageRenderer {
 
   // The register in which each lane has its element of a value.
   std::string value(int id, const LaneMap& elements) {
-    const std::pair key{id, elements};
+    const std::tuple key{hand_, id, elements};
     if (const auto known = registers_.find(key); known != registers_.end()) return known->second;
     require(registers_.size() < 4 * kMaxNames, "the program is too long for rows this wide");
     return registers_[key] = compute(id, elements);
@@ -108,6 +137,8 @@ class StageRenderer {
         return join(id, elements);
       case Kind::fold:
         return fetch_folded(id, elements);
+      case Kind::matmul:
+        return products_.types.contains(id) ? fetch_product(id, elements) : dot(id, elements);
       default:
         std::vector<std::string> operands;
         for (int operand : row.operands) operands.push_back(value(operand, elements));
@@ -159,17 +190,22 @@ class StageRenderer {
     const FoldLayout& layout = fold_layouts_[id];
     if (std::ranges::count(layout.results, elements) > 0)
       return fold(id, around, layout.group, elements);
+    return fetch(id, elements, layout.results);
+  }
+
+  // `registers` are those that the value is computed in.
+  std::string fetch(int id, const LaneMap& elements, std::span<const LaneMap> registers) {
     std::string result;
-    for (const LaneMap& held : layout.results) {
+    for (const LaneMap& held : registers) {
       if (held.back() < std::ranges::min(elements) || held[0] > std::ranges::max(elements))
         continue;
       const LaneMap holders = elements.map(
           [&](int element) { return int(std::ranges::find(held, element) - held.begin()); });
       const LaneMap takes = holders.map([&](int lane) { return lane < lanes_; });
       if (std::ranges::count(takes, 1) == 0) continue;
-      const std::string folded = value(id, held);
+      const std::string computed = value(id, held);
       result = merge(id, result, takes,
-                     define(id, "shuffle(", folded, ", ", per_lane(holders), ", kLanes)"));
+                     define(id, "shuffle(", computed, ", ", per_lane(holders), ", kLanes)"));
     }
     return result;
   }
@@ -200,23 +236,108 @@ class StageRenderer {
     return row.fold == Fold::mean ? define(id, total, " / ", around.length) : total;
   }
 
+  std::string dot(int id, const LaneMap& elements) {
+    const int rows = body_[id].operands[0], matrix = body_[id].operands[1];
+    const int depth = int(body_[matrix].shape[0]), width = int(body_[matrix].shape[1]);
+    std::string sum = "0.0f";
+    for (int k = 0; k < depth; ++k) {
+      const std::string a = value(rows, elements.map([&](int e) { return e / width * depth + k; }));
+      const std::string b =
+          value(matrix, elements.map([&](int e) { return k * width + e % width; }));
+      sum = define(id, "fmaf(", a, ", ", b, ", ", sum, ")");
+    }
+    return sum;
+  }
+
+  // What the lanes hold in register k of a product's line, which is one row of the row. A lane that
+  // is past the line's end gets `spare`.
+  LaneMap in_product(int line, int length, int k, int spare = INT32_MAX) const {
+    return LaneMap::of(lanes_, [&](int lane) {
+      const int column = k / 4 * kProductBlock + 4 * lane + k % 4;
+      return column < length ? line * length + column : spare;
+    });
+  }
+
+  std::string fetch_product(int id, const LaneMap& elements) {
+    const int width = int(body_[id].shape.back());
+    std::vector<LaneMap> registers;
+    for (int element : std::set(elements.begin(), elements.end())) {
+      const int line = element / width, column = element % width;
+      const int block = column / kProductBlock;
+      const LaneMap held = in_product(line, width, 4 * block + column % 4);
+      if (!multiplied_.contains({id, line, block})) multiply(id, line, block);
+      if (held == elements) return registers_.at({hand_, id, held});
+      if (std::ranges::count(registers, held) == 0) registers.push_back(held);
+    }
+    return fetch(id, elements, registers);
+  }
+
+  // Computes a block of a product, and its neighbours, for both positions. The narrower of the
+  // operand and the result stays in registers while the other passes through.
+  void multiply(int id, int line, int block) {
+    const int rows = body_[id].operands[0], matrix = body_[id].operands[1];
+    const int depth = int(body_[matrix].shape[0]), width = int(body_[matrix].shape[1]);
+    const int blocks = int(ceil_div(width, kProductBlock)), step = width <= depth ? blocks : 2;
+    const int first = block / step * step, count = lesser(step, blocks - first);
+    const std::string sums = new_name('s'), &type = products_.types.at(id);
+    const std::string source = concat("a.sources[", body_[matrix].number, "]");
+    if (shared_.insert(type + source).second)
+      text_.share.add(type, "::share<kThreads>(", source, ");");
+    const int asking = hand_;
+    text_.run.add("Pair ", sums, "[", count, "] = {};");
+    for (int d = 0; d * kProductBlock < depth; ++d) {
+      std::string operands;
+      for (hand_ = 0; hand_ < text_.together; ++hand_) {
+        for (int k = 0; k < 4; ++k) {
+          const LaneMap held = in_product(line, depth, 4 * d + k, -1);
+          const LaneMap is_inside = held.map([](int element) { return element >= 0; });
+          const int spare = held[0] >= 0 ? held[0] : line * depth;
+          const std::string operand = value(rows, in_product(line, depth, 4 * d + k, spare));
+          operands += concat(in_lanes(is_inside), " ? ", operand, " : 0.0f,");
+        }
+      }
+      names_ += 8 * count;
+      text_.run.add(type, "::multiply(", source, ", ", sums, ", ", first, ", ", d, ", {", operands,
+                    "});");
+    }
+    for (int k = 0; k < 4 * count; ++k) {
+      multiplied_.insert({id, line, first + k / 4});
+      for (int hand : {0, 1}) {
+        registers_.try_emplace({hand, id, in_product(line, width, 4 * first + k)},
+                               concat(sums, "[", k / 4, "].of[", hand, "][", k % 4, "]"));
+      }
+    }
+    hand_ = asking;
+    if (width > kLightWidth) forget_loads();
+  }
+
+  // A residual is read again from the cache, rather than kept in registers through a network.
+  void forget_loads() {
+    packs_.clear();
+    std::erase_if(registers_,
+                  [&](const auto& entry) { return body_[get<1>(entry.first)].kind == Kind::load; });
+    text_.run.add("forget_memory();");
+  }
+
   // The row that a position addresses in `tensor`, a source or a target.
   std::string row_of(const Addressing& at, const std::string& tensor) {
-    if (at.access == Access::shared) return "0";
-    if (at.access == Access::owner) return "p.owner";
-    if (at.access == Access::slot) return "p.slot";
+    const std::string place = concat("p[", hand_, "]"), position = place + ".position";
+    if (at.access == Access::shared || at.access == Access::matrix) return "0";
+    if (at.access == Access::owner) return place + ".owner";
+    if (at.access == Access::slot) return place + ".slot";
     if (at.access == Access::position) {
-      uses_position_ = true;
-      if (at.every > 1) return concat("(p.position < 0 ? -1 : p.position / ", at.every, ")");
-      return concat("lesser(p.position, Int(", tensor, ".rows - 1))");
+      text_.uses_position = true;
+      if (at.every > 1)
+        return concat("(", position, " < 0 ? -1 : ", position, " / ", at.every, ")");
+      return concat("lesser(", position, ", Int(", tensor, ".rows - 1))");
     }
     const auto [lookup, is_new] =
-        lookups_.try_emplace(tensor, concat("p.rows[", lookups_.size(), "]"));
+        lookups_.try_emplace(tensor, concat(".rows[", lookups_.size(), "]"));
     if (is_new) {
-      look_up_.add(lookup->second, " = find_row(a.indices[", at.index, "], p.position, ", tensor,
-                   ".rows, a.header.report);");
+      text_.look_up.add("p", lookup->second, " = find_row(a.indices[", at.index, "], p.position, ",
+                        tensor, ".rows, a.header.report);");
     }
-    return lookup->second;
+    return place + lookup->second;
   }
 
   // Loads the longest packs in which all lanes want the same place. Their neighbours are usually
@@ -226,7 +347,7 @@ class StageRenderer {
     while (!elements.map([&](int element) { return element % length; }).is_constant()) length /= 2;
     const int place = elements[0] % length;
     const LaneMap firsts = elements.map([&](int element) { return element - place; });
-    std::string& pack = packs_[{id, length, firsts}];
+    std::string& pack = packs_[{body_[id].is_shared() ? 0 : hand_, id, length, firsts}];
     if (pack.empty()) pack = load_pack(body_[id], length, firsts);
     return define(id, "widen(", pack, "[", place, "])");
   }
@@ -238,20 +359,25 @@ class StageRenderer {
     const std::string call =
         concat("load_pack", form, "(", source, ", ", which, ", ", row.size(), ", ", column, ")");
     const int size = int(ceil_div(length * size_of(row.type), 4));
-    const bool is_shared = row.at.access == Access::shared;
-    if (is_shared && held_registers_ < kMaxHeldRegisters) {
+    const bool is_shared = row.is_shared();
+    if (has_products()) {
+      // Few warps fit beside a product's registers, too few to hide the wait for memory.
+      if (!is_shared && prefetched_.insert(which + source).second) {
+        text_.load.add("prefetch_row<", row.size() * size_of(row.type), ">(", source, ", ", which,
+                       ", lane);");
+      }
+    } else if (is_shared && held_registers_ < kMaxHeldRegisters) {
       held_registers_ += size;
-      members_.add("const Pack", form, " ", name, " = ", call, ";");
+      text_.members.add("const Pack", form, " ", name, " = ", call, ";");
       return name;
-    }
-    if (!is_shared && early_registers_ < kMaxEarlyRegisters) {
+    } else if (!is_shared && early_registers_ < kMaxEarlyRegisters) {
       early_registers_ += size;
-      loaded_.add("Pack", form, " ", name, ";");
-      load_.add("loaded.", name, " = ", call, ";");
-      return "loaded." + name;
+      text_.loaded.add("Pack", form, " ", name, ";");
+      text_.load.add("loaded->", name, " = ", call, ";");
+      return "loaded->" + name;
     }
     other_registers_ += size;
-    run_.add("const auto ", name, " = ", call, ";");
+    text_.run.add("const auto ", name, " = ", call, ";");
     return name;
   }
 
@@ -262,87 +388,56 @@ class StageRenderer {
     const std::string reduction =
         concat("Reduction::", kReductionNames[int(store.scatter.reduction)]);
     for (const Slice& slice : deal(width, lanes_, longest_)) {
-      std::string values = concat("Pack<", wide(store.value), ", ", slice.length, ">{");
-      for (int j = 0; j < slice.length; ++j) values += value(store.value, slice.element(j)) + ",";
-      values.back() = '}';
       const std::string column = per_lane(slice.firsts), writes = in_lanes(slice.owns);
-      if (store.at.access == Access::owner) {
-        const std::string name = new_name('t');
-        members_.add("Total<", type_name(store.type), ", ", slice.length, ", ", reduction,
-                     ", Reduction::", kReductionNames[int(store.scatter.reset)], ", ",
-                     store.scatter.divides, "> ", name, "{", width, ", ", column, ", ", writes,
-                     "};");
-        const int bytes = slice.length * size_of(wide_type(store.type));
-        total_bytes_ = greater(total_bytes_, bytes);
-        other_registers_ += bytes / 4;
-        for_totals_.add("visit(", name, ", ", target, ", ", totals_++, ");");
-        stores_.add("if (p.slot >= 0) ", name, ".add(", values, ");");
-        continue;
+      const std::string total =
+          store.at.access == Access::owner ? declare_total(k, reduction, slice) : "";
+      for (hand_ = 0; hand_ < text_.together; ++hand_) {
+        std::string values = concat("Pack<", wide(store.value), ", ", slice.length, ">{");
+        for (int j = 0; j < slice.length; ++j) values += value(store.value, slice.element(j)) + ",";
+        values.back() = '}';
+        if (!total.empty()) {
+          stores_[hand_].add("if (p[", hand_, "].slot >= 0) ", total, ".add(", values, ");");
+          continue;
+        }
+        const std::string function = store.scatters()
+                                         ? concat("scatter_pack<", reduction, ">")
+                                         : concat("store_pack<", type_name(store.type), ">");
+        stores_[hand_].add("if ", writes, " ", function, "(", target, ", ",
+                           row_of(store.at, target), ", ", width, ", ", column, ", ", values, ");");
       }
-      const std::string function = store.scatters()
-                                       ? concat("scatter_pack<", reduction, ">")
-                                       : concat("store_pack<", type_name(store.type), ">");
-      stores_.add("if ", writes, " ", function, "(", target, ", ", row_of(store.at, target), ", ",
-                  width, ", ", column, ", ", values, ");");
     }
   }
 
-  std::string assemble(int unroll) const {
-    Lines all;
-    all.add("#include \"cuda/rows_prelude.cuh\"");
-    all.add("using namespace ortweld;");
-    all.add("using namespace ortweld::cuda;");
-    all.add(tables_.text, "struct Arguments {");
-    all.add("StageHeader header;");
-    all.add("RowIndex indices[", greater<size_t>(stage_.indices.size(), 1), "];");
-    all.add("RowSource sources[", greater<size_t>(stage_.sources.size(), 1), "];");
-    all.add("RowTarget targets[", stage_.targets.size(), "];");
-    all.add("};");
-    all.add("struct Body {");
-    all.add("static constexpr int kLanes = ", lanes_, ", kUnroll = ", unroll,
-            ", kLookups = ", lookups_.size(), ";");
-    all.add("static constexpr int kTotals = ", totals_, ", kTotalBytes = ", total_bytes_, ";");
-    all.add("static constexpr bool kPlanned = ", is_planned(), ", kUsesPosition = ", uses_position_,
-            ";");
-    all.add("using Int = ", is_planned() ? "int32_t" : "int64_t", ";");
-    all.add("using Place = ortweld::cuda::Place<Int, kLookups>;");
-    all.add("const Arguments& a;");
-    all.add("const int lane;");
-    all.add(members_.text, "struct Loaded {", loaded_.text, "};");
-    const auto method = [&](std::string_view signature, const std::string& statements) {
-      all.add("ORTWELD_INLINE void ", signature, " {");
-      all.add(statements, "}");
-    };
-    method("look_up(Place& p) const", look_up_.text);
-    method("load(const Place& p, Loaded& loaded) const", load_.text);
-    method("run(const Place& p, const Loaded& loaded)", run_.text + stores_.text);
-    all.add("template <class Visit>");
-    method("for_totals(Visit visit)", for_totals_.text);
-    all.add("};");
-
-    // The kernels wait on memory, so it pays to hold light ones' registers down for more warps.
-    const int blocks = (registers(unroll) <= kLightRegisters ? 1024 : 256) / kStageThreads;
-    const auto entry = [&](const char* name) {
-      all.add("extern \"C\" __global__ void __launch_bounds__(kStageThreads, ", blocks, ") ", name,
-              "(const __grid_constant__ Arguments a) { Worker<Body>(a).", name, "(); }");
-    };
-    entry(is_planned() ? kPlanKernel : kInOrderKernel);
-    if (is_planned()) entry(kJoinKernel);
-    return std::move(all.text);
+  std::string declare_total(size_t k, const std::string& reduction, const Slice& slice) {
+    const Store& store = body_.stores[k];
+    const std::string name = new_name('t');
+    const std::string column = per_lane(slice.firsts), writes = in_lanes(slice.owns);
+    text_.members.add("Total<", type_name(store.type), ", ", slice.length, ", ", reduction,
+                      ", Reduction::", kReductionNames[int(store.scatter.reset)], ", ",
+                      store.scatter.divides, "> ", name, "{", body_[store.value].size(), ", ",
+                      column, ", ", writes, "};");
+    const int bytes = slice.length * size_of(wide_type(store.type));
+    text_.total_bytes = greater(text_.total_bytes, bytes);
+    other_registers_ += bytes / 4;
+    text_.for_totals.add("visit(", name, ", a.targets[", k, "], ", text_.totals++, ");");
+    return name;
   }
 
   const Stage& stage_;
   const RowProgram& body_;
+  const Products products_;
   const int longest_, lanes_;
 
-  Lines tables_, members_, loaded_, look_up_, load_, run_, stores_, for_totals_;
+  BodyText text_;
+  Lines stores_[2];  // by position in hand
+  int hand_ = 0;     // which of those is being rendered
   size_t names_ = 0;
   int held_registers_ = 0, early_registers_ = 0, other_registers_ = 0;
-  int totals_ = 0, total_bytes_ = 0;
-  bool uses_position_ = false;
 
-  std::map<std::pair<int, LaneMap>, std::string> registers_;
-  std::map<std::tuple<int, int, LaneMap>, std::string> packs_;
+  std::map<std::tuple<int, int, LaneMap>, std::string> registers_;
+  std::map<std::tuple<int, int, int, LaneMap>, std::string> packs_;
+  std::set<std::array<int, 3>> multiplied_;
+  std::set<std::string> shared_, prefetched_;
   std::map<LaneMap, std::string> lane_members_;
   std::map<std::string, std::string> lookups_;  // by tensor
   std::map<int, std::vector<int>> viewed_;
@@ -351,8 +446,8 @@ class StageRenderer {
 
 }  // namespace
 
-RenderedStage render(const Stage& stage, Alignment alignment) {
-  return StageRenderer(stage, alignment).render();
+RenderedStage render(const Stage& stage, const StageVariant& variant) {
+  return StageRenderer(stage, variant).render();
 }
 
 }  // namespace ortweld::cuda

@@ -10,6 +10,13 @@ namespace ortweld::cuda {
 // What the addresses of all of a run's tensors are multiples of.
 enum class Alignment { elements, packs };
 
+// What a stage's source depends on besides the stage.
+struct StageVariant {
+  Alignment alignment = Alignment::packs;
+  bool allows_tf32 = true;
+  int shared_bytes = 227 << 10;  // the most that a block may have
+};
+
 inline constexpr const char* kInOrderKernel = "walk_in_order";
 inline constexpr const char* kPlanKernel = "walk_by_plan";
 inline constexpr const char* kJoinKernel = "join_runs";
@@ -20,8 +27,11 @@ struct RenderedStage {
   int lanes;          // that share a position
   int unroll;         // positions that a lane has in hand at a time
   int partial_bytes;  // what a lane accumulates
+  int threads;        // of a block
+  int shared_bytes;
+  bool has_products;  // each block then copies the matrices once, and stays for all its work
 };
 
-RenderedStage render(const Stage& stage, Alignment alignment);
+RenderedStage render(const Stage& stage, const StageVariant& variant = {});
 
 }  // namespace ortweld::cuda

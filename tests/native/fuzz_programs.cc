@@ -3,6 +3,7 @@
 #include "core/chain.h"
 #include "core/hoisting.h"
 #include "core/schedule.h"
+#include "core/table_hoisting.h"
 #include "render/program.h"
 #include "render/stage.h"
 
@@ -39,10 +40,14 @@ void exercise(const RowProgram& program) {
     const Walks walks = usual_walks(program, [&](const Workload&) { return planned; });
     for (const Stage& stage : split_into_stages(program, walks)) {
       try {
-        cuda::render(stage, planned ? cuda::Alignment::packs : cuda::Alignment::elements);
+        cuda::render(stage, {planned ? cuda::Alignment::packs : cuda::Alignment::elements});
       } catch (const Error&) {  // too long
       }
     }
+  }
+  if (const auto hoisted = hoist_to_tables(program, kMaxInputs)) {
+    for (const RowProgram& table : hoisted->tables) exercise(table);
+    exercise(hoisted->rest);
   }
 }
 

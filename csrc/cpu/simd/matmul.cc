@@ -3,23 +3,17 @@
 #include <immintrin.h>
 #endif
 
-#include "cpu/simd.h"
+#include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
+constexpr int kLanes = kRegisterBytes / sizeof(float);
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 
 // A tile of kTileRows x kTileColumns sums fills 12 registers; its panel of `b` stays in L1.
-constexpr int kTileRows = 6, kTileColumns = 2 * kLanes, kDepth = 192;
+constexpr int kTileRows = kProductRows, kTileColumns = 2 * kLanes, kDepth = 192;
 
 template <class T>
 ORTWELD_INLINE float element(const T* values, int64_t k) {
@@ -224,6 +218,46 @@ void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns
   });
 }
 
+// kColumns columns of a product's rows, straight from `b`. Each sum is made in the order of k.
+template <int kRows, int kColumns>
+void small_columns(float* out, const float* a, const float* b, int m, int k, int n) {
+  constexpr int kLength = lesser(kColumns, kLanes), kCount = kColumns / kLength;
+  using Part = typename VectorOf<float, kLength>::Type;
+  for (; m >= kRows; m -= kRows, a += kRows * k, out += kRows * n) {
+    Part sums[kRows][kCount] = {};
+    for (int d = 0; d < k; ++d) {
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kCount; ++j)
+          sums[r][j] += a[r * k + d] * reinterpret_cast<const Part*>(b + d * n)[j];
+      }
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kCount; ++j) reinterpret_cast<Part*>(out + r * n)[j] = sums[r][j];
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (m > 0) small_columns<ceil_div(kRows, 3), kColumns>(out, a, b, m, k, n);
+  }
+}
+
+// Only AVX-512 has the registers for four vectors a row.
+template <int kColumns = (kLanes == 16 ? 4 : 2) * kLanes>
+void small_from(int first, float* out, const float* a, const float* b, int m, int k, int n) {
+  for (; first + kColumns <= n; first += kColumns)
+    small_columns<kProductRows, kColumns>(out + first, a, b + first, m, k, n);
+  if constexpr (kColumns > 1) {
+    if (first < n) small_from<kColumns / 2>(first, out, a, b, m, k, n);
+  }
+}
+
+void small(float* out, const float* a, const float* b, int m, int k, int n) {
+  small_from(0, out, a, b, m, k, n);
+}
+
 #define ORTWELD_BY_TYPE(loop)                                    \
   [](const MatMulJob& job, auto... arguments) {                  \
     job.type == DType::bf16  ? loop<BFloat16>(job, arguments...) \
@@ -234,6 +268,6 @@ void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns
 }  // namespace
 
 extern const MatMulLoops kMatMul{ORTWELD_BY_TYPE(panels_of), ORTWELD_BY_TYPE(dots_of),
-                                 ORTWELD_BY_TYPE(stream_of)};
+                                 ORTWELD_BY_TYPE(stream_of), small};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

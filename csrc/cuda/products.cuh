@@ -1,0 +1,166 @@
+// Rows times a matrix, in registers. Only NVRTC compiles this file.
+//
+// Four lanes share a position and have two positions in hand, so a warp has the 16 rows of a tensor
+// core's tile. Of each 16 elements of a row, lane t holds 4t to 4t + 3, in operands and results
+// alike. The hardware deals elements in another order, which the matrix's layout makes up for.
+#pragma once
+
+#include "cuda/pack.cuh"
+#include "cuda/rows_abi.h"
+
+namespace ortweld::cuda {
+
+// A lane's part of 16 elements, for both of its positions.
+struct Pair {
+  Pack<float, 4> of[2];
+};
+
+extern __shared__ __align__(16) char shared_matrices[];
+
+#if __CUDA_ARCH__ >= 800
+
+inline constexpr bool kHasTensorCores = true;
+
+ORTWELD_INLINE float to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bit_cast<float>(bits);
+}
+
+template <class T>
+ORTWELD_INLINE uint32_t to_halves(float low, float high) {
+  uint32_t bits;
+  if constexpr (kSame<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
+#define ORTWELD_MMA(shape, type)                                                                \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                     \
+               : "+f"(sums.of[0][first]), "+f"(sums.of[0][first + 1]), "+f"(sums.of[1][first]), \
+                 "+f"(sums.of[1][first + 1])                                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// Adds to elements `first` and `first + 1` of the sums.
+template <class T>
+ORTWELD_INLINE void multiply_tile(Pair& sums, int first, const Pair& rows,
+                                  const Pack<T, 4>& fragment) {
+  uint32_t a[4];
+  if constexpr (kSame<T, float>) {
+#pragma unroll
+    for (int k = 0; k < 4; k += 2) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) a[j] = bit_cast<uint32_t>(to_tf32(rows.of[j % 2][k + j / 2]));
+      const uint32_t b[] = {bit_cast<uint32_t>(fragment[k]), bit_cast<uint32_t>(fragment[k + 1])};
+      ORTWELD_MMA("m16n8k8", "tf32");
+    }
+  } else {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      a[j] = to_halves<T>(rows.of[j % 2][j / 2 * 2], rows.of[j % 2][j / 2 * 2 + 1]);
+    const auto b = bit_cast<Pack<uint32_t, 2>>(fragment);
+    if constexpr (kSame<T, Float16>) {
+      ORTWELD_MMA("m16n8k16", "f16");
+    } else {
+      ORTWELD_MMA("m16n8k16", "bf16");
+    }
+  }
+}
+
+#undef ORTWELD_MMA
+
+#else
+
+inline constexpr bool kHasTensorCores = false;
+ORTWELD_INLINE float to_tf32(float x) { return x; }
+template <class T>
+void multiply_tile(Pair& sums, int first, const Pair& rows, const Pack<T, 4>& fragment);
+
+#endif
+
+// A [kDepth, kWidth] matrix of Stored, multiplied as T. It lies at kOffset in shared memory or, if
+// that is negative, is read where it is.
+template <class Stored, class T, int kDepth, int kWidth, int kOffset, bool kAllowsTf32>
+struct Matrix {
+  // Four consecutive entries of one column. Each 16 x 16 block has two for each lane of a warp.
+  using Fragment = Pack<T, 4>;
+  static constexpr int kDepthBlocks = ceil_div(kDepth, kProductBlock), kPerBlock = 2 * kWarp;
+  static constexpr int kFragments = kDepthBlocks * ceil_div(kWidth, kProductBlock) * kPerBlock;
+  static constexpr bool kOnTensorCores = kHasTensorCores && (kAllowsTf32 || !kSame<T, float>);
+
+  // All of a block's threads call it, and then wait for each other.
+  template <int kThreads>
+  static ORTWELD_INLINE void share(const RowSource& source) {
+    if constexpr (kOffset >= 0) {
+#pragma unroll 4
+      for (int k = threadIdx.x; k < kFragments; k += kThreads) shared()[k] = read(source, k);
+    }
+  }
+
+  // Adds one block of the rows' depth to kCount blocks of the result, from `first` on.
+  template <int kCount>
+  static ORTWELD_INLINE void multiply(const RowSource& source, Pair (&sums)[kCount], int first,
+                                      int depth, const Pair& rows) {
+    const int lane = threadIdx.x % kWarp;
+    const auto fragment = [&](int block, int half, int of_lane) {
+      const int k = ((first + block) * kDepthBlocks + depth) * kPerBlock + half * kWarp + of_lane;
+      return kOffset >= 0 ? shared()[k] : read(source, k);
+    };
+    if constexpr (kOnTensorCores) {
+#pragma unroll
+      for (int k = 0; k < 2 * kCount; ++k)
+        multiply_tile(sums[k / 2], k % 2 * 2, rows, fragment(k / 2, k % 2, lane));
+    } else {
+      // Each lane takes its neighbours in an order of its own, which spreads reads over the banks.
+#pragma unroll 1
+      for (int turn = 0; turn < kProductLanes; ++turn) {
+        Pair other;
+#pragma unroll
+        for (int k = 0; k < 8; ++k)
+          other.of[k / 4][k % 4] = __shfl_xor_sync(kWholeWarp, rows.of[k / 4][k % 4], turn);
+        const int own = lane % kProductLanes;
+#pragma unroll
+        for (int k = 0; k < 4 * kCount; ++k) {
+          const Fragment column = fragment(k / 4, k % 4 / 2, 8 * own + 4 * (k % 2) + (own ^ turn));
+#pragma unroll
+          for (int j = 0; j < 8; ++j) {
+            float& sum = sums[k / 4].of[j / 4][k % 4];
+            sum = fmaf(other.of[j / 4][j % 4], widen(column[j % 4]), sum);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static ORTWELD_INLINE Fragment* shared() {
+    return reinterpret_cast<Fragment*>(shared_matrices + greater(kOffset, 0));
+  }
+
+  static ORTWELD_INLINE Fragment read(const RowSource& source, int number) {
+    const int block = number / kPerBlock, half = number / kWarp % 2, lane = number % kWarp;
+    const int first = block % kDepthBlocks * kProductBlock + lane % 4 * 4;
+    const int column =
+        block / kDepthBlocks * kProductBlock + lane / 8 * 4 + 2 * half + lane / 4 % 2;
+    Fragment fragment;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const bool is_inside = first + k < kDepth && column < kWidth;
+      const Stored entry =
+          is_inside ? static_cast<const Stored*>(source.data)[(first + k) * kWidth + column]
+                    : Stored{};
+      if constexpr (kSame<T, float>) {
+        fragment[k] = kOnTensorCores ? to_tf32(widen(entry)) : widen(entry);
+      } else {
+        fragment[k] = entry;
+      }
+    }
+    return fragment;
+  }
+};
+
+}  // namespace ortweld::cuda

@@ -1,0 +1,19 @@
+// Which of a stage's products go to the tensor cores, and where their matrices lie.
+#pragma once
+
+#include <map>
+
+#include "render/stage.h"
+
+namespace ortweld::cuda {
+
+struct Products {
+  Products(const RowProgram& body, const StageVariant& variant);
+
+  // By matmul instruction: its Matrix type from cuda/products.cuh. Small products have none, and
+  // are computed an element at a time.
+  std::map<int, std::string> types;
+  int shared_bytes = 0;
+};
+
+}  // namespace ortweld::cuda
