@@ -65,7 +65,7 @@ class VectorProgram : public Executable {
   }
 
   void run(Context& context, const Launch& launch) const override {
-    const std::vector<Routine>& routines = routines_for(launch.inputs);
+    const Routines& routines = routines_for(launch.inputs);
     std::vector<uint64_t> reduced(passes_.size() > 1 ? program.size() : 0);
     for (size_t k = 0; k < passes_.size(); ++k) {
       Sweep sweep{routines[k], launch, launch.layout(k, passes_[k].inputs), {}, reduced};
@@ -82,21 +82,17 @@ class VectorProgram : public Executable {
   }
 
  private:
-  const std::vector<Routine>& routines_for(std::span<const Tensor> inputs) const {
+  const Routines& routines_for(std::span<const Tensor> inputs) const {
     std::vector<bool> is_scalar;
     for (const Tensor& input : inputs) is_scalar.push_back(input.shape.count() == 1);
     const std::lock_guard lock(mutex_);
-    std::vector<Routine>& routines = routines_[is_scalar];
-    while (routines.size() < passes_.size()) {
-      routines.emplace_back(program, passes_[routines.size()], is_scalar);
-    }
-    return routines;
+    return routines_.try_emplace(is_scalar, program, passes_, is_scalar).first->second;
   }
 
   std::vector<Pass> passes_;
   int64_t elements_per_task_;
   mutable std::mutex mutex_;
-  mutable std::map<std::vector<bool>, std::vector<Routine>> routines_;
+  mutable std::map<std::vector<bool>, Routines> routines_;
 };
 
 // A model's layers repeat the same few programs. Shared, they stay in the processor's cache while

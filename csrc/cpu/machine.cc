@@ -121,7 +121,10 @@ void Machine::evaluate(int id, int n) {
   const std::vector<int>& operands = program_[id].operands;
   if (operands.empty()) return load(id, n);
   const char* first = registers_[operands[0]];
-  if (const BlockLoop loop = routine_.values[id].loop) {
+  if (const Formula* formula = routine_.values[id].formula) {
+    first = destination(id);
+    cpu::evaluate(*formula, registers_, destination(id), n);
+  } else if (const BlockLoop loop = routine_.values[id].loop) {
     char* out = destination(id);
     loop(out, first, registers_[operands[operands.size() / 2]], registers_[operands.back()], n);
     first = out;

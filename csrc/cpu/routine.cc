@@ -16,9 +16,43 @@ BlockLoop arithmetic_loop(const Instruction& instruction, DType from) {
   return nullptr;
 }
 
+Routines::Routines(const Program& program, std::span<const Pass> passes,
+                   const std::vector<bool>& is_scalar_input)
+    : uniform_(program.size()), program_(program) {
+  // Up to this cost, computing both sides of a select beats finding out that one can be skipped.
+  constexpr int kCheapSides = 20;
+  std::vector<int> side_costs(program.size());
+  for (const Pass& pass : passes) {
+    for (const auto& [select, sides] : pass.sides) {
+      for (const Side& side : sides) {
+        for (int id : side.steps) side_costs[select] += program[id].cost() + side_costs[id];
+      }
+    }
+  }
+  std::vector<Term> terms;
+  for (int id = 0; id < program.size(); ++id) {
+    const Instruction& instruction = program[id];
+    const auto is_uniform = [&](int k) { return uniform_[k]; };
+    uniform_[id] = instruction.kind == Kind::input
+                       ? is_scalar_input[instruction.number]
+                       : std::ranges::all_of(operands_in_pass(instruction), is_uniform);
+    const bool skips =
+        instruction.kind == Kind::select &&
+        (instruction.strategy == Strategy::branch || instruction.strategy == Strategy::compact ||
+         uniform_[instruction.operands[0]] || side_costs[id] > kCheapSides);
+    terms.push_back(
+        {instruction, std::ranges::count(program.outputs, id) > 0, uniform_[id] || skips});
+  }
+  formulas_ = find_formulas(terms);
+  for (const auto& [id, formula] : formulas_)
+    program_.instructions[id] = {Kind::apply, DType::f32, formula.inputs, Opcode::add};
+  passes_ = schedule(program_);
+  for (const Pass& pass : passes_) routines_.emplace_back(program_, pass, formulas_, uniform_);
+}
+
 Routine::Routine(const Program& source, const Pass& scheduled,
-                 const std::vector<bool>& is_scalar_input)
-    : program(source), pass(scheduled), values(source.size()), uniform(source.size()) {
+                 const std::map<int, Formula>& formulas, const std::vector<bool>& is_uniform)
+    : program(source), pass(scheduled), values(source.size()), uniform(is_uniform) {
   std::vector<int> all_steps = pass.steps;
   for (const auto& [select, sides] : pass.sides) {
     for (const Side& side : sides)
@@ -26,20 +60,17 @@ Routine::Routine(const Program& source, const Pass& scheduled,
   }
   std::ranges::sort(all_steps);
   int cost = 0;
-  for (int id : all_steps) cost += program[id].cost();
-  is_heavy = cost >= 5;
   for (int id : all_steps) {
     const Instruction& instruction = program[id];
     choose_loop(id);
-    uniform[id] =
-        instruction.kind == Kind::input
-            ? is_scalar_input[instruction.number]
-            : std::ranges::all_of(operands_in_pass(instruction), [&](int k) { return uniform[k]; });
+    if (formulas.contains(id)) values[id].formula = &formulas.at(id);
+    cost += formulas.contains(id) ? formulas.at(id).cost : instruction.cost();
     if (!uniform[id]) continue;
     uniform_steps.push_back(id);
     values[id].buffer = acquire(values[id].size);
     if (instruction.kind == Kind::input) values[id].staging = acquire(2);
   }
+  is_heavy = cost >= 5;
   for (size_t k = 0; pass.reduction < 0 && k < pass.results.size(); ++k) {
     const int id = pass.results[k];
     if (!uniform[id] && !is_narrow(program[id].type)) values[id].output = int(k);

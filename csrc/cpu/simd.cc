@@ -6,13 +6,14 @@
 
 namespace ortweld::cpu {
 
-#define ORTWELD_DECLARE_ISA(isa)                                    \
-  namespace isa {                                                   \
-  extern const ElementwiseLoops kElementwise;                       \
-  extern const RowLoops kRows;                                      \
-  extern const TileLoops kTiles;                                    \
-  extern const MatMulLoops kMatMul;                                 \
-  constexpr Simd kSimd{#isa, kElementwise, kRows, kTiles, kMatMul}; \
+#define ORTWELD_DECLARE_ISA(isa)                                              \
+  namespace isa {                                                             \
+  extern const ElementwiseLoops kElementwise;                                 \
+  extern const RowLoops kRows;                                                \
+  extern const TileLoops kTiles;                                              \
+  extern const MatMulLoops kMatMul;                                           \
+  extern const FormulaLoop kFormula;                                          \
+  constexpr Simd kSimd{#isa, kElementwise, kRows, kTiles, kMatMul, kFormula}; \
   }
 
 ORTWELD_DECLARE_ISA(portable)

@@ -36,6 +36,42 @@ struct ElementwiseLoops {
   MaskedMove compress, expand;  // null where no instruction does it
 };
 
+// The long functions would crowd the accumulator out of the registers, and have their own loops.
+// clang-format off
+#define ORTWELD_FORMULA_OPCODES(X) \
+  X(add) X(sub) X(mul) X(div) X(max) X(min) X(neg) X(abs) X(reciprocal) X(sqrt) X(relu) X(leaky_relu)
+// clang-format on
+
+// Steps that each work on an accumulator. Other operands lie in slots, of which the inputs are the
+// first. The accumulator ends as the result.
+struct Formula {
+  static constexpr size_t kMaxSlots = 24;
+
+  enum class Action : uint8_t {
+    load,
+    store,
+    sub_from,
+    div_into,
+    keep_if_lt,  // if the first slot is below the second, and otherwise take the third
+    keep_if_le,
+#define X(name) name,
+    ORTWELD_FORMULA_OPCODES(X)
+#undef X
+  };
+
+  struct Step {
+    Action action;
+    uint8_t slots[3];
+  };
+
+  std::vector<Step> steps;
+  std::vector<int> inputs;
+  int cost = 0;  // in additions
+};
+
+using FormulaLoop = void (*)(std::span<const Formula::Step>, std::span<const float* const> inputs,
+                             float* out, int n);
+
 // The source row for each slot of a plan. Like a plan, it stays in bounds whatever it holds.
 struct SourceRows {
   const int32_t* rows;
@@ -129,6 +165,7 @@ struct Simd {
   const RowLoops& rows;
   const TileLoops& tiles;
   const MatMulLoops& matmul;
+  const FormulaLoop& formula;  // null without wide vectors
 };
 
 // The best set that the processor has, or the one that ORTWELD_CPU_ISA names if that is lower.

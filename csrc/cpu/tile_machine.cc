@@ -127,7 +127,9 @@ void TileMachine::evaluate(int id, int n) {
     return;
   }
   char* out = buffer_of(id);
-  if (value.loop) {
+  if (value.formula) {
+    cpu::evaluate(*value.formula, registers_.data(), out, n * value.width);
+  } else if (value.loop) {
     value.loop(out, registers_[operands[0]], registers_[operands[operands.size() / 2]],
                registers_[operands.back()], n * value.width);
   } else if (body_[id].kind == Kind::matmul) {

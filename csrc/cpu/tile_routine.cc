@@ -60,6 +60,7 @@ TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.siz
     cost += 2 * values[store.value].width;
     if (shortcuts.back()) looked_up.push_back(shortcuts.back()->load);
   }
+  choose_formulas();
   choose_steps();
   assign_buffers();
 }
@@ -111,6 +112,18 @@ std::vector<int> TileRoutine::results() const {
     }
   }
   return ids;
+}
+
+void TileRoutine::choose_formulas() {
+  const std::vector<int> stored = results();
+  std::vector<Term> terms;
+  for (int id = 0; id < body.size(); ++id)
+    terms.push_back({body[id], std::ranges::count(stored, id) > 0, values[id].uniform});
+  for (auto& [id, formula] : find_formulas(terms)) {
+    body.instructions[id].operands = formula.inputs;
+    cost += int64_t(formula.cost) * values[id].width;
+    values[id].formula = std::move(formula);
+  }
 }
 
 void TileRoutine::choose_steps() {

@@ -2,7 +2,7 @@
 // a tile of positions, one after another, so elementwise loops run over it as over a dense block.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/formula.h"
 
 namespace ortweld::cpu {
 
@@ -15,6 +15,7 @@ struct TileRoutine {
     int64_t buffer = 0;
     bool uniform = false;  // the same at every position, and so computed once
     BlockLoop loop = nullptr;
+    std::optional<Formula> formula;  // in place of a loop
     AxisFoldLoop fold = nullptr;
     AroundAxis around = {};
     MoveLoop move = nullptr;
@@ -30,7 +31,7 @@ struct TileRoutine {
 
   explicit TileRoutine(const Stage& stage);
 
-  const RowProgram body;
+  RowProgram body;  // in which each formula is one instruction
   std::vector<Value> values;
   std::vector<std::optional<Shortcut>> shortcuts;  // by store
   std::vector<int> looked_up;                      // the loads that are not uniform
@@ -45,6 +46,7 @@ struct TileRoutine {
   void choose_loop(int id);
   std::optional<Shortcut> find_shortcut(const Store& store) const;
   std::vector<int> results() const;
+  void choose_formulas();
   void choose_steps();
   void assign_buffers();
   int64_t reserve(int64_t row_bytes, int rows);
