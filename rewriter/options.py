@@ -12,7 +12,8 @@ from ortweld.rewriter.targets import TARGETS
 STRATEGIES = ("auto", "branch", "predicate", "vote", "compact")
 # The names that `only` and `skip` take. rules/table.py has the rules themselves, in order.
 RULES = (
-    *("known-if", "gather", "segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
+    *("known-if", "gather", "einsum", "algebra"),
+    *("segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
 )
 
@@ -37,6 +38,8 @@ class Options:
     """How fused kernels treat a per-element condition."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """Typical sizes of symbolic dimensions. They steer cost decisions, never results."""
+    fast_math: bool = False
+    """Allow rewrites that can lose accuracy."""
 
     def __post_init__(self) -> None:
         _check_choices("target", [self.target], TARGETS)

@@ -18,6 +18,19 @@ _FREE_OPS = VIEW_OPS | {"Shape", "Size", "Constant"}
 _ASSUMED_ITERATIONS = 16
 
 
+def known_size(size: dims.Dim, sizes: Mapping[str, int], default: float = math.nan) -> float | None:
+    """Its typical value, given those of names. Without a default, None if one is missing."""
+
+    def of_unknown(unknown: dims.Unknown) -> float:
+        if not unknown.parts:
+            return sizes.get(unknown.name or "", default)
+        parts = [known_size(part, sizes, default) for part in unknown.parts]
+        return max((part for part in parts if part is not None), default=default)
+
+    total = sum(c * math.prod(map(of_unknown, monomial)) for monomial, c in dims.terms_of(size))
+    return None if math.isnan(total) else max(0, total)
+
+
 class Costs:
     """Times in microseconds. `sizes` are the caller's typical sizes, by name."""
 
@@ -60,12 +73,4 @@ class Costs:
         return DEFAULT_SIZE**2 if shape is None else math.prod(map(self._size, shape))
 
     def _size(self, dim: dims.Dim) -> float:
-        terms = dims.terms_of(dim)
-        return max(
-            0, sum(c * math.prod(map(self._unknown_size, monomial)) for monomial, c in terms)
-        )
-
-    def _unknown_size(self, unknown: dims.Unknown) -> float:
-        if unknown.parts:
-            return max(map(self._size, unknown.parts))
-        return float(self._sizes.get(unknown.name or "", DEFAULT_SIZE))
+        return known_size(dim, self._sizes, DEFAULT_SIZE) or 0

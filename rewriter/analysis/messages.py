@@ -127,7 +127,9 @@ def _match_source(facts: Facts, value: ir.Value) -> Message:
 
 def _is_needed_anyway(value: ir.Value) -> bool:
     """Whether it stays whatever scatters do, so that reading it is cheaper than making it again."""
-    readers = {op_of(node) for node in value.consumers()} - {"Shape", "Slice", "ReduceMin"}
+    readers = {op_of(node) for node in value.consumers()} - {"Shape", "ReduceMin"}
+    # The legacy exporter's crop stands for its scatter.
+    readers = {"ScatterElements" if op == "Slice" else op for op in readers}
     return value.is_graph_output() or len(readers) > 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -22,7 +22,9 @@ from ortweld.rewriter.analysis.graphs import (
     operands,
     optional_input,
 )
+from ortweld.rewriter.analysis.products import as_product
 from ortweld.rewriter.analysis.shape_rules import slice_bounds
+from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.narrow_types import FLOATS
 
 Row: TypeAlias = tuple[int, ...]
@@ -30,6 +32,7 @@ FOLDS = {
     **dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"), "sum"),
     **{"ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"},
 }
+NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization")
 
 
 def _as_row(sizes: dims.Shape) -> Row | None:
@@ -110,7 +113,59 @@ def cuts(facts: Facts, node: ir.Node, result: ir.Value) -> list[tuple[int, range
     return found if len(dict(found)) == len(bounds) > 0 else None
 
 
-def moves_rows(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
+def sources_of(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
+    """The operands that the node takes row by row, if it works so on rows of a fixed shape."""
+    result = facts[node.outputs[0]] if node.outputs else None
+    if result is None or row_of(result) is None or result.foldable or result.on_host:
+        return None
+    if gathers_rows(facts, node):
+        return []
+    if op_of(node) in NORMS:
+        return operands(node)[:1] if _is_row_norm(facts, node) else None
+    if product := as_product(facts, node):
+        return [product.rows] if row_of(facts[product.rows]) else None
+    if not is_elementwise(facts, node):
+        return _moves_rows(facts, node)
+    if node.op_type == "Where" and facts[node.inputs[0]].is_single:
+        return None  # `choose` can skip a whole side
+    varying = [x for x in operands(node) if varies(facts[x], result)]
+    shapes = (row_of(facts[x]) if x in varying else whole_of(facts[x]) for x in operands(node))
+    return varying if varying and None not in shapes else None
+
+
+def reached_from(facts: Facts, starts: Iterable[ir.Node]) -> set[ir.Node]:
+    """The nodes that work on rows which come from these. A constant table is an embedding."""
+    reached: set[ir.Node] = set()
+    pending = []
+    for node in starts:
+        sources = sources_of(facts, node)
+        if sources:
+            reached.add(node)
+        if sources or (sources is not None and not facts[node.inputs[0]].foldable):
+            pending.append(node)
+    while pending:
+        for value in pending.pop().outputs:
+            found = [n for n in value.consumers() if n not in reached and sources_of(facts, n)]
+            reached.update(found)
+            pending += found
+    return reached
+
+
+def _is_row_norm(facts: Facts, node: ir.Node) -> bool:
+    """Whether it normalizes the last axis, or scales it by known statistics."""
+    source, *settings = (facts[value] for value in operands(node))
+    row = row_of(source)
+    if not row or len(node.outputs) > 1 or source.dtype not in FLOATS:
+        return False
+    if not all(fact.shape == row[-1:] and fact.dtype == source.dtype for fact in settings):
+        return False
+    if node.op_type == "BatchNormalization":
+        return len(row) == 1 and not attribute(node, "training_mode")
+    is_wide = source.dtype != ir.DataType.DOUBLE and attribute(node, "stash_type", 1) == 1
+    return is_wide and attribute(node, "axis", -1) in (-1, len(row))
+
+
+def _moves_rows(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
     """For a node that is not elementwise: the operands whose rows it rearranges or reduces."""
     test = _TESTS.get(op_of(node))
     if test is None:

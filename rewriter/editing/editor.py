@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graph_sizes import GraphSizes
 from ortweld.rewriter.narrow_types import IMITABLE
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.targets import TARGETS
@@ -32,6 +34,12 @@ class Editor:
         """Values that edits may have left unread, for `pruning.prune`."""
         self.predicated: set[ir.Node] = set()
         """The Ifs that `choose` gave to fused kernels."""
+        self.moved: dict[ir.Value, ir.Value] = {}
+        """Each table `f(x)` that `algebra` made for one gather, with its `x`."""
+        self.row_work: list[ir.Node] = []
+        """Nodes that a rule has spelled out for a row program to take."""
+        self.derived: dict[Hashable, ir.Value] = {}
+        """The pieces that `weights` has made."""
         self.welded_earlier: dict[ir.Node, None] = {}
         """The custom nodes that the model came with."""
         self._owners: dict[ir.Graph, ir.Node] = {}
@@ -54,6 +62,12 @@ class Editor:
     @property
     def opset(self) -> int:
         return self.model.opset_imports.get("", 0)
+
+    @cached_property
+    def sizes(self) -> GraphSizes:
+        """Taken when first asked for, which is before any gather or scatter is welded."""
+        nodes = self.nodes("Gather", "GatherND", "ScatterElements", "ScatterND")
+        return GraphSizes(self.facts, nodes, self.options.dims)
 
     def _note(self, node: ir.Node) -> None:
         self._op_types.add(node.op_type)
@@ -104,6 +118,9 @@ class Editor:
             self.released.append(value)
         return self._constants[key]
 
+    def vector(self, numbers: Sequence[int]) -> ir.Value:
+        return self.constant(np.array(numbers, np.int64))
+
     def value(self, given: ir.Value | NDArray[Any]) -> ir.Value:
         return given if isinstance(given, ir.Value) else self.constant(given)
 
@@ -129,9 +146,7 @@ class Editor:
         self, anchor: ir.Node, op_type: str, *inputs: ir.Value | Sequence[int], **attributes: Any
     ) -> ir.Value:
         """The output of a new standard node before `anchor`. Lists become int64 constants."""
-        values = [
-            x if isinstance(x, ir.Value) else self.constant(np.array(x, np.int64)) for x in inputs
-        ]
+        values = [x if isinstance(x, ir.Value) else self.vector(x) for x in inputs]
         node = self.insert(anchor, op_type, values, attributes)
         self.facts.infer(node)
         return node.outputs[0]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import graphs, rowwise
+from ortweld.rewriter.analysis import dims, graphs, rowwise
 from ortweld.rewriter.analysis.row_scatters import Operand, RowScatter
-from ortweld.rewriter.editing import spreading
+from ortweld.rewriter.editing import spreading, weights
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.lowering.row_regions import Region
 
@@ -18,9 +19,15 @@ class RowDefinition:
     """The originals will not do: they take their shapes from tensors outside the region."""
 
     def __init__(
-        self, editor: Editor, anchor: ir.Node, region: Region, inputs: Mapping[ir.Value, ir.Value]
+        self,
+        editor: Editor,
+        anchor: ir.Node,
+        region: Region,
+        inputs: Mapping[ir.Value, ir.Value],
+        length: dims.Dim | None = None,
     ) -> None:
-        """`inputs` has what the program reads in place of a tensor."""
+        """`inputs` has what is read in place of a tensor, and `length` its rows, if they differ."""
+        self._length = length
         self._editor, self._anchor, self._region = editor, anchor, region
         self._copies = dict(inputs)
         self._parts: dict[ir.Value, ir.Value] = {}
@@ -54,7 +61,8 @@ class RowDefinition:
         if scatter := self._region.segments.get(node):
             return [self.scatter(scatter)]
         if gather := rowwise.gathers_rows(facts, node):
-            table = gather[0] if node in self._region.loads else self.rows(gather[0])
+            is_given = node in self._region.loads and node not in self._region.moved
+            table = gather[0] if is_given else self.rows(gather[0])
             index = editor.add(anchor, "Reshape", self._index(gather[1]), [-1])
             return [editor.add(anchor, "Gather", table, index)]
         sources, row = self._region.sources[node], rowwise.fixed_row(facts[node.outputs[0]])
@@ -65,9 +73,17 @@ class RowDefinition:
         inputs = [
             self.rows(x) if x and x in sources else self._setting(node, x) for x in node.inputs
         ]
-        copy = editor.insert(anchor, node.op_type, inputs, node.attributes, len(node.outputs))
+        attributes = dict(node.attributes)
+        if node.op_type == "Gemm" and graphs.attribute(node, "transB"):
+            inputs[1] = weights.transposed(editor, graphs.operands(node)[1])
+            del attributes["transB"]
+        copy = editor.insert(anchor, node.op_type, inputs, attributes, len(node.outputs))
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             facts[new] = facts[old].type_and_shape
+            if self._length is not None:
+                facts[new] = replace(
+                    facts[new], shape=(self._length, *rowwise.fixed_row(facts[old]))
+                )
         return list(copy.outputs)
 
     def _setting(self, node: ir.Node, value: ir.Value | None) -> ir.Value | None:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from ortweld import _native
 from ortweld.customops.schemas import DOMAIN, TYPE_NAMES
-from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis import dims, graphs, stock_fusions
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import Declined, require
-from ortweld.rewriter.analysis.graphs import made_by, op_of, operands, reads
+from ortweld.rewriter.analysis.graphs import op_of, operands, reads
 from ortweld.rewriter.analysis.no_ops import does_nothing
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import MOVING_OPS
 from ortweld.rewriter.editing.welding import require_weldable
 from ortweld.rewriter.lowering import opcodes
 from ortweld.rewriter.lowering.elementwise import Lowering
-from ortweld.rewriter.narrow_types import NARROW, STORAGE, is_float8
+from ortweld.rewriter.narrow_types import FLOATS, NARROW, STORAGE, is_float8
 
 MAX_IF_NODES = 96
+LEAST_PASSES = 3
+"""Fewer passes over memory than this are not worth a kernel by themselves."""
 ADDS_ROUNDING = "stock keeps float32 around it, which a float16 kernel would lose"
 # Work up to this cost is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
@@ -63,6 +66,10 @@ def _require_fusable_if(editor: Editor, node: ir.Node) -> None:
         require(opcodes.has_alike_branches(facts, each), "its branches may differ in shape")
         has_types = all(facts[value].dtype in TYPE_NAMES for value in each.outputs)
         require(has_types, "its result has a type that programs lack")
+    require(
+        not any(_loses_to_stock(editor, _large_passes(editor, b)) for b in graphs.branches(node)),
+        "a branch is mostly functions that stock computes faster",
+    )
     require(len(node.outputs) <= _native.MAX_OUTPUTS, "it has too many results for one kernel")
     lowering = Lowering(editor, {node, *inner})
     lower_whole(lowering, node)
@@ -93,17 +100,38 @@ def must_fuse(editor: Editor, node: ir.Node) -> bool:
 
 def _stock_merges_it(editor: Editor, node: ir.Node) -> bool:
     """Whether it is a 16-bit bias, scale or residual that costs stock no launch."""
-    facts, result = editor.facts, node.outputs[0]
-    if not editor.target.merges_16_bit_neighbours or facts[result].dtype not in NARROW:
+    is_narrow = editor.facts[node.outputs[0]].dtype in NARROW
+    merges = is_narrow and editor.target.merges_16_bit_neighbours
+    return merges and stock_fusions.joins_a_product_or_norm(editor.facts, node)
+
+
+def is_worth_fusing_alone(editor: Editor, nodes: Sequence[ir.Node]) -> bool:
+    """For float arithmetic with no Where, If or narrow type, which gains only by fewer passes."""
+    passes = _large_passes(editor, nodes)
+    if len(passes) < LEAST_PASSES or _loses_to_stock(editor, passes):
         return False
-    readers = {op_of(reader) for reader in result.consumers()}
-    follows_product = any(made_by(value, "MatMul") for value in operands(node))
-    constants = [fact for value in operands(node) if (fact := facts[value]).foldable]
-    if op_of(node) == "Add":
-        is_bias = follows_product and bool(constants)
-        return is_bias or not readers.isdisjoint({"LayerNormalization", "Softmax"})
-    is_scale = op_of(node) in ("Mul", "Div") and any(fact.is_single for fact in constants)
-    return is_scale and (follows_product or readers == {"MatMul"})
+    return not stock_fusions.is_part_of_a_pattern(editor.facts, nodes)
+
+
+def _large_passes(editor: Editor, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    def is_large(node: ir.Node) -> bool:
+        result = editor.facts[node.outputs[0]]
+        if result.shape is None or result.dtype not in FLOATS or does_nothing(editor.facts, node):
+            return False
+        count = known_size(dims.product(result.shape), editor.options.dims)
+        return count is None or count >= editor.target.least_fused
+
+    return list(filter(is_large, nodes))
+
+
+def _loses_to_stock(editor: Editor, passes: Sequence[ir.Node]) -> bool:
+    """Each pass that is saved pays for one function that stock computes faster, and less exactly."""
+    rough = sum(
+        node.op_type in editor.target.rough_functions
+        and editor.facts[node.outputs[0]].dtype == ir.DataType.FLOAT
+        for node in passes
+    )
+    return 2 * rough > len(passes)
 
 
 def is_worth_fusing(editor: Editor, nodes: Sequence[ir.Node]) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,18 +16,26 @@ from ortweld.rewriter.analysis.rowwise import Row
 from ortweld.rewriter.lowering.programs import HEADER, Instruction, Program
 
 
+@dataclass(frozen=True)
+class Transposed:
+    matrix: ir.Value
+
+
+Input: TypeAlias = Operand | Transposed
+
+
 class Operands:
     """Numbers tensors as they come. Equal arrays get one number."""
 
     def __init__(self) -> None:
-        self.tensors: list[Operand] = []
+        self.tensors: list[Input] = []
         self._numbers: dict[Hashable, int] = {}
 
-    def number(self, tensor: Operand) -> int:
+    def number(self, tensor: Input) -> int:
         key: Hashable = (
-            tensor
-            if isinstance(tensor, ir.Value)
-            else (tensor.dtype.name, tensor.shape, tensor.tobytes())
+            (tensor.dtype.name, tensor.shape, tensor.tobytes())
+            if isinstance(tensor, np.ndarray)
+            else tensor
         )
         if key not in self._numbers:
             self._numbers[key] = len(self.tensors)

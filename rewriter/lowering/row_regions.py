@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, graphs, indexing, rowwise
 from ortweld.rewriter.analysis.graphs import op_of, operands
+from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product, fits_kernel
 from ortweld.rewriter.analysis.row_scatters import (
     REDUCTIONS,
     SCATTER_OPS,
@@ -30,6 +31,8 @@ from ortweld.rewriter.lowering.opcodes import is_elementwise
 
 MAX_NODES = 96
 MAX_SCATTERS = 4
+# The elements of a region's matrices, which should all lie in a GPU's shared memory.
+_MAX_WEIGHTS = 3 * 128 * 128
 # A shared value with rows up to this size, or this many times narrower than the region's widest,
 # costs less to keep than to compute again.
 _NARROW, _NARROWER = 16, 4
@@ -47,6 +50,11 @@ class Region:
     """The scatters whose results are gathered at once by the same index."""
     tables: set[ir.Node] = field(default_factory=set)
     """The nodes between such a scatter and its gather."""
+    moved: dict[ir.Node, ir.Value] = field(default_factory=dict)
+    """The gathers of a table `f(x)` that the region makes itself, each with its `x`. The kernel
+    applies `f` before or after the gather, wherever there are fewer rows."""
+    products: list[Product] = field(default_factory=list)
+    """Those that are not part of such an `f`."""
     cut: set[ir.Value] = field(default_factory=set)
     nested: dict[ir.Value, ir.Value] = field(default_factory=dict)
     """Values whose first two dimensions are the positions, each with the one that is flattened."""
@@ -61,25 +69,19 @@ class Region:
 
 class RegionFinder:
     def __init__(self, editor: Editor) -> None:
-        self._facts = editor.facts
+        self._editor, self._facts = editor, editor.facts
+        self.sizes = editor.sizes
 
     def sources(self, node: ir.Node) -> Sequence[ir.Value] | None:
         """The operands that the node takes row by row, if a row program can hold it."""
-        facts = self._facts
-        result = facts[node.outputs[0]] if node.outputs else None
-        if result is None or row_of(result) is None or result.foldable or result.on_host:
+        product = as_product(self._facts, node)
+        if product and not self._holds(product):
             return None
-        if rowwise.gathers_rows(facts, node):
-            return ()
-        if not is_elementwise(facts, node):
-            return rowwise.moves_rows(facts, node)
-        if node.op_type == "Where" and facts[node.inputs[0]].is_single:
-            return None  # `choose` can skip a whole side
-        varying = [x for x in operands(node) if rowwise.varies(facts[x], result)]
-        shapes = (
-            row_of(facts[x]) if x in varying else rowwise.whole_of(facts[x]) for x in operands(node)
-        )
-        return varying if varying and None not in shapes else None
+        return rowwise.sources_of(self._facts, node)
+
+    def _holds(self, product: Product) -> bool:
+        is_imitated = self._facts[product.rows].dtype in self._editor.imitated
+        return fits_kernel(self._facts, product) and not is_imitated
 
     def scatter_at(self, node: ir.Node) -> RowScatter | None:
         """A scatter that a row program can end in."""
@@ -127,15 +129,23 @@ class RegionFinder:
                 continue
             sources = self.sources(node)
             is_kept = bool(sources) and node is not root and self._is_needed_anyway(value)
-            is_over = node not in region.sources and len(region.sources) >= MAX_NODES
+            product = as_product(facts, node)
+            is_over = node not in region.sources and self._is_full(region, product)
             if sources is None or is_kept or is_over:
                 region.cut.add(value)
             elif node not in region.sources:
                 region.sources[node] = sources
+                region.products += [product] if product else []
                 if gather := rowwise.gathers_rows(facts, node):
                     sources = self._take_gather(region, node, *gather)
                 pending += sources
         return region
+
+    def _is_full(self, region: Region, product: Product | None) -> bool:
+        sizes = {
+            each.matrix: each.depth * each.width for each in (*region.products, product) if each
+        }
+        return len(region.sources) >= MAX_NODES or sum(sizes.values()) > _MAX_WEIGHTS
 
     def _take_flattened(self, region: Region, view: ir.Node) -> bool:
         """Takes in the elementwise nodes before a flattening view, such as an outer product."""
@@ -197,7 +207,26 @@ class RegionFinder:
                 break
             steps[maker], value, reader = rest, rest[0], maker
         region.loads[node] = table, index
+        self._take_moved(region, node, table)
         return ()
+
+    def _take_moved(self, region: Region, gather: ir.Node, table: ir.Value) -> None:
+        source = self._editor.moved.get(table)
+        if source is None:
+            return
+        steps: dict[ir.Node, Sequence[ir.Value]] = {}
+        pending = [table]
+        while pending:
+            value = pending.pop()
+            if value is source or (node := value.producer()) in steps:
+                continue
+            if node is None or not (sources := self.sources(node)):
+                return
+            steps[node] = sources
+            pending += sources
+        if len(region.sources) + len(steps) <= MAX_NODES and self._is_only_for(table, gather):
+            region.sources.update(steps)
+            region.moved[gather] = source
 
     def _is_only_for(self, value: ir.Value, reader: ir.Node) -> bool:
         others = (n for n in value.consumers() if n is not reader and op_of(n) != "Shape")
@@ -239,7 +268,8 @@ class RegionFinder:
     def _settle(
         self, region: Region, scatters: Sequence[RowScatter], root: ir.Node | None
     ) -> Region:
-        """Cuts at the narrow values that other regions need too."""
+        """Cuts at the narrow or costly values that other regions need too, and at products
+        that wide rows leave no room for."""
         ends = {each.node for each in scatters}
         graph = root.graph if root else scatters[0].node.graph
         while True:
@@ -250,18 +280,44 @@ class RegionFinder:
                 for value in node.outputs
             }
             narrow = max(_NARROW, max(sizes.values(), default=0) // _NARROWER)
+            costly = self._after_products(region)
             shared = [
                 value
                 for value, size in sizes.items()
-                if size <= narrow
+                if (size <= narrow or value in costly)
                 and (node := region.maker(value)) not in (None, root)
                 and node not in region.loads
                 and value not in region.nested
                 and any(n not in region.sources and n not in ends for n in self._readers(value))
             ]
+            shared = shared or self._crowded(region, sizes, root)
             if not shared:
                 return region
             region = Region(region.results, cut={*region.cut, *shared} - region.nested.keys())
+
+    def _after_products(self, region: Region) -> set[ir.Value]:
+        found: set[ir.Value] = set()
+        pending = [product.result for product in region.products]
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += (y for n in value.consumers() if n in region.sources for y in n.outputs)
+        return found
+
+    def _crowded(
+        self, region: Region, sizes: dict[ir.Value, int], root: ir.Node | None
+    ) -> list[ir.Value]:
+        """A product's operand only passes through the registers, so it may be wider."""
+        passing = {product.rows for product in region.products}
+        results = sum(sizes.get(value, 0) for value in region.results)
+        widest = max((size for value, size in sizes.items() if value not in passing), default=0)
+        if max(widest, results) <= MAX_WIDTH:
+            return []
+        return [
+            product.result
+            for product in region.products
+            if product.node is not root and product.depth >= _NARROW // 2
+        ]
 
     def _scatters_after(self, region: Region) -> Iterator[RowScatter]:
         """The scatters outside the region that its arithmetic leads to."""
@@ -301,6 +357,7 @@ def exact_lengths(editor: Editor, region: Region, scatters: Sequence[RowScatter]
         if scatter.reach is Reach.NOTHING
     )
     for node, sources in region.sources.items():
-        if node.op_type == "Concat" and length_of(facts[node.outputs[0]]) in exact:
+        is_rigid = node.op_type == "Concat" or as_product(facts, node)
+        if is_rigid and length_of(facts[node.outputs[0]]) in exact:
             exact.update(length_of(facts[value]) for value in sources)
     return exact

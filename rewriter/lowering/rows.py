@@ -11,11 +11,12 @@ from onnx_ir import DataType
 from ortweld.rewriter.analysis import dims, indexing, rowwise
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, operands
+from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.analysis.row_scatters import Operand, RowScatter
 from ortweld.rewriter.analysis.rowwise import Row, length_of
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.lowering.elementwise import Lowering, spell
-from ortweld.rewriter.lowering.row_programs import RowProgram
+from ortweld.rewriter.lowering.row_programs import Input, RowProgram, Transposed
 from ortweld.rewriter.lowering.row_regions import Region
 
 
@@ -44,7 +45,9 @@ class RowLowering(Lowering):
         updates = self.stored(scatter.updates)
         self.program.stores.append(f"store %{updates} {self._destination(scatter, reduction)}")
 
-    def type_of(self, tensor: Operand) -> DataType:
+    def type_of(self, tensor: Input) -> DataType:
+        if isinstance(tensor, Transposed):
+            return self.facts[tensor.matrix].dtype
         if isinstance(tensor, np.ndarray):
             return DataType.from_numpy(tensor.dtype)
         return self.facts[tensor].dtype
@@ -105,6 +108,13 @@ class RowLowering(Lowering):
             if fact.scalar is not None:
                 return program.constant(fact.dtype, fact.scalar)
             return self._load(value, rowwise.whole_of(fact) or (), " shared")
+        if source := region.moved.get(node):
+            table, index = region.loads[node]
+            at = f" at %{self._index(index, length_of(fact))}"
+            self._numbers[source] = self._load(source, self._row(source), at)
+            number = self.stored(table)
+            del self._numbers[source]
+            return number
         if node in region.loads:
             table, index = region.loads[node]
             return self._load(table, row, f" at %{self._index(index, length_of(fact))}")
@@ -112,11 +122,43 @@ class RowLowering(Lowering):
             updates = self.stored(scatter.updates)
             words = self._destination(scatter, scatter.reduction)
             return program.rearranged("segment", updates, row, words)
+        if product := as_product(self.facts, node):
+            return program.cast(self._multiplied(product), self.kept_type(fact.dtype))
+        if node.op_type in rowwise.NORMS:
+            return program.cast(self._normalized(node), self.kept_type(fact.dtype))
         if node.op_type not in rowwise.MOVING_OPS:
             return spell(self, node, value)
         if node.op_type in rowwise.FOLDS or node.op_type == "Softmax":
             return program.cast(program.view(self._folded(node), row), self.kept_type(fact.dtype))
         return program.view(self._moved(node, value), row)
+
+    def _multiplied(self, product: Product) -> int:
+        program, rows = self.program, self.lower(product.rows)
+        tensor = Transposed(product.matrix) if product.is_transposed else product.matrix
+        sizes, words = (product.depth, product.width), str(program.tensors.number(tensor))
+        matrix = program.shaped("matrix", self.type_of(tensor), sizes, suffix=words)
+        result = program.shaped("matmul", DataType.FLOAT, self._row(product.result), rows, matrix)
+        if product.bias is None:
+            return result
+        return program.apply("add", result, self.widened(product.bias))
+
+    def _normalized(self, node: ir.Node) -> int:
+        program, apply = self.program, self.program.apply
+        x, scale, *others = map(self.widened, operands(node))
+        last = len(program.row_of(x)) - 1
+        if node.op_type == "BatchNormalization":
+            x, variance = apply("sub", x, others[1]), others[2]
+        else:
+            if node.op_type == "LayerNormalization":
+                x = apply("sub", x, program.fold(x, "mean", last))
+            variance = program.fold(apply("mul", x, x), "mean", last)
+        epsilon = program.constant(program.type_of(x), attribute(node, "epsilon", 1e-5))
+        inverse = apply("reciprocal", apply("sqrt", apply("add", variance, epsilon)))
+        scaled = apply("mul", apply("mul", x, inverse), scale)
+        return apply("add", scaled, others[0]) if others else scaled
+
+    def _axes(self, node: ir.Node) -> list[int]:
+        return rowwise.folded_axes(self.facts, node) or []
 
     def _folded(self, node: ir.Node) -> int:
         program, x = self.program, self.widened(operands(node)[0])
@@ -128,7 +170,7 @@ class RowLowering(Lowering):
             x = program.apply("abs", x)
         elif node.op_type in ("ReduceL2", "ReduceSumSquare"):
             x = program.apply("mul", x, x)
-        for axis in rowwise.folded_axes(self.facts, node) or ():
+        for axis in self._axes(node):
             x = program.fold(x, rowwise.FOLDS[node.op_type], axis)
         return program.apply("sqrt", x) if node.op_type == "ReduceL2" else x
 
@@ -150,3 +192,27 @@ class RowLowering(Lowering):
             step = kept.step if len(kept) > 1 else 1
             x = program.resized("slice", x, axis, len(kept), f"{axis} {kept.start} {step}")
         return x
+
+
+class LineLowering(RowLowering):
+    """For a region whose rows are the last axis, and whose positions are all the others."""
+
+    def __init__(self, editor: Editor, region: Region) -> None:
+        super().__init__(editor, region, ())
+
+    def store(self, value: ir.Value) -> None:
+        stored = self.stored(value)
+        like = next(x for xs in self._region.sources.values() for x in xs if not self._maker(x))
+        words = f"like {self.program.tensors.number(like)} {(self.facts[like].rank or 0) - 1}"
+        self.program.stores.append(f"store %{stored} {words}")
+
+    def _row(self, value: ir.Value) -> Row:
+        node = self._maker(value)
+        drops_axis = node and node.op_type in rowwise.FOLDS and not attribute(node, "keepdims", 1)
+        return () if drops_axis else rowwise.fixed_row(self.facts[value], -1)
+
+    def _leeway(self, length: dims.Dim) -> str:
+        return ""
+
+    def _axes(self, node: ir.Node) -> list[int]:
+        return [0]

@@ -21,11 +21,19 @@ from ortweld.rewriter.analysis import graphs, rowwise
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.messages import match_mean, match_message
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter
+from ortweld.rewriter.analysis.rowwise import length_of
+from ortweld.rewriter.editing import weights
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.row_definitions import RowDefinition
 from ortweld.rewriter.editing.sizes import SizeBuilder
-from ortweld.rewriter.editing.welding import index_attributes, require_weldable, weld_in_place
-from ortweld.rewriter.lowering.fusability import require_no_new_rounding
+from ortweld.rewriter.editing.welding import (
+    index_attributes,
+    require_loadable,
+    require_weldable,
+    weld_in_place,
+)
+from ortweld.rewriter.lowering.fusability import LEAST_PASSES, require_no_new_rounding
+from ortweld.rewriter.lowering.row_programs import Input, Transposed
 from ortweld.rewriter.lowering.row_regions import Region, RegionFinder, exact_lengths
 from ortweld.rewriter.lowering.rows import RowLowering
 from ortweld.rewriter.narrow_types import FLOATS
@@ -67,6 +75,8 @@ def _match_scatter(editor: Editor, node: ir.Node) -> Finding | None:
 
 
 def _is_aggregate(editor: Editor, region: Region, scatter: RowScatter) -> bool:
+    if region.moved:
+        return False
     message = match_message(editor.facts, scatter)
     read = [message.operand] if message.source_index else [message.source, message.operand]
     for value in read:
@@ -78,22 +88,18 @@ def _is_aggregate(editor: Editor, region: Region, scatter: RowScatter) -> bool:
 
 
 def positions(editor: Editor) -> Iterator[Finding]:
-    """The candidates are the nodes that gathered rows lead to. A constant table is an embedding."""
+    """The candidates follow from gathered rows, or from a product or fold of a graph's rows."""
     facts, finder = editor.facts, RegionFinder(editor)
-    pending = [
-        node
-        for node in editor.nodes("Gather", "GatherND")
-        if (gather := rowwise.gathers_rows(facts, node)) and not facts[gather[0]].foldable
-    ]
-    reached: set[ir.Node] = set()
-    while pending:
-        for value in pending.pop().outputs:
-            found = [n for n in value.consumers() if n not in reached and finder.sources(n)]
-            reached.update(found)
-            pending += found
+    starts = [*editor.nodes("Gather", "GatherND"), *editor.row_work]
+    for node in editor.nodes("Gemm", "MatMul", *rowwise.FOLDS):
+        if finder.sources(node) and finder.sizes.is_of_graph(length_of(facts[node.outputs[0]])):
+            starts.append(node)
+    reached = rowwise.reached_from(facts, (node for node in starts if node.graph is not None))
 
     def match(editor: Editor, node: ir.Node) -> Finding | None:
-        return _match_rows(editor, finder, node) if node in reached else None
+        return (
+            _match_rows(editor, finder, node) if node in reached and finder.sources(node) else None
+        )
 
     if reached:
         yield from each(match=match, backwards=True)(editor)
@@ -109,10 +115,16 @@ def _match_rows(editor: Editor, finder: RegionFinder, node: ir.Node) -> Finding 
     if node.op_type == "Expand" or not is_read:
         return None
     region = finder.around_rows(result)
-    gathers = any(not facts[table].foldable for table, _ in region.loads.values())
-    if len(region.work()) < (2 if gathers else 3):
-        return None
-    return _match(editor, region, [_Store(node)])
+    return _match(editor, region, [_Store(node)]) if _saves_passes(editor, region) else None
+
+
+def _saves_passes(editor: Editor, region: Region) -> bool:
+    passes = len(region.work())
+    if any(not editor.facts[table].foldable for table, _ in region.loads.values()):
+        return passes >= 2
+    if region.products and editor.target.adds_bias_apart:
+        return passes + sum(product.bias is not None for product in region.products) >= 2
+    return passes >= LEAST_PASSES
 
 
 def _match(editor: Editor, region: Region, stores: Sequence[_Store]) -> Finding:
@@ -147,17 +159,19 @@ def _sizes(editor: Editor, anchor: ir.Node, region: Region) -> SizeBuilder:
 def _require_loadable(
     editor: Editor, lowering: RowLowering, stores: Sequence[_Store], attributes: dict[str, Any]
 ) -> None:
-    """The library knows its limits best."""
     program, most = lowering.program, _native.MAX_SHAPE_INPUTS
     count = len(program.shapes.tensors)
     require(count <= most, f"its scatters have more than {most} shapes")
-    types = [int(ir.DataType.INT64) if k < count else None for k in range(most)]
-    types += (int(lowering.type_of(tensor)) for tensor in program.tensors.tensors)
-    results = [int(editor.facts[store.node.outputs[0]].dtype) for store in stores]
-    try:
-        _native.validate_node("Rows", attributes, types, results)
-    except _native.ProgramError as error:
-        raise Declined(f"one row program cannot hold it: {error}") from error
+    types = [ir.DataType.INT64 if k < count else None for k in range(most)]
+    types += map(lowering.type_of, program.tensors.tensors)
+    results = [editor.facts[store.node.outputs[0]].dtype for store in stores]
+    require_loadable("Rows", attributes, types, results)
+
+
+def _value(editor: Editor, tensor: Input) -> ir.Value:
+    if isinstance(tensor, Transposed):
+        return weights.transposed(editor, tensor.matrix)
+    return editor.value(tensor)
 
 
 def _rewrite(
@@ -180,9 +194,10 @@ def _rewrite(
         else definition.rows(store.node.outputs[0])
         for store in stores
     ]
-    shapes: list[ir.Value | None] = [editor.value(shape) for shape in program.shapes.tensors]
+    given = partial(_value, editor)
+    shapes: list[ir.Value | None] = [*map(given, program.shapes.tensors)]
     shapes += [None] * (_native.MAX_SHAPE_INPUTS - len(shapes))
-    inputs = [*shapes, *(stretched.get(x, x) for x in map(editor.value, program.tensors.tensors))]
+    inputs = [*shapes, *(stretched.get(x, x) for x in map(given, program.tensors.tensors))]
     editor.replace([store.node.outputs[0] for store in stores], results)
     made = results[0].producer()
     assert made is not None

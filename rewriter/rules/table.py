@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ortweld.rewriter.options import RULES
 from ortweld.rewriter.rules import (
+    algebra,
     choose,
     columns,
     dense,
@@ -22,11 +23,20 @@ from ortweld.rewriter.rules import (
     rows,
     scatter,
     segment_softmax,
+    sums,
     tidy,
 )
 from ortweld.rewriter.rules.rule import Rule
 
-_COMPARING = ("gather", "segment-softmax", "message-passing", "scatter", "plan", "gather-nd")
+_COMPARING = (
+    "gather",
+    "algebra",
+    "segment-softmax",
+    "message-passing",
+    "scatter",
+    "plan",
+    "gather-nd",
+)
 
 PREPARING = (
     Rule("emulate", emulate.legacy_casts),
@@ -40,6 +50,11 @@ PREPARING = (
 
 REWRITING = (
     Rule("gather", gather.search),
+    Rule("algebra", algebra.batch_norms),
+    Rule("algebra", algebra.splits),
+    Rule("algebra", algebra.moves),
+    Rule("algebra", sums.reductions),
+    Rule("algebra", sums.scatters),
     Rule("message-passing", rows.scatters),
     Rule("segment-softmax", segment_softmax.search),
     Rule("message-passing", message_passing.search),

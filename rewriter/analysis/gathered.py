@@ -1,0 +1,70 @@
+"""Recognizes `f(x[i])`: a value whose rows each depend on one gathered row, and on weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import graphs, rowwise
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graph_sizes import GraphSizes
+from ortweld.rewriter.analysis.products import as_product
+from ortweld.rewriter.lowering.opcodes import opcode_of
+
+_MAX_NODES = 24
+
+
+@dataclass(frozen=True)
+class Gathered:
+    gather: ir.Node
+    table: ir.Value
+    index: ir.Value
+    steps: dict[ir.Node, list[ir.Value]]
+    """The nodes of `f`, each with the operands that it takes row by row."""
+
+    def cost(self, facts: Facts) -> float:
+        """Of one row, in additions."""
+        return sum(_cost(facts, node) for node in self.steps)
+
+    def is_outnumbered(self, facts: Facts, sizes: GraphSizes) -> bool:
+        """Whether the table has fewer rows than are gathered. An embedding is taken not to."""
+        lengths = [rowwise.length_of(facts[x]) for x in (self.gather.outputs[0], self.table)]
+        if facts[self.table].foldable:
+            return False
+        return sizes.outnumbers(*lengths)
+
+
+def _cost(facts: Facts, node: ir.Node) -> float:
+    size = math.prod(rowwise.fixed_row(facts[node.outputs[0]]))
+    if product := as_product(facts, node):
+        return size * product.depth / 4
+    if node.op_type in rowwise.NORMS or node.op_type == "Softmax":
+        return 8 * size
+    opcode = opcode_of(node)
+    return size * opcode.cost if opcode else 0
+
+
+def as_gathered(facts: Facts, value: ir.Value) -> Gathered | None:
+    steps: dict[ir.Node, list[ir.Value]] = {}
+    gathers: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
+    pending = [value]
+    while pending:
+        node = pending.pop().producer()
+        if node is None or node.graph is not value.graph or len(steps) > _MAX_NODES:
+            return None
+        if node in steps or node in gathers:
+            continue
+        if gather := rowwise.gathers_rows(facts, node):
+            gathers[node] = gather
+            continue
+        sources = rowwise.sources_of(facts, node)
+        if not sources or len(gathers) > 1 or graphs.op_of(node) == "Expand":
+            return None
+        steps[node] = sources
+        pending += sources
+    if len(gathers) != 1:
+        return None
+    ((node, (table, index)),) = gathers.items()
+    return Gathered(node, table, index, steps) if rowwise.row_of(facts[table]) else None

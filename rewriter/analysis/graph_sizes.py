@@ -1,0 +1,70 @@
+"""Which of a model's sizes count a graph's edges, and which its nodes.
+
+These are guesses from how the sizes are used. They steer cost decisions, never results.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis.costs import known_size
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.row_scatters import as_row_scatter
+
+# At fewer edges a node, moving work to the nodes saves less than their table costs.
+_LEAST_DEGREE = 1.5
+
+
+def _keys(size: dims.Dim) -> set[Hashable]:
+    return {dims.name_of(part) or part for part in dims.parts_of(size)}
+
+
+class GraphSizes:
+    def __init__(self, facts: Facts, nodes: Iterable[ir.Node], hints: Mapping[str, int]) -> None:
+        """Edges join two rows, so they have two indices. One index only picks rows, as a mixture of
+        experts does, and then usually fewer than there are."""
+        self._facts, self._hints = facts, hints
+        self._edges: set[Hashable] = set()
+        self._nodes: set[Hashable] = set()
+        uses: dict[Hashable, dict[Hashable, list[dims.Dim]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for value in (node.outputs[0] for node in nodes):
+            if scatter := as_row_scatter(facts, value):
+                index, count, rows = scatter.index, scatter.count, scatter.shape[0]
+            elif (gather := indexing.as_row_gather(facts, value)) and facts[value].shape:
+                if facts[gather[0]].foldable or not facts[value].dtype.is_floating_point():
+                    continue
+                index = gather[1]
+                count, rows = ((facts[each].shape or ())[0] for each in (value, gather[0]))
+            else:
+                continue
+            for key in _keys(count):
+                uses[key][index if isinstance(index, ir.Value) else index.tobytes()].append(rows)
+        for key, indices in uses.items():
+            if len(indices) > 1:
+                self._edges.add(key)
+                self._nodes.update(*(_keys(size) for sizes in indices.values() for size in sizes))
+
+    def add(self, edges: dims.Dim, nodes: dims.Dim) -> None:
+        self._edges |= _keys(edges)
+        self._nodes |= _keys(nodes)
+
+    def is_of_graph(self, size: dims.Dim) -> bool:
+        return any(key in self._edges or key in self._nodes for key in _keys(size))
+
+    def surely_outnumbers(self, positions: dims.Dim, rows: dims.Dim) -> bool | None:
+        """None if the sizes do not tell."""
+        if isinstance(degree := dims.divide(positions, rows), int):
+            return degree >= _LEAST_DEGREE
+        many, few = (known_size(size, self._hints) for size in (positions, rows))
+        return None if many is None or few is None else many >= _LEAST_DEGREE * few
+
+    def outnumbers(self, positions: dims.Dim, rows: dims.Dim) -> bool:
+        if (answer := self.surely_outnumbers(positions, rows)) is not None:
+            return answer
+        return not self._edges.isdisjoint(_keys(positions)) and self._edges.isdisjoint(_keys(rows))

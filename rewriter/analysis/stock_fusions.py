@@ -1,0 +1,91 @@
+"""What ONNX Runtime's optimizer fuses by itself, as long as it finds the standard nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graphs import made_by, op_of, operands
+
+_QUANTIZING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+_INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
+_IMAGE_OPS = frozenset({"Conv", "ConvTranspose", "BatchNormalization", "MaxPool", "AveragePool"})
+_ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Elu", "Selu", "HardSigmoid"})
+_GELU_CONSTANTS = (math.sqrt(2), math.sqrt(0.5), 0.044715)
+_NORM_TAIL = ("Add", "Sqrt", "Div", "Mul")
+
+
+def _readers(node: ir.Node) -> set[str]:
+    return {op_of(reader) for value in node.outputs for reader in value.consumers()}
+
+
+def joins_a_product_or_norm(facts: Facts, node: ir.Node) -> bool:
+    """Whether it is a bias, scale or residual that costs stock no pass."""
+    follows_product = any(made_by(value, "MatMul") for value in operands(node))
+    constants = [fact for value in operands(node) if (fact := facts[value]).foldable]
+    if op_of(node) == "Add":
+        is_bias = follows_product and bool(constants)
+        return is_bias or not _readers(node).isdisjoint({"LayerNormalization", "Softmax"})
+    is_scale = op_of(node) in ("Mul", "Div") and any(fact.is_single for fact in constants)
+    return is_scale and (follows_product or _readers(node) == {"MatMul"})
+
+
+def _is_swish(node: ir.Node) -> bool:
+    """Whether it is the Mul of `x * sigmoid(x)` or `x * sigmoid(a * x)`."""
+    for x, gate in (operands(node), operands(node)[::-1]) if op_of(node) == "Mul" else ():
+        if sigmoid := made_by(gate, "Sigmoid"):
+            scaling = made_by(sigmoid.inputs[0], "Mul")
+            if sigmoid.inputs[0] is x or (scaling and x in scaling.inputs):
+                return True
+    return False
+
+
+def is_merged(facts: Facts, node: ir.Node) -> bool:
+    """Whether an elementwise node becomes part of another."""
+    if op_of(node) in _ACTIVATIONS and (before := node.inputs[0] and node.inputs[0].producer()):
+        is_bias = op_of(before) == "Add" and joins_a_product_or_norm(facts, before)
+        if op_of(before) == "Gemm" or is_bias:
+            return True
+    is_gate = op_of(node) == "Sigmoid" and any(map(_is_swish, node.successors()))
+    return is_gate or _is_swish(node) or joins_a_product_or_norm(facts, node)
+
+
+def is_part_of_a_pattern(facts: Facts, nodes: Iterable[ir.Node]) -> bool:
+    """Whether connected nodes belong to a Gelu, a norm, an attention mask, a quantized group or a
+    stretch of convolutions, whose layout they would break."""
+    for node in nodes:
+        near = {op_of(other) for other in (*node.predecessors(), *node.successors())}
+        if not near.isdisjoint(_QUANTIZING | _INTEGER_PRODUCTS | _IMAGE_OPS):
+            return True
+        if any(op_of(n) == "Add" and "Softmax" in _readers(n) for n in node.successors()):
+            return True
+        if _has_gelu_constant(facts, node) or _is_near_norm(node):
+            return True
+    return False
+
+
+def _has_gelu_constant(facts: Facts, node: ir.Node) -> bool:
+    numbers = (float(x) for value in operands(node) if (x := facts[value].scalar) is not None)
+    is_scaling = op_of(node) in ("Mul", "Div")
+    return is_scaling and any(
+        math.isclose(x, known, rel_tol=1e-3) for x in numbers for known in _GELU_CONSTANTS
+    )
+
+
+def _is_near_norm(node: ir.Node) -> bool:
+    return any(map(_is_norm, (node, *node.predecessors(), *node.successors())))
+
+
+def _is_norm(mean: ir.Node) -> bool:
+    """Whether it is the mean of squares in the one spelling of a norm that is fused."""
+    if op_of(mean) != "ReduceMean" or not made_by(mean.inputs[0], "Pow"):
+        return False
+    ends = [mean]
+    for op_type in _NORM_TAIL:
+        after = [n for end in ends for n in end.successors()]
+        after += [n for cast in after if op_of(cast) == "Cast" for n in cast.successors()]
+        ends = [node for node in after if op_of(node) == op_type]
+    return bool(ends)

@@ -1,0 +1,77 @@
+"""Pieces of weights, as nodes that ONNX Runtime folds at load. No weight is read here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.products import Product
+from ortweld.rewriter.editing.editor import Editor
+
+_OPSET_OF_SLICE_INPUTS = 10
+
+
+def derived(
+    editor: Editor, op_type: str, source: ir.Value, *settings: int, **named: Any
+) -> ir.Value:
+    """The result of a node beside the source, which is made once for all who ask."""
+    key = op_type, source, settings, repr(named)
+    known = editor.derived.get(key)
+    if known is None or (maker := known.producer()) is None or maker.graph is None:
+        producer, graph = source.producer(), source.graph
+        assert graph is not None
+        anchor = producer or graph[0]
+        known = editor.add(anchor, op_type, source, *([each] for each in settings), **named)
+        if producer is not None and (maker := known.producer()):
+            producer.append(maker)
+        editor.derived[key] = known
+    return known
+
+
+def transposed(editor: Editor, matrix: ir.Value) -> ir.Value:
+    return derived(editor, "Transpose", matrix, perm=[1, 0])
+
+
+def depths(editor: Editor, product: Product, start: int, stop: int) -> ir.Value:
+    """The part of a product's matrix that multiplies these columns of its rows."""
+    axis = 1 if product.is_transposed else 0
+    if (start, stop) == (0, product.depth):
+        return product.matrix
+    if editor.opset < _OPSET_OF_SLICE_INPUTS:
+        return derived(editor, "Slice", product.matrix, starts=[start], ends=[stop], axes=[axis])
+    return derived(editor, "Slice", product.matrix, start, stop, axis)
+
+
+def multiply(
+    editor: Editor,
+    anchor: ir.Node,
+    rows: ir.Value,
+    matrix: ir.Value,
+    is_transposed: bool,
+    bias: ir.Value | None = None,
+) -> ir.Value:
+    if bias is not None and editor.facts[rows].rank == 2:
+        return editor.add(anchor, "Gemm", rows, matrix, bias, transB=int(is_transposed))
+    result = editor.add(
+        anchor, "MatMul", rows, transposed(editor, matrix) if is_transposed else matrix
+    )
+    return result if bias is None else editor.add(anchor, "Add", result, bias)
+
+
+def absorb_batch_norm(
+    editor: Editor, norm: ir.Node, matrix: ir.Value, is_transposed: bool, bias: ir.Value | None
+) -> tuple[ir.Value, ir.Value]:
+    """The matrix and bias of a product that does the BatchNormalization after it too."""
+    _, scale, shift, mean, variance = operands(norm)
+    dtype = editor.facts[scale].dtype.numpy()
+    epsilon = editor.constant(np.array(attribute(norm, "epsilon", 1e-5), dtype))
+    deviation = editor.add(norm, "Sqrt", editor.add(norm, "Add", variance, epsilon))
+    factor = editor.add(norm, "Div", scale, deviation)
+    centred = editor.add(norm, "Neg", mean) if bias is None else editor.add(norm, "Sub", bias, mean)
+    bias = editor.add(norm, "Add", editor.add(norm, "Mul", centred, factor), shift)
+    if is_transposed:
+        factor = editor.add(norm, "Reshape", factor, [-1, 1])
+    return editor.add(norm, "Mul", matrix, factor), bias

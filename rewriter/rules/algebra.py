@@ -1,0 +1,200 @@
+"""Products and costly functions move to where there are fewer rows. All stays standard ONNX.
+
+Concat(x[i], x[j], e) W   ->   x[i] W1 + x[j] W2 + e W3
+(x[i] + x[j]) W           ->   x[i] W + x[j] W                a difference only with fast math
+f(x[i])                   ->   f(x)[i]
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import graphs, rowwise
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.gathered import Gathered, as_gathered
+from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
+from ortweld.rewriter.analysis.products import Product, as_product
+from ortweld.rewriter.editing import weights
+from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.row_definitions import RowDefinition
+from ortweld.rewriter.lowering.row_regions import Region
+from ortweld.rewriter.narrow_types import NARROW
+from ortweld.rewriter.rules.rule import Finding, each
+
+# What writing an element to a table and gathering it again is taken to cost, in additions.
+_COST_OF_TABLE = 7
+_MAX_DEPTH = 3
+
+
+def _has_gathers(editor: Editor) -> bool:
+    return editor.has("Gather", "GatherND")
+
+
+def _movable(editor: Editor, value: ir.Value) -> Gathered | None:
+    found = as_gathered(editor.facts, value)
+    return found if found and found.is_outnumbered(editor.facts, editor.sizes) else None
+
+
+def _gains(editor: Editor, value: ir.Value, depth: int = _MAX_DEPTH) -> bool:
+    """Whether some of a product with these rows could move."""
+    return bool(_movable(editor, value) or (depth and _parts(editor, value, depth - 1)))
+
+
+def _parts(editor: Editor, value: ir.Value, depth: int = _MAX_DEPTH) -> ir.Node | None:
+    """The Concat, Add or Sub that makes the rows, if a product gains by taking it apart."""
+    facts, node = editor.facts, made_by(value, "Concat", "Add", "Sub")
+    if node is None or node.graph is not value.graph or _movable(editor, value):
+        return None
+    rows = [rowwise.row_of(facts[x]) for x in (value, *operands(node))]
+    gains = (_gains(editor, x, depth) for x in operands(node))
+    if None in rows:
+        return None
+    if node.op_type == "Concat":
+        is_last = attribute(node, "axis") in (-1, len(rows[0] or ()))
+        return node if is_last and any(gains) else None
+    is_allowed = node.op_type == "Add" or editor.options.fast_math
+    return node if is_allowed and len(set(rows)) == 1 and all(gains) else None
+
+
+def splits(editor: Editor) -> Iterator[Finding]:
+    pending = deque(editor.nodes("Gemm", "MatMul") if _has_gathers(editor) else ())
+    while pending:
+        node = pending.popleft()
+        product = as_product(editor.facts, node) if node.graph is not None else None
+        if product is None:
+            continue
+        try:
+            parts = _match_split(editor, product)
+        except Declined as refusal:
+            yield Finding(node, refusal.reason)
+            continue
+        if parts is not None:
+            reason = f"one product for each part of its {parts.op_type}"
+            yield Finding(node, reason, partial(_split, editor, product, parts, pending))
+
+
+def _match_split(editor: Editor, product: Product) -> ir.Node | None:
+    parts = _parts(editor, product.rows)
+    if parts is None:
+        difference = made_by(product.rows, "Sub")
+        require(
+            difference is None or not all(_gains(editor, x) for x in operands(difference)),
+            "a difference of products can lose accuracy, so it needs fast math",
+        )
+        return None
+    require(
+        editor.facts[product.rows].dtype not in NARROW or editor.options.fast_math,
+        "each part's product would be rounded, so it needs fast math",
+    )
+    return parts
+
+
+def _pieces(editor: Editor, anchor: ir.Node, concat: ir.Node) -> Iterator[ir.Value]:
+    """Neighbours that cannot move stay together."""
+    for gains, run in itertools.groupby(operands(concat), partial(_gains, editor)):
+        pieces = list(run)
+        stay_apart = gains or len(pieces) == 1
+        yield from pieces if stay_apart else [editor.add(anchor, "Concat", *pieces, axis=-1)]
+
+
+def _split(editor: Editor, product: Product, parts: ir.Node, pending: deque[ir.Node]) -> None:
+    facts, node, is_concat = editor.facts, product.node, parts.op_type == "Concat"
+    pieces = list(_pieces(editor, node, parts)) if is_concat else operands(parts)
+    # The bias goes with a product that moves. In a difference that is the first.
+    biased = next(k for k, piece in enumerate(pieces) if _gains(editor, piece))
+    terms, start = [], 0
+    for k, piece in enumerate(pieces):
+        stop = start + rowwise.fixed_row(facts[piece])[-1]
+        matrix, bias = weights.depths(editor, product, start, stop), product.bias
+        terms.append(
+            weights.multiply(
+                editor, node, piece, matrix, product.is_transposed, bias if k == biased else None
+            )
+        )
+        start = stop if is_concat else 0
+    pending += _makers(terms)
+    total = reduce(partial(editor.add, node, "Add" if is_concat else parts.op_type), terms)
+    inherit(_makers([total])[0], node)
+    editor.replace(node.outputs, [total])
+
+
+def _makers(values: Sequence[ir.Value]) -> list[ir.Node]:
+    return [node for value in values if (node := value.producer())]
+
+
+def _match_move(editor: Editor, node: ir.Node) -> Finding | None:
+    facts = editor.facts
+    if len(node.outputs) != 1 or node.op_type in graphs.VIEW_OPS:
+        return None
+    result = node.outputs[0]
+    found = as_gathered(facts, result)
+    if found is None or facts[found.table].foldable:
+        return None
+    if found.cost(facts) <= _COST_OF_TABLE * math.prod(rowwise.fixed_row(facts[result])):
+        return None
+    if not found.is_outnumbered(facts, editor.sizes):
+        require(not as_product(facts, node), "its rows are not known to outnumber their table's")
+        return None
+    require(
+        facts[result].dtype != ir.DataType.FLOAT16 or not editor.target.widens_float16,
+        "stock keeps float32 after it, which a float16 table would lose",
+    )
+    reason = f"{len(found.steps)} node{'s' * (len(found.steps) > 1)} moved before the gather"
+    return Finding(node, reason, partial(_move, editor, node, found))
+
+
+def _move(editor: Editor, node: ir.Node, found: Gathered) -> None:
+    rows, result = found.gather.outputs[0], node.outputs[0]
+    region = Region([result], sources=dict(found.steps))
+    length = rowwise.length_of(editor.facts[found.table])
+    table = RowDefinition(editor, node, region, {rows: found.table}, length).rows(result)
+    inherit(_makers([table])[0], node)
+    # The gather keeps its op, since only some check their indices.
+    gather, index = found.gather, operands(found.gather)[1]
+    editor.replace([result], [editor.add(node, gather.op_type, table, index)])
+    editor.moved[table] = found.table
+
+
+def moves(editor: Editor) -> Iterator[Finding]:
+    """Going backwards, the longest `f` is found first."""
+    reached = rowwise.reached_from(editor.facts, editor.nodes("Gather", "GatherND"))
+
+    def match(editor: Editor, node: ir.Node) -> Finding | None:
+        return _match_move(editor, node) if node in reached else None
+
+    if reached:
+        yield from each(match=match, backwards=True)(editor)
+
+
+def _match_batch_norm(editor: Editor, norm: ir.Node) -> Finding | None:
+    """It would stand between a product and the sum of its parts, as a pass of its own."""
+    facts, source = editor.facts, operands(norm)[0]
+    product = as_product(facts, source.producer())
+    if product is None or facts[source].rank != 2 or not rowwise.sources_of(facts, norm):
+        return None
+    is_alone = len(source.uses()) == 1 and not source.is_graph_output()
+    settings = [facts[value] for value in (product.matrix, *operands(norm)[1:])]
+    are_constant = all(fact.foldable and fact.dtype == ir.DataType.FLOAT for fact in settings)
+    if not (
+        is_alone and are_constant and editor.sizes.is_of_graph(rowwise.length_of(facts[source]))
+    ):
+        return None
+
+    def rewrite() -> None:
+        matrix, bias = weights.absorb_batch_norm(
+            editor, norm, product.matrix, product.is_transposed, product.bias
+        )
+        result = weights.multiply(editor, norm, product.rows, matrix, product.is_transposed, bias)
+        inherit(_makers([result])[0], product.node)
+        editor.replace(norm.outputs, [result])
+
+    return Finding(norm, "folded into the product before it", rewrite)
+
+
+batch_norms = each("BatchNormalization", match=_match_batch_norm)
