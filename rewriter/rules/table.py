@@ -17,6 +17,7 @@ from ortweld.rewriter.rules import (
     index_checks,
     known_if,
     message_passing,
+    neighbours,
     opsets,
     plan,
     quantization,
@@ -50,6 +51,7 @@ PREPARING = (
 
 REWRITING = (
     Rule("gather", gather.search),
+    Rule("algebra", neighbours.search),
     Rule("algebra", algebra.batch_norms),
     Rule("algebra", algebra.splits),
     Rule("algebra", algebra.moves),
