@@ -8,6 +8,7 @@ from ortweld.rewriter.rules import (
     choose,
     columns,
     dense,
+    einsum,
     emulate,
     fuse,
     gather,
@@ -51,6 +52,7 @@ PREPARING = (
 
 REWRITING = (
     Rule("gather", gather.search),
+    Rule("einsum", einsum.search),
     Rule("algebra", neighbours.search),
     Rule("algebra", algebra.batch_norms),
     Rule("algebra", algebra.splits),

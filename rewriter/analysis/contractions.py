@@ -1,0 +1,122 @@
+"""Reads an Einsum, and plans it as steps that each join two tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graphs import attribute, operands
+
+_MAX_OPERANDS = 8
+# Above this many multiplications, ONNX Runtime's call to the BLAS for each batch entry pays off.
+_SMALL = 256
+# A size that is not fixed counts as this when orders are compared.
+_LARGE = 1 << 16
+
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    left: int
+    right: int
+    """They number the operands, and then the steps' results."""
+    summed: Labels
+    kept: Labels
+    is_matrix: bool
+    """The right one is a matrix that all of the left one shares."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    terms: list[Labels]
+    """For each operand. A label is empty where the operand has the size 1."""
+    reduced: list[Labels]
+    """Likewise, once the labels that it alone has, and the result lacks, are summed."""
+    output: Labels
+    sizes: dict[str, int | None]
+    steps: list[Step]
+
+
+def _spelled_out(term: str, rank: int) -> Labels:
+    """An ellipsis becomes numbers, which count from the right as broadcasting does."""
+    before, ellipsis, after = term.partition("...")
+    count = rank - len(before + after)
+    require(count >= 0 if ellipsis else count == 0, "its equation does not fit its operands")
+    require(all(x.isascii() and x.isalpha() for x in before + after), "its equation is malformed")
+    return (*before, *map(str, reversed(range(count))), *after)
+
+
+def _read(facts: Facts, node: ir.Node) -> tuple[list[Labels], Labels, list[dims.Shape]]:
+    left, arrow, right = str(attribute(node, "equation")).replace(" ", "").partition("->")
+    shapes = [shape for value in operands(node) if (shape := facts[value].shape) is not None]
+    require(len(shapes) == len(node.inputs) == left.count(",") + 1, "its shapes are unknown")
+    require(len(shapes) <= _MAX_OPERANDS, f"it has more than {_MAX_OPERANDS} operands")
+    terms = [_spelled_out(term, len(x)) for term, x in zip(left.split(","), shapes, strict=True)]
+    counts = Counter(label for term in terms for label in term)
+    if not arrow:
+        right = "..." + "".join(sorted(x for x, n in counts.items() if n == 1 and x.isalpha()))
+    spread = sum(label.isdigit() for label in counts) if "..." in right else 0
+    output = _spelled_out(right, len(right.replace("...", "")) + spread)
+    require(counts.keys() >= set(output), "its equation is malformed")
+    require(all(len(set(x)) == len(x) for x in (*terms, output)), "it takes a diagonal")
+    return terms, output, shapes
+
+
+def plan(facts: Facts, node: ir.Node) -> Contraction:
+    """Declines an Einsum that ONNX Runtime does as well."""
+    labels, output, shapes = _read(facts, node)
+    found: dict[str, set[dims.Dim]] = {label: set() for term in labels for label in term}
+    terms = []
+    for term, shape in zip(labels, shapes, strict=True):
+        terms.append(tuple("" if n == 1 else x for x, n in zip(term, shape, strict=True)))
+        for label, size in zip(term, shape, strict=True):
+            found[label] |= {size} - {1}
+    sizes: dict[str, int | None] = {}
+    for label, each in found.items():
+        fixed = [size for size in each if isinstance(size, int)]
+        require(0 not in fixed and len(fixed) <= 1, "it is empty, or its sizes disagree")
+        is_fixed = len(each) == len(fixed)
+        require(is_fixed or label in output, "it sums over a size that is not fixed")
+        sizes[label] = math.prod(fixed) if is_fixed else None
+    counts = Counter(label for term in terms for label in term)
+    reduced = [tuple(x for x in term if x and (counts[x] > 1 or x in output)) for term in terms]
+    require(len(terms) > 1, "it has one operand, which ONNX Runtime moves or sums directly")
+    return Contraction(terms, reduced, output, sizes, _order(reduced, output, sizes))
+
+
+def _order(terms: Sequence[Labels], output: Labels, sizes: dict[str, int | None]) -> list[Step]:
+    """Greedily, the pair with the least work first."""
+
+    def count(labels: set[str]) -> int:
+        return math.prod(sizes[label] or _LARGE for label in labels)
+
+    live, steps = dict(enumerate(terms)), list[Step]()
+    while len(live) > 1:
+        pairs = itertools.combinations(live, 2)
+        pair = min(pairs, key=lambda pair: count({*live[pair[0]], *live[pair[1]]}))
+        left, right = sorted(pair, key=lambda k: -count(set(live[k])))
+        a, b = live.pop(left), live.pop(right)
+        later = {*output, *itertools.chain(*live.values())}
+        both = tuple(dict.fromkeys((*a, *b)))
+        summed = tuple(label for label in both if label not in later)
+        is_matrix = bool(summed) and set(a) & set(b) == set(summed) < set(a)
+        is_matrix &= None not in map(sizes.get, b)
+        kept = tuple(label for label in both if label in later)
+        if not is_matrix:
+            kept = (*(x for x in output if x in kept), *(x for x in kept if x not in output))
+            # What a shared operand lacks is a batch to it.
+            own = {x for x in set(a) ^ set(b) if sizes[x] or not set(b) <= set(a)}
+            if summed and own and count({*own, *summed}) > _SMALL:
+                raise Declined("its products are large enough for ONNX Runtime's batched ones")
+        live[len(terms) + len(steps)] = kept
+        steps.append(Step(left, right, summed, kept, is_matrix))
+    return steps

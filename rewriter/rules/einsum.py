@@ -1,0 +1,119 @@
+"""An Einsum of small tensors becomes products and sums, which a row program can take.
+
+Einsum<"zui,zj->zuij">(a, b)   ->   Mul(a[Z,U,I,1], b[Z,1,1,J])
+Einsum<"zui,zi->zu">(a, b)     ->   ReduceSum(Mul(a, b[Z,1,I]))
+Einsum<"zup,pk->zuk">(a, w)    ->   MatMul(a, w)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.contractions import Contraction, Labels, Step, plan
+from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.narrow_types import FLOATS, wide
+from ortweld.rewriter.rules.rule import Finding, each
+
+_OPSET_OF_AXES_INPUTS = 13
+
+
+class _Term(NamedTuple):
+    value: ir.Value
+    labels: Labels
+
+
+class _Speller:
+    def __init__(self, editor: Editor, node: ir.Node, contraction: Contraction) -> None:
+        self._editor, self._node, self._contraction = editor, node, contraction
+
+    def rewrite(self) -> None:
+        editor, node, contraction = self._editor, self._node, self._contraction
+        dtype = editor.facts[node.outputs[0]].dtype
+        terms = []
+        for value, labels, kept in zip(
+            operands(node), contraction.terms, contraction.reduced, strict=True
+        ):
+            ones = [k for k, label in enumerate(labels) if not label]
+            value = self._on_axes("Squeeze", self._cast(value, wide(dtype)), ones)
+            terms.append(self._summed(_Term(value, tuple(filter(None, labels))), kept))
+        for step in contraction.steps:
+            join = self._by_matrix if step.is_matrix else self._by_elements
+            terms.append(join(step, terms[step.left], terms[step.right]))
+        result = self._cast(self._arranged(terms[-1], contraction.output), dtype)
+        if maker := result.producer():
+            inherit(maker, node)
+        editor.replace(node.outputs, [result])
+
+    def _add(self, op_type: str, *inputs: ir.Value | Sequence[int], **attributes: Any) -> ir.Value:
+        value = self._editor.add(self._node, op_type, *inputs, **attributes)
+        self._editor.row_work += filter(None, [value.producer()])
+        return value
+
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        is_done = self._editor.facts[value].dtype == dtype
+        return value if is_done else self._add("Cast", value, to=dtype)
+
+    def _on_axes(self, op_type: str, value: ir.Value, axes: list[int], **named: int) -> ir.Value:
+        if not axes:
+            return value
+        if self._editor.opset < _OPSET_OF_AXES_INPUTS:
+            return self._add(op_type, value, axes=axes, **named)
+        return self._add(op_type, value, axes, **named)
+
+    def _summed(self, term: _Term, kept: Labels) -> _Term:
+        axes = [k for k, label in enumerate(term.labels) if label not in kept]
+        return _Term(self._on_axes("ReduceSum", term.value, axes, keepdims=0), kept)
+
+    def _arranged(self, term: _Term, labels: Labels) -> ir.Value:
+        """With the size 1 for the labels that it lacks."""
+        order, value = [term.labels.index(x) for x in labels if x in term.labels], term.value
+        if order != sorted(order):
+            value = self._add("Transpose", value, perm=order)
+        missing = [k for k, label in enumerate(labels) if label not in term.labels]
+        return self._on_axes("Unsqueeze", value, missing)
+
+    def _by_elements(self, step: Step, left: _Term, right: _Term) -> _Term:
+        labels = (*step.kept, *step.summed)
+        product = self._add("Mul", self._arranged(left, labels), self._arranged(right, labels))
+        return self._summed(_Term(product, labels), step.kept)
+
+    def _by_matrix(self, step: Step, left: _Term, right: _Term) -> _Term:
+        def sizes(labels: Labels) -> list[int]:
+            return [self._contraction.sizes[label] or 0 for label in labels]
+
+        rows, columns = (tuple(x for x in t.labels if x not in step.summed) for t in (left, right))
+        a = self._arranged(left, (*rows, *step.summed))
+        b = self._arranged(right, (*step.summed, *columns))
+        depth, unchanged = math.prod(sizes(step.summed)), [0] * len(rows)
+        if len(step.summed) != 1:
+            a = self._add("Reshape", a, [*unchanged, depth])
+        if len(step.summed) != 1 or len(columns) != 1:
+            b = self._add("Reshape", b, [depth, math.prod(sizes(columns))])
+        product = self._add("MatMul", a, b)
+        if len(columns) != 1:
+            product = self._add("Reshape", product, [*unchanged, *sizes(columns)])
+        return _Term(product, (*rows, *columns))
+
+
+def _match(editor: Editor, node: ir.Node) -> Finding | None:
+    result = editor.facts[node.outputs[0]]
+    if result.foldable or result.on_host:
+        return None
+    require(result.dtype in FLOATS, "it is not of floats")
+    require(
+        editor.facts.undeclarable.isdisjoint(node.outputs),
+        "without it, ONNX Runtime's shape check would reject a later node",
+    )
+    contraction = plan(editor.facts, node)
+    count = len(contraction.steps)
+    reason = f"{count} product{'s' * (count > 1)} of plain nodes"
+    return Finding(node, reason, _Speller(editor, node, contraction).rewrite)
+
+
+search = each("Einsum", match=_match)
