@@ -1,4 +1,4 @@
-"""The elementwise nodes around a Where, an If or a narrow type become one kernel with a program.
+"""Elementwise nodes become one kernel with a program.
 
 Where(GreaterOrEqual(x, 0), Add(Sqrt(x), 1), Neg(Exp(Neg(x))))   ->   ortweld.Fused(x)
 If(Greater(ReduceMean(x), 0)) {Mul(x, 2)} {Neg(x)}               ->   ortweld.Fused(x)
@@ -7,7 +7,7 @@ If(Greater(ReduceMean(x), 0)) {Mul(x, 2)} {Neg(x)}               ->   ortweld.Fu
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,10 +16,12 @@ import onnx_ir as ir
 from ortweld import _native
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.stock_fusions import is_merged
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.lowering import fusability
 from ortweld.rewriter.lowering.elementwise import Lowering
+from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.lowering.regions import find_regions
 from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding
@@ -30,31 +32,50 @@ MAX_REGION_NODES = 64
 def search(editor: Editor) -> Iterator[Finding]:
     if not (editor.has("Where", "If", "Conditional") or editor.facts.has_any(NARROW)):
         return
-    pending = [editor.model.graph]
-    while pending:
-        graph = pending.pop()
+    for graph in _graphs(editor):
         fusable = fusability.Fusability(editor, graph)
         for node, reason in fusable.obstacles.items():
             yield Finding(node, reason)
         for region in find_regions(graph, fusable.nodes, fusable.joins):
-            yield from _cut(editor, region)
+            yield from _cut(editor, region, fusability.is_worth_fusing)
+
+
+def chains(editor: Editor) -> Iterator[Finding]:
+    """What is left of plain arithmetic, without the nodes that ONNX Runtime merges itself."""
+    facts = editor.facts
+    for graph in _graphs(editor):
+        linked = {n for n in graph if is_elementwise(facts, n) and not is_merged(facts, n)}
+        if not any(other in linked for node in linked for other in node.predecessors()):
+            continue
+        fusable = fusability.Fusability(editor, graph)
+        for region in find_regions(graph, fusable.nodes & linked, fusable.joins):
+            yield from _cut(editor, region, fusability.is_worth_fusing_alone)
+
+
+def _graphs(editor: Editor) -> Iterator[ir.Graph]:
+    """Each before its subgraphs, some of which may be fused whole by then."""
+    pending = [editor.model.graph]
+    while pending:
+        yield (graph := pending.pop())
         pending.extend(body for node in graph for body in graphs.subgraphs(node))
 
 
-def _cut(editor: Editor, region: Sequence[ir.Node]) -> Iterator[Finding]:
+def _cut(
+    editor: Editor, region: Sequence[ir.Node], is_worth: Callable[[Editor, Sequence[ir.Node]], bool]
+) -> Iterator[Finding]:
     """Consecutive pieces of a region cannot form a cycle either."""
     start = 0
     while start < len(region):
         window = region[start : start + MAX_REGION_NODES]
         nodes = [node for node in window if node.graph is not None]
-        if not fusability.is_worth_fusing(editor, nodes):
+        if not is_worth(editor, nodes):
             start += len(window)
             continue
         piece, lowering = _grow(editor, nodes)
         start += window.index(piece[-1]) + 1
         anchor = next((n for n in reversed(piece) if n.op_type in ("Where", "If")), piece[-1])
         try:
-            if piece is nodes or fusability.is_worth_fusing(editor, piece):
+            if piece is nodes or is_worth(editor, piece):
                 yield _match(editor, anchor, piece, lowering)
         except Declined as refusal:
             yield Finding(anchor, refusal.reason)

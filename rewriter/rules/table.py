@@ -19,6 +19,7 @@ from ortweld.rewriter.rules import (
     known_if,
     message_passing,
     neighbours,
+    norms,
     opsets,
     plan,
     quantization,
@@ -70,6 +71,7 @@ REWRITING = (
     Rule("choose", choose.search, serves=choose.NAMES),
     # From here on, no node moves into or out of a branch.
     Rule("gather-nd", gather_nd.search),
+    Rule("fuse", norms.search),
     Rule("emulate", opsets.raising, serves=choose.NAMES),
     Rule("dense", dense.search),
     Rule("emulate", quantization.search),
@@ -77,6 +79,7 @@ REWRITING = (
     Rule("emulate", emulate.narrow_types),
     Rule("tidy", tidy.filled_sides, serves=("fuse",), summary="shrank Where's filled operands"),
     Rule("fuse", fuse.search),
+    Rule("fuse", fuse.chains),
     Rule("plan", index_checks.search),
     Rule("guard", guards.float16_products, is_finishing=True),
     Rule("guard", guards.quantized_results, is_finishing=True),

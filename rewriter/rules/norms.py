@@ -1,0 +1,139 @@
+"""Arithmetic around a reduction of the last axis becomes one row program.
+
+    Mul(Mul(x, Reciprocal(Sqrt(Add(ReduceMean(Pow(x, 2)), eps)))), w)   ->   ortweld.Rows(x, w)
+
+Its positions are all the other axes together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import onnx_ir as ir
+
+from ortweld import _native
+from ortweld.rewriter.analysis import graphs, rowwise, stock_fusions
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.welding import require_loadable, require_weldable, weld_in_place
+from ortweld.rewriter.lowering.fusability import LEAST_PASSES, require_no_new_rounding
+from ortweld.rewriter.lowering.opcodes import is_elementwise
+from ortweld.rewriter.lowering.row_regions import MAX_NODES, Region
+from ortweld.rewriter.lowering.rows import LineLowering
+from ortweld.rewriter.narrow_types import FLOATS
+from ortweld.rewriter.rules.rule import Finding, each
+
+# On CUDA a warp holds a line in its registers.
+_MAX_WIDTH = 8192
+
+
+def _is_fold(facts: Facts, node: ir.Node) -> bool:
+    source = facts[node.inputs[0]] if op_of(node) in rowwise.FOLDS else None
+    if source is None or source.dtype not in FLOATS or not source.shape:
+        return False
+    return rowwise.folded_axes(facts, node) == [len(source.shape) - 2]
+
+
+def _sources(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
+    """The operands that it takes line by line. They provably have the result's lines."""
+    result = facts[node.outputs[0]] if len(node.outputs) == 1 else None
+    if result is None or result.foldable or result.on_host or result.shape is None:
+        return None
+    if _is_fold(facts, node) or op_of(node) == "Expand":
+        given = operands(node)[:1]
+    elif is_elementwise(facts, node) and not stock_fusions.joins_a_product_or_norm(facts, node):
+        given = [x for x in operands(node) if not _is_shared(facts, x, len(result.shape))]
+    else:
+        return None
+    drops_axis = op_of(node) in rowwise.FOLDS and not attribute(node, "keepdims", 1)
+    lines = result.shape if drops_axis else result.shape[:-1]
+    for shape in [facts[x].shape for x in given] + ([] if drops_axis else [result.shape]):
+        if not shape or shape[:-1] != lines or not lines:
+            return None
+        if not (isinstance(shape[-1], int) and 0 < shape[-1] <= _MAX_WIDTH):
+            return None
+    return given or None
+
+
+def _is_shared(facts: Facts, value: ir.Value, rank: int) -> bool:
+    row = rowwise.whole_of(facts[value])
+    is_lower = len(facts[value].nominal_shape or ()) < rank
+    return row is not None and len(row) <= 1 and (is_lower or facts[value].foldable)
+
+
+def search(editor: Editor) -> Iterator[Finding]:
+    facts = editor.facts
+    pending = [n for n in editor.nodes(*rowwise.FOLDS) if _is_fold(facts, n) and _sources(facts, n)]
+    reached = set(pending)
+    while pending:
+        node = pending.pop()
+        if (
+            facts[node.outputs[0]].rank == facts[node.inputs[0]].rank
+            or op_of(node) not in rowwise.FOLDS
+        ):
+            found = [n for n in node.successors() if n not in reached and _sources(facts, n)]
+            reached.update(found)
+            pending += found
+
+    def match(editor: Editor, node: ir.Node) -> Finding | None:
+        return _match(editor, node) if node in reached and op_of(node) != "Expand" else None
+
+    if reached:
+        yield from each(match=match, backwards=True)(editor)
+
+
+def _grow(facts: Facts, root: ir.Node) -> Region:
+    """Takes the nodes that nothing else needs."""
+    region, pending = Region(list(root.outputs)), [root]
+    while pending and len(region.sources) < MAX_NODES:
+        node = pending.pop()
+        sources, result = _sources(facts, node), node.outputs[0]
+        if node in region.sources or node.graph is not root.graph or not sources:
+            continue
+        readers = [n for n in result.consumers() if op_of(n) != "Shape"]
+        is_inner = not result.is_graph_output() and all(n in region.sources for n in readers)
+        if node is root or (is_inner and facts[result].rank == facts[sources[0]].rank):
+            region.sources[node] = sources
+            pending += (maker for value in sources if (maker := value.producer()))
+    return region
+
+
+def _match(editor: Editor, root: ir.Node) -> Finding | None:
+    facts, result = editor.facts, root.outputs[0]
+    region = _grow(facts, root)
+    nodes = list(region.sources)
+    work = [node for node in region.work() if op_of(node) != "Expand"]
+    if len(work) < LEAST_PASSES or not any(op_of(node) in rowwise.FOLDS for node in work):
+        return None
+    if facts[result].dtype not in FLOATS or stock_fusions.is_part_of_a_pattern(facts, nodes):
+        return None
+    require_weldable(editor, root)
+    require_no_new_rounding(editor, nodes, [result])
+    lowering = LineLowering(editor, region)
+    lowering.store(result)
+    attributes = {"program": lowering.program.row_text()}
+    inputs = [x for x in lowering.program.tensors.tensors if isinstance(x, ir.Value)]
+    types = [None] * _native.MAX_SHAPE_INPUTS + [facts[value].dtype for value in inputs]
+    require_loadable("Rows", attributes, types, [facts[result].dtype])
+    reason = f"{len(work)} nodes by rows in one kernel"
+    return Finding(root, reason, partial(_rewrite, editor, root, region, inputs, attributes))
+
+
+def _rewrite(
+    editor: Editor,
+    root: ir.Node,
+    region: Region,
+    inputs: list[ir.Value],
+    attributes: dict[str, str],
+) -> None:
+    # A definition reads only the node's inputs, and constants.
+    for node in region.sources:
+        if op_of(node) == "Expand":
+            width = rowwise.fixed_row(editor.facts[node.outputs[0]], -1)
+            editor.set_input(node, 1, editor.vector(width))
+        elif op_of(node) in rowwise.FOLDS and graphs.optional_input(node, 1):
+            editor.set_input(node, 1, editor.vector([(editor.facts[node.inputs[0]].rank or 0) - 1]))
+    spare: list[ir.Value | None] = [None] * _native.MAX_SHAPE_INPUTS
+    weld_in_place(editor, root, "Rows", [*spare, *inputs], root.outputs, attributes)

@@ -1,0 +1,78 @@
+"""Plain arithmetic and row norms, fused without hiding what ONNX Runtime fuses itself."""
+
+import numpy as np
+import onnx
+import pytest
+from harness import check_parity, custom_ops, floats, parse, standard_ops, text_attribute
+
+import ortweld
+
+pytestmark = pytest.mark.kernel
+
+C = 48
+RMS = """p = Pow(x, two) m = ReduceMean(p, last) e = Add(m, small) s = Sqrt(e)"""
+NORMS = {
+    "rms": f"{RMS} r = Reciprocal(s) n = Mul(x, r) y = Mul(n, w)",
+    "unit": "l = ReduceL2(x, last) c = Clip(l, small) s = Shape(x) e = Expand(c, s) y = Div(x, e)",
+    "layer": """m = ReduceMean(x, last) d = Sub(x, m) p = Mul(d, d) v = ReduceMean(p, last)
+        e = Add(v, small) s = Sqrt(e) n = Div(d, s) y = Add(n, w)""",
+    "log-sum-exp": "a = Mul(x, w) e = Exp(a) s = ReduceSum(e, last) y = Log(s)",
+    "distance": "d = Sub(x, w) a = Abs(d) y = ReduceMax<keepdims = 0>(a, last)",
+}
+
+
+def model_of(body, shape=f"B,T,{C}"):
+    model = parse(f"(float[{shape}] x) => (float[] y) {{ {body} }}")
+    constants = {"two": 2.0, "small": 1e-3, "root": 2**0.5, "half": 0.5, "unit": 1.0}
+    arrays = {name: np.float32(x) for name, x in constants.items()}
+    arrays |= {
+        "w": floats(C),
+        "matrix": floats(C, C),
+        "kernel": floats(C, C, 1),
+        "last": np.array([-1]),
+    }
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()
+    )
+    return model
+
+
+@pytest.mark.parametrize("shape", [(2, 70, C), (0, 3, C), (1, 1, C)])
+def test_a_chain_gives_stock_s_bits(provider, shape):
+    model = model_of("a = Sub(x, w) b = Div(a, small) c = Abs(b) d = Sqrt(c) y = Mul(d, a)")
+    check_parity(model, {"x": floats(*shape)}, provider, {"Fused": 1})
+
+
+@pytest.mark.parametrize("shape", [(2, 70, C), (0, 3, C)])
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_is_one_kernel(provider, name, shape):
+    feed = {"x": floats(*shape)}
+    welded = check_parity(model_of(NORMS[name]), feed, provider, {"Rows": 1}, tolerance=2e-6)
+    assert "fold" in text_attribute(welded, "Rows", "program")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Neg(x) y = Exp(a)",
+        "a = Div(x, root) e = Erf(a) s = Add(e, unit) h = Mul(x, s) y = Mul(h, half)",
+        "p = MatMul(x, matrix) b = Add(p, w) s = Sigmoid(b) y = Mul(b, s)",
+        "a = Mul(x, two) b = Neg(a) r = Add(b, x) y = LayerNormalization(r, w)",
+        "t = Transpose<perm = [0,2,1]>(x) c = Conv(t, kernel) a = Add(c, t) r = Relu(a) y = Neg(r)",
+        f"{RMS} n = Div(x, s) y = Mul(n, w)",
+    ],
+)
+def test_short_chains_and_stock_s_own_patterns_are_left(provider, body):
+    assert not ortweld.rewrite(model_of(body), provider).report.changed
+
+
+def test_a_chain_leaves_the_bias_to_its_product(provider):
+    model = model_of("p = MatMul(x, matrix) b = Add(p, w) a = Abs(b) s = Sqrt(a) y = Sub(s, b)")
+    welded = check_parity(model, {"x": floats(2, 9, C)}, provider, {"Fused": 1}, tolerance=1e-4)
+    assert standard_ops(welded) == {"MatMul": 1, "Add": 1}
+
+
+def test_a_chain_that_is_known_to_be_small_is_fused_only_to_save_launches():
+    model = model_of("a = Sub(x, w) b = Abs(a) y = Mul(a, b)", f"1,2,{C}")
+    assert custom_ops(ortweld.rewrite(model, "cpu").model) == {}
+    assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1}
