@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 import ortweld
-from random_graphs import arithmetic, control_flow, rows, scatters
+from random_graphs import arithmetic, control_flow, networks, rows, scatters
 from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
 
 
@@ -39,6 +39,9 @@ PATTERNS = {
     rows.edge_function: 7,
     rows.attention: 2,
     rows.flattened_product: 1,
+    networks.edge_network: 6,
+    networks.neighbours: 3,
+    networks.einsum: 3,
     scatters.element_scatter: 2,
     scatters.scatter_by_tuples: 1,
     scatters.masked_columns: 1,
@@ -160,6 +163,8 @@ def options_for(random, types):
         options["strategy"] = str(random.choice(["branch", "predicate", "vote", "compact"]))
     if random.random() < 0.15:
         options["deterministic"] = True
+    if random.random() < 0.2:
+        options["fast_math"] = True
     if BF16 in types and random.random() < 0.15:
         options["imitate"] = "bf16"
     elif random.random() < 0.2:
