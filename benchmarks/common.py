@@ -25,7 +25,9 @@ from ortweld.customops.session import WeldedSession
 
 MODELS = Path(__file__).parents[1] / "models"
 sys.path.append(str(MODELS))
-THREADS = len(os.sched_getaffinity(0))
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
+# ONNX Runtime runs without CUDA graphs beside torch.compile, and so its peer does too.
+MODES = ("default", "max-autotune-no-cudagraphs")
 ort.set_default_logger_severity(3)
 torch.set_num_threads(THREADS)
 torch.set_grad_enabled(False)
@@ -118,6 +120,18 @@ def on_torch(function: Callable[..., torch.Tensor], feed: Feed, device: str) -> 
     )
 
 
+def compiled(network: torch.nn.Module, feed: Feed, device: str) -> dict[str, Contender]:
+    """In each of torch.compile's modes, for these very shapes."""
+    torch.compiler.reset()
+    peers = {
+        mode: on_torch(torch.compile(network, mode=mode, dynamic=False), feed, device)
+        for mode in MODES
+    }
+    for peer in peers.values():
+        peer.run()
+    return peers
+
+
 def race(
     contenders: Mapping[str, Contender], tolerance: float = 1e-4, inexact: Iterable[str] = ()
 ) -> dict[str, float]:
@@ -131,6 +145,8 @@ def race(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(5 if pause else 3):
         for name, contender in contenders.items():
+            if len(samples[name]) > 1 and min(samples[name]) > 0.3:
+                continue  # more samples of so slow a contender would tell little
             time.sleep(pause)
             contender.run()
             deadline = time.perf_counter() + (0.15 if pause else 0.05)

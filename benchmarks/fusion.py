@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-import torch
 from common import (
     MODELS,
     Table,
     arguments,
+    compiled,
     memory_floor,
     normal,
     on_ort,
-    on_torch,
     parse,
     race,
     stock_and_welded,
@@ -47,8 +46,7 @@ def measure(name: str, x: np.ndarray, device: str, compiles: bool) -> dict[str, 
             value.type.tensor_type.shape.dim[1].dim_value = 128
     contenders = stock_and_welded(model, {"x": x}, device)
     if compiles:
-        torch.compiler.reset()
-        contenders["torch.compile"] = on_torch(torch.compile(build(name)), {"x": x}, device)
+        contenders |= compiled(build(name), {"x": x}, device)
     if device == "cuda" and x.size <= 2**20:
         least = parse("(float[R,C] x) => (float[R,C] y) { y = Neg(x) }")
         contenders["one stock Neg"] = on_ort(least, {"x": x}, device)

@@ -24,6 +24,10 @@ BODIES = {
     "sum": f"m = Gather(x, src) {SCATTER}",
     "gated": f"a = Gather(x, src) g = Sigmoid(a) m = Mul(g, a) {SCATTER}",
     "scores": "a = Gather(x, src) p = Mul(a, a) y = ReduceSum(p, last)",
+    "network": f"""a = Gather(x, src) b = GatherND(x, dst) c = Concat<axis = 1>(a, b)
+        h = MatMul(c, first) r = Relu(h) m = MatMul(r, second) {SCATTER}""",
+    "chain": "b = Abs(x) c = Sqrt(b) d = Sigmoid(c) y = Mul(c, d)",
+    "norm": "p = Mul(x, x) m = ReduceMean(p, last) s = Sqrt(m) y = Div(x, s)",
 }
 
 
@@ -46,7 +50,9 @@ def sweep() -> Iterator[tuple[str, onnx.ModelProto, Feed]]:
         rows = max(2, int(ELEMENTS / width / max(degree, 1)))
         edges = max(2, int(rows * degree))
         inputs = f"float[N,{width}] x, int64[E] src, int64[E,1] dst"
-        model = parse(f"({inputs}) => (float[?,?] y) {{ {body} }}", last=np.array([-1]))
+        weights = {"first": normal(2 * width, width), "second": normal(width, width)}
+        used = {key: x for key, x in (weights | {"last": np.array([-1])}).items() if key in body}
+        model = parse(f"({inputs}) => (float[?,?] y) {{ {body} }}", **used)
         feed = {"x": normal(rows, width), "src": random.integers(rows, size=edges)}
         feed["dst"] = random.integers(rows, size=(edges, 1))
         yield f"{name}, width {width}, {degree} edges a row", model, feed

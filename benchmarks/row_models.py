@@ -13,7 +13,9 @@ from torch import Tensor, nn
 GRID, CANVAS = 128 * 128, (496, 432)
 
 
-def graph(*names: str, nodes: int = 20_000, degree: int = 10) -> Callable[[float], Feed]:
+def graph(
+    *names: str, width: int = H, nodes: int = 20_000, degree: int = 10
+) -> Callable[[float], Feed]:
     """An unsorted graph with power-law degrees and no self-loops."""
 
     def feed(scale: float) -> Feed:
@@ -22,10 +24,13 @@ def graph(*names: str, nodes: int = 20_000, degree: int = 10) -> Callable[[float
         edges = torch.multinomial(popularity, 2 * n * degree, replacement=True).view(2, -1)
         edges[1] = torch.where(edges[0] == edges[1], (edges[1] + 1) % n, edges[1])
         tensors: Feed = {
-            "x": (torch.randn(n, H), {0: "N"}),
+            "x": (torch.randn(n, width), {0: "N"}),
             "pos": (torch.randn(n, 3), {0: "N"}),
             "edge_index": (edges, {1: "E"}),
+            "reverse": (torch.arange(n * degree) ^ 1, {0: "E"}),
         }
+        if "edge_attr" in names:
+            tensors["edge_attr"] = torch.randn(n * degree, width), {0: "E"}
         return {name: tensors[name] for name in names}
 
     return feed

@@ -1,89 +1,98 @@
-"""Arithmetic on gathered rows, beside stock and the faster of torch.compile's two modes."""
+"""Whole models with arithmetic or networks on their edges, beside stock and torch.compile."""
 
 from __future__ import annotations
 
 import multiprocessing
+import os
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from threading import Barrier, Lock
 
+import edge_models
 import onnx
+import row_models
 import torch
 from common import (
-    THREADS,
-    Contender,
+    MODES,
     Feed,
     Table,
     arguments,
+    compiled,
     on_ort,
-    on_torch,
     race,
     rewritten,
     verdicts,
 )
 from export import save_export
-from row_models import MODELS
 
+MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD
 SCALES = {"cpu": 1, "cuda": 8}
-TARGETS = {"cpu": (2.5, 0.8), "cuda": (1.3, 0.9)}
-"""The least gain over torch.compile: in the geometric mean, and on any model."""
-# ONNX Runtime runs without CUDA graphs here, and so does its peer.
-MODES = ("default", "max-autotune-no-cudagraphs")
+# The least gain over torch.compile's faster mode: in the geometric mean, and on any model.
+TARGETS = {
+    "arithmetic": (row_models.MODELS, {"cpu": (2.5, 0.8), "cuda": (1.3, 0.9)}),
+    "networks": (edge_models.MODELS, {"cpu": (2.0, 1.0), "cuda": (1.4, 1.0)}),
+}
 
 
-def build(name: str, device: str) -> tuple[torch.nn.Module, Feed]:
+def build(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
-    make, inputs = MODELS[name]
-    network = make().eval().to(device)
-    return network, {key: x.numpy() for key, (x, _) in inputs(SCALES[device]).items()}
+    return MODELS[name][0]().eval()
 
 
-def compiled(name: str, device: str, mode: str) -> Contender:
-    network, feed = build(name, device)
-    return on_torch(torch.compile(network, mode=mode, dynamic=False), feed, device)
+def exported(name: str) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        save_export(build(name), MODELS[name][1](0.01), path := Path(folder, "m.onnx"), dynamo=True)
+        return onnx.load(path)
 
 
-def prepare(name: str, device: str, step: str, folder: Path) -> None:
-    """Exports a model, or fills torch.compile's cache. These are slow, and run side by side."""
-    if step == "export":
-        path = folder / f"{name}.onnx"
-        save_export(build(name, "cpu")[0], MODELS[name][1](0.01), path, dynamo=True)
-    else:
-        compiled(name, device, step).run()
+def feed_of(name: str, scale: float) -> Feed:
+    return {key: x.numpy() for key, (x, _) in MODELS[name][1](scale).items()}
 
 
-def compare(name: str, device: str, modes: tuple[str, ...], folder: Path) -> dict[str, float]:
-    model, (_, feed) = onnx.load(folder / f"{name}.onnx"), build(name, device)
-    welded = rewritten(model, device)
-    torch.compiler.reset()
-    contenders = {
-        "ortweld": on_ort(welded, feed, device),
-        "ortweld again": on_ort(welded, feed, device),
-        "stock": on_ort(model, feed, device),
-        **{mode: compiled(name, device, mode) for mode in modes},
-    }
-    return race(contenders, tolerance=5e-3 if device == "cuda" else 1e-4)
+def measure(name: str, device: str, compiles: bool, ready: Barrier, turn: Lock) -> dict[str, float]:
+    """Exports and compilers are slow, so they run side by side. The timing then takes turns."""
+    try:
+        model, feed = exported(name), feed_of(name, SCALES[device])
+        welded = rewritten(model, device)
+        on_ort(welded, feed, device).run()
+        peers = compiled(build(name).to(device), feed, device) if compiles else {}
+        torch.cuda.empty_cache()
+    finally:
+        ready.wait()
+    with turn:
+        forms = {"ortweld": welded, "ortweld again": welded, "stock": model}
+        contenders = {key: on_ort(form, feed, device) for key, form in forms.items()}
+        times = race(contenders | peers, tolerance=5e-3 if device == "cuda" else 1e-4)
+        del contenders, peers
+        torch.cuda.empty_cache()
+        return times
 
 
 def main() -> None:
     settings = arguments(__doc__, *MODELS)
-    device, modes = settings.device, () if settings.no_compile else MODES
-    table, gains, (mean, least) = Table(settings.save), [], TARGETS[device]
-    with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(THREADS, multiprocessing.get_context("spawn")) as pool:
-            steps = [(name, step) for step in (*modes[::-1], "export") for name in settings.cases]
-            for job in [pool.submit(prepare, n, device, step, Path(folder)) for n, step in steps]:
-                job.result()
-        for name in settings.cases:
-            times, targets = compare(name, device, modes, Path(folder)), {}
-            if modes:
-                gains.append(min(times[mode] for mode in modes) / times["ortweld"])
-                targets[f"{gains[-1]:.2f}x torch.compile >= {least}x"] = gains[-1] >= least
-            table.add(name, times, targets)
-    if gains:
-        found = statistics.geometric_mean(gains)
-        print(*verdicts({f"geometric mean {found:.2f}x torch.compile >= {mean}x": found >= mean}))
+    device, compiles, table = settings.device, not settings.no_compile, Table(settings.save)
+    spawn, most = multiprocessing.get_context("spawn"), 2 * (os.cpu_count() or 1)
+    for first in range(0, len(settings.cases), most):
+        names = settings.cases[first : first + most]
+        with spawn.Manager() as shared, ProcessPoolExecutor(len(names), spawn) as pool:
+            ready, turn = shared.Barrier(len(names)), shared.Lock()
+            jobs = [pool.submit(measure, name, device, compiles, ready, turn) for name in names]
+            for name, job in zip(names, jobs, strict=True):
+                if error := job.exception():
+                    print(name, "FAILED:", error)
+                else:
+                    table.add(name, job.result())
+    for suite, (models, targets) in TARGETS.items() if compiles else ():
+        rows = [times for name, times in table.rows.items() if name in models]
+        if gains := [min(times[mode] for mode in MODES) / times["ortweld"] for times in rows]:
+            (mean, least), found = targets[device], statistics.geometric_mean(gains)
+            met = {f"geometric mean {found:.2f}x >= {mean}x": found >= mean}
+            met[f"least {min(gains):.2f}x >= {least}x"] = min(gains) >= least
+            print(f"{suite}, against torch.compile", *verdicts(met), sep=" | ")
+    if len(table.rows) < len(settings.cases):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":
