@@ -15,7 +15,7 @@ from ortweld.errors import SetupError
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
-OLDEST_ONNXRUNTIME = (1, 30)
+OLDEST_ONNXRUNTIME = (1, 20)
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 NO_CUDA_KERNELS = (
     "this build of ortweld has no CUDA kernels: put nvcc 13.0 or newer on PATH and reinstall"
@@ -68,9 +68,18 @@ def import_onnxruntime() -> ModuleType:
             "running a model needs ONNX Runtime: pip install onnxruntime (ortweld's cpu extra) "
             "or onnxruntime-gpu (its gpu extra)"
         ) from error
-    if tuple(int(part) for part in module.__version__.split(".")[:2]) < OLDEST_ONNXRUNTIME:
-        raise SetupError(f"ortweld needs ONNX Runtime 1.30 or newer, not {module.__version__}")
+    if _release_of(module) < OLDEST_ONNXRUNTIME:
+        raise SetupError(f"ortweld needs ONNX Runtime 1.20 or newer, not {module.__version__}")
     return module
+
+
+def onnxruntime_release() -> tuple[int, ...]:
+    """The major and minor number of the ONNX Runtime in use."""
+    return _release_of(import_onnxruntime())
+
+
+def _release_of(onnxruntime: ModuleType) -> tuple[int, ...]:
+    return tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 
 
 def require_cuda() -> None:
@@ -80,4 +89,5 @@ def require_cuda() -> None:
     onnxruntime = import_onnxruntime()
     if PROVIDERS["cuda"] not in onnxruntime.get_available_providers():
         raise SetupError("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu")
-    onnxruntime.preload_dlls()
+    if onnxruntime_release() >= (1, 21):
+        onnxruntime.preload_dlls()

@@ -54,6 +54,8 @@ class WeldedSession(StockSession):  # type: ignore[misc]
         # Stock would answer a failed run by moving the session to the CPU and trying again.
         kwargs.setdefault("enable_fallback", False)
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        if not kwargs["enable_fallback"]:
+            self.disable_fallback()  # before 1.23, stock ignores the argument
         if wants_cuda and PROVIDERS["cuda"] not in self.get_providers():
             raise SetupError("ONNX Runtime could not start its CUDA provider; its log says why")
         self._imitated = _imitated_types(self.get_modelmeta().custom_metadata_map)

@@ -2,6 +2,7 @@
 
 import ctypes
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -45,21 +46,66 @@ def test_options_of_the_drop_in_class_keep_the_kernels():
     run_scatter(ortweld.InferenceSession(parse(SCATTER).SerializeToString()).get_session_options())
 
 
+class StandInRuntime:
+    """Every function succeeds and notes its slot. The table ends with `slots` of them."""
+
+    ADD_DOMAIN = 28
+    alive: ClassVar = []  # the library knows a runtime by its table's address
+
+    def __init__(self, release, slots=512):
+        self.calls, self.versions, self.messages = [], [], []
+        self.alive.append(self)
+        plain = ctypes.CFUNCTYPE(ctypes.c_void_p)
+        create_status = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)
+        self.functions = [plain(lambda k=k: self.calls.append(k)) for k in range(slots)]
+        self.functions[0] = create_status(lambda code, text: self.messages.append(text.decode()))
+        self.table = addresses(self.functions)
+        self.release = ctypes.create_string_buffer(release.encode())
+        self.base = [
+            ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint32)(self.get_api),
+            plain(lambda: ctypes.addressof(self.release)),
+        ]
+
+    def get_api(self, version):
+        self.versions.append(version)
+        return ctypes.addressof(self.table)
+
+    def register(self):
+        library = ctypes.CDLL(ortweld.library_path())
+        library.RegisterCustomOps(ctypes.c_void_p(8), addresses(self.base))
+
+
+def addresses(functions):
+    return (ctypes.c_void_p * len(functions))(*(ctypes.cast(f, ctypes.c_void_p) for f in functions))
+
+
 def test_each_runtime_in_a_process_is_called_through_its_own_table():
-    """Two stand-in runtimes, in which every function succeeds and notes that it was called."""
-    library = ctypes.CDLL(ortweld.library_path())
-    library.RegisterCustomOps.restype = ctypes.c_void_p
-    function, add_domain = ctypes.CFUNCTYPE(ctypes.c_void_p), 28
-    calls, alive = [], []
-    for runtime in range(2):
-        slots = [function(lambda call=(runtime, k): calls.append(call)) for k in range(512)]
-        table = (function * len(slots))(*slots)
-        base = (function * 2)(function(lambda table=table: ctypes.addressof(table)))
-        alive.append((slots, table, base))
-        calls.clear()
-        assert library.RegisterCustomOps(ctypes.c_void_p(8), base) is None
-        assert (runtime, add_domain) in calls
-        assert {caller for caller, _ in calls} == {runtime}
+    first, second = StandInRuntime("1.30.0"), StandInRuntime("1.30.0")
+    first.register()
+    calls = list(first.calls)
+    second.register()
+    assert StandInRuntime.ADD_DOMAIN in calls
+    assert first.calls == second.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("release", "version", "slots"), [("1.20.1", 20, 285), ("1.27.0", 27, 415), ("2.0.0", 28, 424)]
+)
+def test_library_asks_for_no_more_than_the_runtime_has(release, version, slots):
+    """Under the sanitizers, a read past the table's end fails this too."""
+    runtime = StandInRuntime(release, slots)
+    runtime.register()
+    assert (runtime.versions, runtime.messages) == ([version], [])
+
+
+def test_too_old_a_runtime_is_named(monkeypatch):
+    message = "ortweld needs ONNX Runtime 1.20 or newer, not 1.19.2"
+    runtime = StandInRuntime("1.19.2")
+    runtime.register()
+    assert (runtime.calls, runtime.messages) == ([], [message])
+    monkeypatch.setattr(ort, "__version__", "1.19.2")
+    with pytest.raises(ortweld.SetupError, match=message):
+        ortweld.register(ort.SessionOptions())
 
 
 @pytest.mark.parametrize("attribute", ["reduction = 1", 'axis = "0"', "axis = [0]", "crop = 1.0"])

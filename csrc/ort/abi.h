@@ -19,7 +19,8 @@ struct OrtSyncStream;
 
 namespace ortweld::abi {
 
-inline constexpr uint32_t kApiVersion = 28, kCustomOpVersion = 18;
+// Release 1.N has version N of the API.
+inline constexpr uint32_t kOldestApiVersion = 20, kNewestApiVersion = 28, kCustomOpVersion = 18;
 
 // Values of ORT's enums.
 inline constexpr int kFail = 1, kInvalidArgument = 2;
@@ -40,7 +41,7 @@ struct Allocator {
   void* (*Alloc)(Allocator*, size_t);
   void (*Free)(Allocator*, void*);
   void *Info, *Reserve, *GetStats;
-  void* (*AllocOnStream)(Allocator*, size_t, OrtSyncStream*);
+  void* (*AllocOnStream)(Allocator*, size_t, OrtSyncStream*);  // since 1.23
 };
 
 struct CustomOp {
@@ -77,11 +78,11 @@ using Info = const OrtKernelInfo*;
 using Run = const OrtKernelContext*;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
 
-// conda-forge's header is too old to check the second group against; the kernels' tests cover it.
+// By the version that a function needs. conda-forge's header is too old to check the last group
+// against; the kernels' tests cover it.
 // X(slot, name, result, parameters...)
 // clang-format off
-#define ORTWELD_ORT_FUNCTIONS(X) ORTWELD_API_24_FUNCTIONS(X) ORTWELD_API_28_FUNCTIONS(X)
-#define ORTWELD_API_24_FUNCTIONS(X)                                                               \
+#define ORTWELD_API_20_FUNCTIONS(X)                                                               \
   X(0,   CreateStatus,                      Status, int, const char*)                             \
   X(2,   GetErrorMessage,                   const char*, const OrtStatus*)                        \
   X(26,  CreateCustomOpDomain,              Status, const char*, OrtCustomOpDomain**)             \
@@ -90,6 +91,9 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
   X(51,  GetTensorMutableData,              Status, OrtValue*, void**)                            \
   X(55,  CastTypeInfoToTensorInfo,          Status, const OrtTypeInfo*, const ShapeInfo**)        \
   X(60,  GetTensorElementType,              Status, const ShapeInfo*, int*)                       \
+  X(61,  GetDimensionsCount,                Status, const ShapeInfo*, size_t*)                    \
+  X(62,  GetDimensions,                     Status, const ShapeInfo*, int64_t*, size_t)           \
+  X(65,  GetTensorTypeAndShape,             Status, const OrtValue*, ShapeInfo**)                 \
   X(77,  AllocatorGetInfo,                  Status, const Allocator*, const OrtMemoryInfo**)      \
   X(85,  KernelInfoGetAttribute_float,      Status, Info, const char*, float*)                    \
   X(86,  KernelInfoGetAttribute_int64,      Status, Info, const char*, int64_t*)                  \
@@ -100,6 +104,7 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
                                             size_t, OrtValue**)                                   \
   X(93,  ReleaseStatus,                     void, OrtStatus*)                                     \
   X(98,  ReleaseTypeInfo,                   void, OrtTypeInfo*)                                   \
+  X(99,  ReleaseTensorTypeAndShapeInfo,     void, ShapeInfo*)                                     \
   X(130, AddSessionConfigEntry,             Status, OrtSessionOptions*, const char*, const char*) \
   X(132, ReleaseAllocator,                  void, Allocator*)                                     \
   X(193, KernelContext_GetGPUComputeStream, Status, Run, void**)                                  \
@@ -116,22 +121,31 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
   X(265, KernelContext_GetResource,         Status, Run, int, int, void**)                        \
   X(274, KernelContext_ParallelFor,         Status, Run, void (*)(void*, size_t), size_t, size_t, \
                                             void*)                                                \
-  X(278, KernelInfoGetAllocator,            Status, Info, int, Allocator**)                       \
+  X(277, KernelContext_GetScratchBuffer,    Status, Run, const OrtMemoryInfo*, size_t, void**)    \
+  X(278, KernelInfoGetAllocator,            Status, Info, int, Allocator**)
+#define ORTWELD_API_24_FUNCTIONS(X)                                                               \
   X(414, GetTensorElementTypeAndShapeDataReference,                                               \
                                             Status, const OrtValue*, int*, const int64_t**, size_t*)
 #define ORTWELD_API_28_FUNCTIONS(X)                                                               \
   X(423, KernelContext_GetSyncStream,       Status, Run, OrtSyncStream**)
 // clang-format on
 
+// A function that is newer than the runtime is null.
 struct Api {
-  explicit Api(Table table) {
+  Api(Table table, uint32_t version) {
 #define X(slot, name, ...) name = reinterpret_cast<decltype(name)>(table[slot]);
-    ORTWELD_ORT_FUNCTIONS(X)
+    ORTWELD_API_20_FUNCTIONS(X)
+    if (version < 24) return;
+    ORTWELD_API_24_FUNCTIONS(X)
+    if (version < 28) return;
+    ORTWELD_API_28_FUNCTIONS(X)
 #undef X
   }
 
-#define X(slot, name, Result, ...) Result (*name)(__VA_ARGS__);
-  ORTWELD_ORT_FUNCTIONS(X)
+#define X(slot, name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
+  ORTWELD_API_20_FUNCTIONS(X)
+  ORTWELD_API_24_FUNCTIONS(X)
+  ORTWELD_API_28_FUNCTIONS(X)
 #undef X
 };
 

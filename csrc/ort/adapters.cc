@@ -101,11 +101,24 @@ OrtCall::~OrtCall() {
 }
 
 Tensor OrtCall::view(const OrtValue* value) const {
+  Tensor tensor;
   int type;
-  const int64_t* sizes;
   size_t rank;
-  check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
-  Tensor tensor{nullptr, DType(type), Shape(sizes, sizes + rank)};
+  if (api_.GetTensorElementTypeAndShapeDataReference != nullptr) {
+    const int64_t* sizes;
+    check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+    tensor.shape.assign(sizes, sizes + rank);
+  } else {
+    abi::ShapeInfo* info;
+    check(api_, api_.GetTensorTypeAndShape(value, &info));
+    const std::unique_ptr<abi::ShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)> owner(
+        info, api_.ReleaseTensorTypeAndShapeInfo);
+    check(api_, api_.GetTensorElementType(info, &type));
+    check(api_, api_.GetDimensionsCount(info, &rank));
+    tensor.shape.resize(rank);
+    check(api_, api_.GetDimensions(info, tensor.shape.data(), rank));
+  }
+  tensor.type = DType(type);
   check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &tensor.data));
   return tensor;
 }
@@ -149,18 +162,30 @@ Tensor OrtCall::output(size_t position, DType type, const Shape& shape) {
   return tensor;
 }
 
-// Not through KernelContext_GetScratchBuffer, which ends the process when memory runs out.
 void* OrtCall::scratch(int64_t bytes) {
   if (bytes == 0) return nullptr;
   if (allocator_ == nullptr) {
     check(api_, api_.KernelContext_GetAllocator(context_, memory_, &allocator_));
   }
-  // Memory tied to the stream may be freed while kernels still use it. The CPU's stream is null.
-  OrtSyncStream* stream = nullptr;
-  check(api_, api_.KernelContext_GetSyncStream(context_, &stream));
   void*& buffer = buffers_.emplace_back(nullptr);
-  buffer = allocator_->AllocOnStream(allocator_, bytes, stream);
+  buffer = gpu_ == nullptr ? allocator_->Alloc(allocator_, bytes) : allocate_on_stream(bytes);
   require(buffer != nullptr, "cannot allocate ", bytes, " bytes");
+  return buffer;
+}
+
+// Memory that is tied to the stream may be freed while kernels still use it.
+void* OrtCall::allocate_on_stream(int64_t bytes) {
+  if (api_.KernelContext_GetSyncStream != nullptr) {
+    OrtSyncStream* stream = nullptr;
+    check(api_, api_.KernelContext_GetSyncStream(context_, &stream));
+    return allocator_->AllocOnStream(allocator_, bytes, stream);
+  }
+  // GetScratchBuffer ends the process when memory runs out, and Alloc only throws. So Alloc goes
+  // first, and leaves a free block of this size in the arena.
+  void* buffer = allocator_->Alloc(allocator_, bytes);
+  if (buffer == nullptr) return nullptr;
+  allocator_->Free(allocator_, buffer);
+  check(api_, api_.KernelContext_GetScratchBuffer(context_, memory_, bytes, &buffer));
   return buffer;
 }
 

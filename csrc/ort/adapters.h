@@ -51,6 +51,7 @@ class OrtCall final : public Call {
  private:
   Tensor view(const OrtValue* value) const;
   void place(Tensor& tensor, const OrtValue* value, bool on_host);
+  void* allocate_on_stream(int64_t bytes);
 
   const abi::Api& api_;
   OrtKernelContext* context_;

@@ -1,5 +1,6 @@
 // The library's entry point: registers every op for every provider that was built.
 #include <array>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -133,7 +134,7 @@ abi::CustomOp callbacks(const OpDefinition& definition) {
 }
 
 struct Domain {
-  explicit Domain(abi::Table table) : api(table) {
+  explicit Domain(const abi::Api& functions) : api(functions) {
     check(api, api.CreateCustomOpDomain(kDomain, &handle));
     for (const Provider& provider : kProviders) {
       for (const OpDefinition* definition : kOps) {
@@ -149,12 +150,12 @@ struct Domain {
 };
 
 // A process may hold several ONNX Runtimes, each with a table and objects of its own.
-const Domain& domain_for(abi::Table table) {
+const Domain& domain_for(abi::Table table, const abi::Api& api) {
   static std::mutex mutex;
   // Never freed: they must outlive every session, and the library is never unloaded.
   static auto& domains = *new std::map<abi::Table, Domain>;
   const std::lock_guard lock(mutex);
-  return domains.try_emplace(table, table).first->second;
+  return domains.try_emplace(table, api).first->second;
 }
 
 // ORT refuses options that hold a domain twice, and cannot say whether they hold it, so they get a
@@ -174,14 +175,26 @@ void add_once(const Domain& domain, OrtSessionOptions* options) {
   check(api, api.AddSessionConfigEntry(options, kKey, mark.c_str()));
 }
 
+// From the release's number, since GetApi prints a complaint about a version that it lacks.
+uint32_t api_version_of(const char* release) {
+  uint32_t major = 0, minor = 0;
+  if (std::sscanf(release, "%u.%u", &major, &minor) != 2) return 0;
+  return major > 1 ? abi::kNewestApiVersion : lesser(minor, abi::kNewestApiVersion);
+}
+
 OrtStatus* register_ops(OrtSessionOptions* options, const abi::ApiBase& base) {
-  const abi::Table table = base.GetApi(abi::kApiVersion);
+  const char* release = base.GetVersionString();
+  const uint32_t version = api_version_of(release);
+  const abi::Table table = version < abi::kOldestApiVersion ? nullptr : base.GetApi(version);
   if (table == nullptr) {
     const auto create_status =
         reinterpret_cast<decltype(abi::Api::CreateStatus)>(base.GetApi(1)[0]);
-    return create_status(abi::kFail, "ortweld needs ONNX Runtime 1.30 or newer");
+    const std::string message =
+        concat("ortweld needs ONNX Runtime 1.", abi::kOldestApiVersion, " or newer, not ", release);
+    return create_status(abi::kFail, message.c_str());
   }
-  return to_status(abi::Api(table), [&] { add_once(domain_for(table), options); });
+  const abi::Api api(table, version);
+  return to_status(api, [&] { add_once(domain_for(table, api), options); });
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ constexpr size_t arity(Result (*)(Parameters...)) {
 #define X(slot, name, ...)                                       \
   static_assert(offsetof(OrtApi, name) == slot * sizeof(void*)); \
   static_assert(arity(decltype(OrtApi::name){}) == arity(decltype(ours::Api::name){}));
+ORTWELD_API_20_FUNCTIONS(X)
 ORTWELD_API_24_FUNCTIONS(X)
 #if ORT_API_VERSION >= 28
 ORTWELD_API_28_FUNCTIONS(X)
@@ -42,6 +43,7 @@ SAME_OFFSET(ReleaseMayInplace)
 
 static_assert(sizeof(OrtCustomOp) == sizeof(ours::CustomOp));
 static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ours::ApiBase, GetApi));
+static_assert(offsetof(OrtApiBase, GetVersionString) == offsetof(ours::ApiBase, GetVersionString));
 static_assert(offsetof(OrtAllocator, Alloc) == offsetof(ours::Allocator, Alloc));
 static_assert(offsetof(OrtAllocator, Free) == offsetof(ours::Allocator, Free));
 static_assert(offsetof(OrtAllocator, AllocOnStream) == offsetof(ours::Allocator, AllocOnStream));
