@@ -7,16 +7,26 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
+import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import ortweld
-from ortweld.customops.library import PROVIDERS, require_cuda
+from ortweld.customops.library import PROVIDERS, onnxruntime_release, require_cuda
 from ortweld.customops.schemas import DOMAIN
 from ortweld.customops.session import WeldedSession
+from ortweld.rewriter.analysis.definitions import OLDEST_RUNTIME_WITH_OVERLOADS, overloaded_ops
 
 MODELS = Path(__file__).parents[1] / "models"
+IGNORES_OVERLOADS = onnxruntime_release() < OLDEST_RUNTIME_WITH_OVERLOADS
+
+
+def skip_before(*release):
+    """For a test of what older releases of ONNX Runtime cannot load, or get wrong themselves."""
+    if onnxruntime_release() < release:
+        pytest.skip(f"needs ONNX Runtime {release[0]}.{release[1]}")
 
 
 def parse(graph, opset=20, functions=""):
@@ -106,8 +116,15 @@ def run_kernels(model, feed, provider, threads=2):
     return outputs
 
 
+def with_plain_definitions(model):
+    """Inlined, if an old runtime could not tell them apart."""
+    return ortweld.restore(model) if overloaded_ops(ir.from_proto(model)) else model
+
+
 def stock(model, feed):
     """Plain ONNX Runtime on one thread, without the library."""
+    if IGNORES_OVERLOADS and any(function.overload for function in model.functions):
+        model = with_plain_definitions(model)
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4

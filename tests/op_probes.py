@@ -2,7 +2,7 @@
 
 python tests/op_probes.py cpu|cuda    writes that provider's part of support.json anew
 
-Run that with the oldest supported ONNX Runtime, then drop what the tests find the newest to lack.
+Run that with ONNX Runtime 1.30, then drop what the tests find an older or a newer one to lack.
 """
 
 import functools
@@ -18,7 +18,7 @@ from onnx import TensorProto, helper
 from onnx.backend.test.case import node as node_cases
 
 from ortweld.customops.arrays import to_array, to_ort_value
-from ortweld.customops.library import PROVIDERS
+from ortweld.customops.library import PROVIDERS, onnxruntime_release, require_cuda
 from ortweld.rewriter.analysis.support import OPSETS, WHOLLY_PROBED
 from ortweld.rewriter.editing.emulation import MOVING_OPS
 
@@ -95,7 +95,8 @@ def run_probe(op, opset, dtype, provider):
     graph = helper.make_graph([node], "probe", described, [onnx.ValueInfoProto(name="y")])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
     session = load(model, provider)
-    parts = session.get_provider_graph_assignment_info()
+    # An older runtime cannot tell, so it serves to check the table but not to write it.
+    parts = session.get_provider_graph_assignment_info() if onnxruntime_release() >= (1, 26) else ()
     is_expanded = {n.op_type for p in parts for n in p.get_nodes()} - {op}
     if is_expanded and TensorProto.DataType.Name(dtype) not in PLAIN_TYPES:
         raise NotImplementedError("no kernel, and its expansion loads at some opsets only")
@@ -113,6 +114,11 @@ def load(model, provider):
     return ort.InferenceSession(
         model.SerializeToString(), options, [PROVIDERS[provider]], enable_fallback=False
     )
+
+
+def newest_opset():
+    """Of those in the table, that this runtime loads."""
+    return max(opset for opset in OPSETS if probe_passes("Neg", opset, "FLOAT", "cpu"))
 
 
 @functools.cache
@@ -192,5 +198,5 @@ def write_table(provider):
 
 if __name__ == "__main__":
     if sys.argv[1] == "cuda":
-        ort.preload_dlls()
+        require_cuda()
     write_table(sys.argv[1])

@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from harness import assert_all_same, custom_ops, run_kernels, session, stock
+from harness import (
+    IGNORES_OVERLOADS,
+    assert_all_same,
+    custom_ops,
+    run_kernels,
+    session,
+    skip_before,
+    stock,
+)
 
 import ortweld
 
@@ -24,6 +32,8 @@ STAY_STANDARD_ON_CUDA = {
     *("bf16_matmul_add", "bf16_contrib_op", "verify_bf16_empty", "verify_bf16_empty_b"),
     *("stale_value_info_wrong_branch", "loop_carried_shape", "loop_torch_decode"),
 }
+# The first ONNX Runtime to load their opsets.
+OLDEST_RUNTIME = {"bf16_nan_payload": (1, 26), "verify_bf16_empty_b": (1, 21)}
 ERRORS = r"out of range|indices have the shape|one element|indices, but|wrong type"
 
 
@@ -43,6 +53,7 @@ def load(name):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CASES.glob("*.json")))
 def test_case(name, provider):
+    skip_before(*OLDEST_RUNTIME.get(name, ()))
     case, model = load(name)
     feed, target = tensors(case["inputs"]), case.get("target", provider)
     if case.get("error"):
@@ -59,7 +70,7 @@ def test_case(name, provider):
     assert result.report.warnings or not case.get("warns")
     if case.get("check_model"):
         onnx.checker.check_model(result.model, full_check=True)
-    if case.get("verifies"):
+    if case.get("verifies") and not IGNORES_OVERLOADS:
         files = model.SerializeToString(), result.model.SerializeToString()
         assert ortweld.verify(*files, provider).passed
 

@@ -20,6 +20,7 @@ from harness import (
     run_kernels,
     session,
     signature,
+    skip_before,
     standard_ops,
     stock,
     type_name,
@@ -381,8 +382,7 @@ def test_wrong_input_type_is_named():
 
 def test_nodes_that_the_target_runs_are_left_alone():
     model = parse(
-        """(bfloat16[N,4] x, bfloat16[4] g) => (bfloat16[4,N] y) {
-            n = LayerNormalization(x, g) y = Transpose(n) }"""
+        "(bfloat16[N,4] x) => (bfloat16[4,?] y) { n = Concat<axis = 0>(x, x) y = Transpose(n) }"
     )
     result = ortweld.rewrite(model)
     assert not result.report.changed
@@ -391,8 +391,13 @@ def test_nodes_that_the_target_runs_are_left_alone():
 
 @pytest.mark.parametrize("dtype", op_probes.TYPES)
 def test_stock_runs_all_that_the_support_table_claims(provider, dtype):
+    if provider == "cuda":
+        skip_before(1, 30)
     claimed, found = support.table()[provider][dtype], op_probes.supported(provider, dtype)
     assert claimed
+    loadable = set(range(op_probes.newest_opset() + 1))
     assert {
-        op: versions for op, versions in claimed.items() if set(versions) - set(found.get(op, ()))
+        op: lacking
+        for op, versions in claimed.items()
+        if (lacking := loadable.intersection(versions).difference(found.get(op, ())))
     } == {}

@@ -15,6 +15,7 @@ from harness import (
     reference,
     run_kernels,
     session,
+    skip_before,
     standard_ops,
     stock,
     text_attribute,
@@ -85,6 +86,8 @@ def feed_of(dtype=np.float32, width=4, edges=EDGES):
 @pytest.mark.parametrize("edges", [EDGES, 1, 0])
 @pytest.mark.parametrize("name", BODIES)
 def test_all_work_on_edges_is_one_node(provider, name, edges):
+    if edges == 0 and name in ("attention", "scores"):
+        skip_before(1, 30)  # stock's ReduceSum of an empty tensor ignored a negative axis
     model, feed = layer(BODIES[name]), feed_of(edges=edges)
     welded = check_parity(model, feed, provider, {"Rows": 1}, tolerance=1e-4)
     on_shapes = {"Shape", "Gather", "Concat", "Constant", "Cast"}

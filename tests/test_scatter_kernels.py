@@ -16,6 +16,7 @@ from harness import (
     run_kernels,
     session,
     signature,
+    skip_before,
     stock,
     sum_tolerance,
     tensor_type,
@@ -150,6 +151,7 @@ def test_opset_29_mean_runs_although_onnxruntime_stops_at_28(provider):
     feed = {"d": floats(3, 2), "i": indices(3, 9, 1), "u": floats(9, 2)}
     model = elements_model(feed, "mean")
     model.opset_import[0].version = 29
+    skip_before(1, 32)  # its definition has a Cast, which changed at 28
     check_parity(model, feed, provider, {"ScatterElements": 1}, oracle=reference, tolerance=1e-6)
 
 
