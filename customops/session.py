@@ -11,7 +11,13 @@ import ml_dtypes
 import numpy as np
 
 from ortweld.customops.arrays import FOREIGN_TYPES, bits_of, to_array, to_ort_value
-from ortweld.customops.library import PROVIDERS, import_onnxruntime, register, require_cuda
+from ortweld.customops.library import (
+    PROVIDERS,
+    TENSORRT_PROVIDERS,
+    import_onnxruntime,
+    register,
+    require_cuda,
+)
 from ortweld.customops.schemas import IMITATED_KEY
 from ortweld.errors import ModelError, OptionError, SetupError
 
@@ -51,11 +57,14 @@ class WeldedSession(StockSession):  # type: ignore[misc]
         wants_cuda = PROVIDERS["cuda"] in provider_names(providers)
         if wants_cuda:
             require_cuda()
-        # Stock would answer a failed run by moving the session to the CPU and trying again.
-        kwargs.setdefault("enable_fallback", False)
+        # Stock would answer a failed run by moving the session to the CPU and trying again. But it
+        # may drop a TensorRT that does not start.
+        falls_back = kwargs.get("enable_fallback", False)
+        wants_tensorrt = any(name in TENSORRT_PROVIDERS for name in provider_names(providers))
+        kwargs.setdefault("enable_fallback", wants_tensorrt)
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
-        if not kwargs["enable_fallback"]:
-            self.disable_fallback()  # before 1.23, stock ignores the argument
+        if not falls_back:
+            self.disable_fallback()  # also since stock ignores the argument before 1.23
         if wants_cuda and PROVIDERS["cuda"] not in self.get_providers():
             raise SetupError("ONNX Runtime could not start its CUDA provider; its log says why")
         self._imitated = _imitated_types(self.get_modelmeta().custom_metadata_map)

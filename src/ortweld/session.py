@@ -5,21 +5,24 @@ from __future__ import annotations
 import gc
 import mmap
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortweld.customops.library import PROVIDERS, import_onnxruntime
+from ortweld.customops.library import PROVIDERS, TENSORRT_PROVIDERS, import_onnxruntime
 from ortweld.customops.schemas import TARGET_KEY
 from ortweld.customops.session import Provider, WeldedSession, provider_names
+from ortweld.errors import ModelError, OrtweldError
 from ortweld.rewriter import Options, Report
-from ortweld.rewriter.files import PathLike, load, rewrite_loaded
+from ortweld.rewriter.files import LoadedModel, PathLike, load, rewrite_loaded
 from ortweld.rewriter.files.diagnosis import is_ort_format
 from ortweld.rewriter.files.handover import Handover, weights_folder_of
 from ortweld.rewriter.files.loading import BINARY, format_of
 from ortweld.rewriter.files.outline import Buffer, metadata_keys
+from ortweld.supplied_weights import add_inputs, remove_inputs, supplied_initializers
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -28,8 +31,9 @@ if TYPE_CHECKING:
 class InferenceSession(WeldedSession):
     """`onnxruntime.InferenceSession` with ortweld's kernels.
 
-    Unless the model is already rewritten, it is rewritten in memory for the first provider. Keyword
-    arguments that `Options` has go to the rewriter.
+    Unless the model is already rewritten, it is rewritten in memory for its providers. Keyword
+    arguments that `Options` has go to the rewriter. Without any, a model that cannot be rewritten
+    runs as it is, with a warning.
     """
 
     report: Report | None
@@ -48,47 +52,74 @@ class InferenceSession(WeldedSession):
             raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
         self._arguments = (path_or_bytes, sess_options, dict(kwargs))
         settings = {f.name: kwargs.pop(f.name) for f in fields(Options) if f.name in kwargs}
-        on_cuda = provider_names(providers)[:1] == [PROVIDERS["cuda"]]
-        settings.setdefault("target", "cuda" if on_cuda else "cpu")
+        rewriting = Options(**{"target": target_of(providers), **settings})
+        borrowed = sess_options is not None
 
-        handover, self.report = _prepare(
-            path_or_bytes, Options(**settings), weights_folder_of(options)
-        )
+        handover, self.report, refusal = None, None, None
+        try:
+            handover, self.report = _prepare(path_or_bytes, rewriting, sess_options)
+        except ModelError as error:
+            if settings:
+                raise
+            refusal = error
         if self.report is not None:
             gc.collect()  # the graphs have cycles, and hold inline weights
-        borrowed = sess_options is not None
-        with (
-            handover.opened(options, borrowed) if handover else nullcontext(path_or_bytes) as model
-        ):
-            super().__init__(model, options, providers, provider_options, **kwargs)
-        if handover:
-            self._model_bytes = None  # stock keeps them only for `set_providers`
+        opened = handover.opened(options, borrowed) if handover else nullcontext(path_or_bytes)
+        try:
+            with opened as model:
+                super().__init__(model, options, providers, provider_options, **kwargs)
+        except Exception as error:
+            if refusal is None or isinstance(error, OrtweldError):
+                raise
+            raise refusal from error
+        # Optimum finds a model's files by these, so they name what the caller gave.
+        is_bytes = isinstance(path_or_bytes, bytes)
+        self._model_path = None if is_bytes else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if is_bytes else None
+        unheeded = self.report.warnings if self.report and not self.report.changed else []
+        for reason in [refusal] if refusal else unheeded:
+            warnings.warn(f"ortweld runs the model as it is: {reason}", stacklevel=2)
 
     def set_providers(
         self,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Start again from the original model, which is rewritten for the new first provider."""
+        """Start again from the original model, which is rewritten for the new providers."""
         source, sess_options, kwargs = self._arguments
         InferenceSession.__init__(self, source, sess_options, providers, provider_options, **kwargs)
 
 
+def target_of(providers: Sequence[Provider] | None) -> str:
+    """TensorRT takes no custom node, and leaves it to the provider after it."""
+    names = [name for name in provider_names(providers) if name not in TENSORRT_PROVIDERS]
+    return "cuda" if names[:1] == [PROVIDERS["cuda"]] else "cpu"
+
+
 def _prepare(
-    source: PathLike | bytes, options: Options, weights_folder: str | None
+    source: PathLike | bytes, options: Options, sess_options: SessionOptions | None
 ) -> tuple[Handover | None, Report | None]:
     """No handover means that ONNX Runtime can take the source as it is."""
     if _is_final(source):
         return None, None
-    loaded = load(source, weights_folder)
+    loaded = _load(source, sess_options and weights_folder_of(sess_options))
     if any(entry.key == TARGET_KEY for entry in loaded.proto.metadata_props):
         return Handover.of(loaded.proto), None
+    supplied = supplied_initializers(loaded, sess_options) if sess_options else set()
+    added = add_inputs(loaded.proto, supplied)
     result = rewrite_loaded(loaded, options)
+    remove_inputs(result.model, added)
     if not result.report.changed and (isinstance(source, bytes) or _is_binary(source)):
         return None, result.report
     del loaded
     gc.collect()  # so that the original's inline weights are gone before the next copy is made
     return Handover.of(result.model), result.report
+
+
+def _load(source: PathLike | bytes, weights_folder: str | None) -> LoadedModel:
+    if isinstance(source, bytes) or format_of(Path(source)) == BINARY or not _is_binary(source):
+        return load(source, weights_folder)
+    return load(Path(source).read_bytes(), Path(source).parent)
 
 
 def _is_final(source: PathLike | bytes) -> bool:
@@ -111,4 +142,11 @@ def _is_final_content(data: Buffer) -> bool:
 
 
 def _is_binary(source: PathLike) -> bool:
-    return format_of(Path(source)) == BINARY
+    """Stock takes a binary model under any name, even one that ONNX keeps for a text form."""
+    path = Path(source)
+    if format_of(path) == BINARY:
+        return True
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False  # the loader says why
+    with path.open("rb") as stream:
+        return stream.read(1) == b"\x08"  # the IR version's tag, which writers put first
