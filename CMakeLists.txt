@@ -4,7 +4,6 @@ project(ortweld LANGUAGES CXX)
 set(ORTWELD_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
 set(ORTWELD_CUDA_ARCHITECTURES "75-real;80-real;90-real;100-real;120" CACHE STRING
     "GPU architectures; one without -real also gets PTX")
-option(ORTWELD_PYTHON "Build the Python module" ON)
 option(ORTWELD_WERROR "Treat warnings as errors" OFF)
 option(ORTWELD_SANITIZE "Build the CPU code with ASan and UBSan" OFF)
 
@@ -32,7 +31,7 @@ endif()
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/ops/*.cc csrc/render/*.cc)
 add_library(ortweld_core STATIC ${core_sources})
 
-file(GLOB library_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ort/*.cc)
+file(GLOB library_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ort/*.cc csrc/python/*.cc)
 add_library(ortweld SHARED ${library_sources})
 target_link_libraries(ortweld PRIVATE ortweld_core)
 # ORT keeps pointers into the library for the life of the process, hence nodelete.
@@ -56,16 +55,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 include(cmake/cuda.cmake)
+set_property(SOURCE csrc/python/tables.cc PROPERTY COMPILE_DEFINITIONS
+  ORTWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  ORTWELD_CUDA_VERSION="${built_cuda_version}"
+  ORTWELD_CUDA_ARCHITECTURES="${built_cuda_architectures}")
 install(TARGETS ortweld LIBRARY DESTINATION ortweld)
-
-if(ORTWELD_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/python/native.cc csrc/python/validation.cc)
-  target_link_libraries(_native PRIVATE ortweld_core)
-  target_compile_definitions(_native PRIVATE
-    ORTWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-    ORTWELD_CUDA_VERSION="${built_cuda_version}"
-    ORTWELD_CUDA_ARCHITECTURES="${built_cuda_architectures}")
-  install(TARGETS _native LIBRARY DESTINATION ortweld)
-endif()

@@ -49,7 +49,7 @@ format: $(INSTALLED)
 # The kernels' tests again, with ASan and UBSan. Python itself leaks by design.
 sanitize: $(INSTALLED)
 	cmake -S . -B build/sanitize -G Ninja --log-level=WARNING \
-	  -DORTWELD_SANITIZE=ON -DORTWELD_CUDA=OFF -DORTWELD_PYTHON=OFF
+	  -DORTWELD_SANITIZE=ON -DORTWELD_CUDA=OFF
 	cmake --build build/sanitize -- --quiet
 	ORTWELD_LIBRARY=$(CURDIR)/build/sanitize/libortweld.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

@@ -46,9 +46,7 @@ def build_info() -> BuildInfo:
 
 def library_path() -> str:
     """The shared library, for `register_custom_ops_library` or its twin in another language."""
-    # In an editable install the binaries lie in site-packages, away from this file.
-    beside_module = Path(_native.__file__).with_name("libortweld.so")
-    path = Path(os.environ.get("ORTWELD_LIBRARY") or beside_module)
+    path = Path(os.environ.get("ORTWELD_LIBRARY") or _native.LIBRARY)
     if not path.is_file():
         raise SetupError(f"the custom-op library is missing: {path}")
     return str(path)

@@ -1,92 +1,109 @@
-// ortweld._native: lets the rewriter use the tables and the checks that the kernels use.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include "core/chain.h"
+// The C functions behind src/ortweld/_native.py, which declares the same structures. They change
+// with the package, and are for no other caller.
 #include "core/table_hoisting.h"
+#include "python/tables.h"
 #include "python/validation.h"
 #include "render/program.h"
 #include "render/stage.h"
 
-namespace py = pybind11;
 using namespace ortweld;
+
+struct Text {
+  const char* data;
+  size_t size;
+
+  operator std::string_view() const { return {data, size}; }
+};
+
+struct Attribute {
+  Text name;
+  char kind;  // 'i', 'f' or 's' says which member holds the value
+  int64_t integer;
+  float real;
+  Text text;
+};
+
+struct Reply {
+  enum Status { kDone, kRefused, kOutOfMemory, kFailed };
+  const char* text;  // the result or the error, until this thread's next call
+  Status status;
+};
 
 namespace {
 
-std::map<int, std::string_view> program_types() {
-#define X(name, number, Type) {number, name_of(DType::name)},
-  return {ORTWELD_PROGRAM_TYPES(X)};
-#undef X
+template <class Action>
+Reply reply(Action&& action) {
+  thread_local std::string text;
+  try {
+    text = action();
+    return {text.c_str(), Reply::kDone};
+  } catch (const std::bad_alloc&) {
+    return {"out of memory", Reply::kOutOfMemory};
+  } catch (const std::exception& error) {
+    text = error.what();
+    return {text.c_str(), dynamic_cast<const Error*>(&error) ? Reply::kRefused : Reply::kFailed};
+  }
 }
 
-std::map<std::string, std::vector<Input>> signatures() {
-  std::map<std::string, std::vector<Input>> table;
-  for (const OpDefinition* op : kOps) table[op->name].assign(op->inputs.begin(), op->inputs.end());
-  return table;
-}
-
-// The stages that a run with many positions has.
-std::vector<std::string> render_rows(std::string_view text, bool planned) {
-  std::vector<RowProgram> programs{RowProgram::parse(text)};
-  if (auto hoisted = hoist_to_tables(programs[0], kMaxInputs)) {
-    programs = std::move(hoisted->tables);
-    programs.push_back(std::move(hoisted->rest));
-  }
-  std::vector<std::string> sources;
-  for (const RowProgram& program : programs) {
-    const Walks walks = usual_walks(program, [&](const Workload&) { return planned; });
-    for (const Stage& stage : split_into_stages(program, walks))
-      sources.push_back(cuda::render(stage).source);
-  }
-  return sources;
+Attributes::mapped_type value_of(const Attribute& attribute) {
+  if (attribute.kind == 'i') return attribute.integer;
+  if (attribute.kind == 'f') return attribute.real;
+  if (attribute.kind == 's') return std::string(attribute.text);
+  return std::monostate();
 }
 
 }  // namespace
 
-PYBIND11_MODULE(_native, module) {
-  py::register_exception<Error>(module, "ProgramError", PyExc_ValueError);
+#define ORTWELD_EXPORT extern "C" __attribute__((visibility("default")))
 
-  py::class_<OpcodeInfo>(module, "Opcode")
-      .def_readonly("name", &OpcodeInfo::name)
-      .def_readonly("arity", &OpcodeInfo::arity)
-      .def_readonly("gives_bool", &OpcodeInfo::gives_bool)
-      .def_readonly("cost", &OpcodeInfo::cost)
-      .def_readonly("onnx", &OpcodeInfo::onnx)
-      .def("accepts", [](const OpcodeInfo& info, std::string_view type) {
-        return contains(info.types, parse_type(type));
-      });
+ORTWELD_EXPORT Reply ortweld_tables() { return reply(tables_as_json); }
 
-  py::class_<Input>(module, "Input")
-      .def_readonly("name", &Input::name)
-      .def_property_readonly("on_host",
-                             [](const Input& input) { return input.kind == Input::Kind::shape; });
+ORTWELD_EXPORT Reply ortweld_validate_program(Text program) {
+  return reply([&] {
+    Program::parse(program);
+    return "";
+  });
+}
 
-  module.attr("SIGNATURES") = signatures();
-  module.attr("OPCODES") = std::vector(std::begin(kOpcodes), std::end(kOpcodes));
-  module.attr("PROGRAM_TYPES") = program_types();
-  module.attr("DOMAIN") = kDomain;
-  module.attr("OPSET_VERSION") = kOpsetVersion;
-  module.attr("PROGRAM_VERSION") = kProgramVersion;
-  module.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
-  module.attr("MAX_INPUTS") = kMaxInputs;
-  module.attr("MAX_OUTPUTS") = kMaxOutputs;
-  module.attr("MAX_REDUCTIONS") = kMaxReductions;
-  module.attr("MAX_CHAIN_STEPS") = kMaxChainSteps;
-  module.attr("MAX_SCATTER_RANK") = kMaxScatterRank;
-  module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
-  module.attr("MAX_ROW_SIZE") = kMaxRowSize;
-  module.attr("MAX_MATRIX_SIZE") = kMaxMatrixSize;
-  module.attr("MAX_ROW_RANK") = kMaxRowRank;
-  module.attr("MAX_LOADS") = kMaxLoads;
-  module.attr("MAX_SEGMENTS") = kMaxSegments;
-  module.attr("MAX_SHAPE_INPUTS") = kMaxShapeInputs;
-  module.attr("CUDA_ARCHITECTURES") = ORTWELD_CUDA_ARCHITECTURES;
-  module.attr("CUDA_VERSION") = ORTWELD_CUDA_VERSION;
-  module.attr("COMPILER") = ORTWELD_COMPILER;
+// `types` has the inputs' and then the outputs'. An input that is left out has -1.
+ORTWELD_EXPORT Reply ortweld_validate_node(Text op_type, const Attribute* attributes,
+                                           const int* types, int attribute_count, int input_count,
+                                           int output_count) {
+  return reply([&] {
+    Attributes values;
+    for (const Attribute& attribute : std::span(attributes, attribute_count)) {
+      values[std::string(attribute.name)] = value_of(attribute);
+    }
+    std::vector<std::optional<int>> inputs(input_count);
+    for (int k = 0; k < input_count; ++k) {
+      if (types[k] >= 0) inputs[k] = types[k];
+    }
+    const int* outputs = types + input_count;
+    validate_node(op_type, values, inputs, {outputs, outputs + output_count});
+    return "";
+  });
+}
 
-  module.def("validate_program", [](std::string_view text) { Program::parse(text); });
-  module.def("validate_node", validate_node);
-  module.def("render_cuda",
-             [](std::string_view text) { return cuda::render(Program::parse(text)); });
-  module.def("render_cuda_rows", render_rows);
+ORTWELD_EXPORT Reply ortweld_render_cuda(Text program) {
+  return reply([&] { return cuda::render(Program::parse(program)); });
+}
+
+// A form feed ends each stage's source.
+ORTWELD_EXPORT Reply ortweld_render_cuda_rows(Text text, int planned) {
+  return reply([&] {
+    std::vector<RowProgram> programs{RowProgram::parse(text)};
+    // The stages that a run with many positions has.
+    if (auto hoisted = hoist_to_tables(programs[0], kMaxInputs)) {
+      programs = std::move(hoisted->tables);
+      programs.push_back(std::move(hoisted->rest));
+    }
+    std::string sources;
+    for (const RowProgram& program : programs) {
+      const auto walks = usual_walks(program, [&](const Workload&) { return planned != 0; });
+      for (const Stage& stage : split_into_stages(program, walks)) {
+        sources += cuda::render(stage).source + '\f';
+      }
+    }
+    return sources;
+  });
 }
