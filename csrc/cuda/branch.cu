@@ -9,6 +9,14 @@ namespace {
 // Enough for several shapes on several threads.
 constexpr size_t kMaxRecordings = 64;
 
+// CUDA 13 gave the plain names to these forms, which take the edges' data.
+#if CUDART_VERSION < 13000
+#undef cudaStreamGetCaptureInfo
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
 __global__ void set_condition(cudaGraphConditionalHandle handle, const Bool* predicate) {
   cudaGraphSetConditional(handle, *predicate != 0);
 }
