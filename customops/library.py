@@ -19,7 +19,7 @@ OLDEST_ONNXRUNTIME = (1, 20)
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 NO_CUDA_KERNELS = (
-    "this build of ortweld has no CUDA kernels: put nvcc 13.0 or newer on PATH and reinstall"
+    "this build of ortweld has no CUDA kernels: put nvcc 12.8 or newer on PATH and reinstall"
 )
 
 

@@ -53,7 +53,7 @@ class Cublas {
 
   static void verify(int status) { require(status == 0, "cuBLAS failed with status ", status); }
 
-  SharedLibrary library_{"cublas", "nvidia-cublas"};
+  SharedLibrary library_{"cublas", "cublas"};
   int (*set_stream_)(void*, cudaStream_t) =
       library_.function<int(void*, cudaStream_t)>("cublasSetStream_v2");
   int (*set_workspace_)(void*, void*, size_t) =

@@ -1,5 +1,7 @@
 #include "cuda/compiler.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -25,7 +27,17 @@ class Nvrtc {
     return concat(major, ".", minor);
   }
 
-  std::string compile(const std::string& source, std::span<const char* const> options) const {
+  // Compute capabilities, as in 90 for 9.0.
+  std::vector<int> architectures() const {
+    int count = 0;
+    library_.function<int(int*)>("nvrtcGetNumSupportedArchs")(&count);
+    std::vector<int> known(count);
+    library_.function<int(int*)>("nvrtcGetSupportedArchs")(known.data());
+    return known;
+  }
+
+  std::string compile(const std::string& source, std::span<const char* const> options,
+                      bool as_ptx) const {
     using Texts = const char* const*;
     void* program = nullptr;
     library_.function<int(void**, const char*, const char*, int, Texts, Texts)>(
@@ -37,7 +49,7 @@ class Nvrtc {
     if (build(program, int(options.size()), options.data()) != 0) {
       fail("NVRTC failed: ", fetch(program, "nvrtcGetProgramLog").c_str());
     }
-    return fetch(program, "nvrtcGetCUBIN");
+    return fetch(program, as_ptx ? "nvrtcGetPTX" : "nvrtcGetCUBIN");
   }
 
  private:
@@ -49,21 +61,22 @@ class Nvrtc {
     return bytes;
   }
 
-  SharedLibrary library_{"nvrtc", "nvidia-cuda-nvrtc"};
+  SharedLibrary library_{"nvrtc", "cuda_nvrtc"};
 };
 
-std::string machine_code(const std::string& source, const std::string& architecture) {
-  static const Nvrtc nvrtc;
-  // No contraction: a multiplication and an addition round as two nodes would.
-  const char* options[] = {architecture.c_str(), "--std=c++20", "--fmad=false", "-default-device"};
-  std::string key = nvrtc.version();
-  for (const char* option : options) key += option;
-  for (const char* header : kHeaderTexts) key += header;
-  key += source;
-  if (std::optional<std::string> cached = read_cache(key)) return std::move(*cached);
-  std::string code = nvrtc.compile(source, options);
-  write_cache(key, code);
-  return code;
+// The driver then refuses machine code.
+bool forces_ptx() {
+  const char* setting = std::getenv("CUDA_FORCE_PTX_JIT");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+// Some architectures within a generation are for embedded chips alone, so its first is the safest.
+int nearest_for_ptx(const std::vector<int>& known, int capability) {
+  int nearest = 0;
+  for (int each : known) {
+    if (each <= capability && (each % 10 == 0 || each == 75)) nearest = greater(nearest, each);
+  }
+  return nearest;
 }
 
 struct Module {
@@ -81,14 +94,34 @@ Module& module_for(const std::string& key) {
 
 }  // namespace
 
-cudaLibrary_t compile_source(const std::string& source) {
+std::string code_for(const std::string& source, int capability) {
+  static const Nvrtc nvrtc;
+  const std::vector<int> known = nvrtc.architectures();
+  const bool as_ptx = forces_ptx() || std::ranges::find(known, capability) == known.end();
+  const int number = as_ptx ? nearest_for_ptx(known, capability) : capability;
+  require(number > 0, "NVRTC ", nvrtc.version(), " has no code for a GPU of compute capability ",
+          capability / 10, ".", capability % 10);
   const std::string architecture =
-      concat("--gpu-architecture=sm_", device_attribute(cudaDevAttrComputeCapabilityMajor),
-             device_attribute(cudaDevAttrComputeCapabilityMinor));
-  Module& module = module_for(architecture + source);
+      concat("--gpu-architecture=", as_ptx ? "compute_" : "sm_", number);
+  // No contraction: a multiplication and an addition round as two nodes would.
+  const char* options[] = {architecture.c_str(), "--std=c++20", "--fmad=false", "-default-device"};
+  std::string key = nvrtc.version();
+  for (const char* option : options) key += option;
+  for (const char* header : kHeaderTexts) key += header;
+  key += source;
+  if (std::optional<std::string> cached = read_cache(key)) return std::move(*cached);
+  std::string code = nvrtc.compile(source, options, as_ptx);
+  write_cache(key, code);
+  return code;
+}
+
+cudaLibrary_t compile_source(const std::string& source) {
+  const int capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                         device_attribute(cudaDevAttrComputeCapabilityMinor);
+  Module& module = module_for(concat(capability, " ", source));
   const std::lock_guard lock(module.mutex);
   if (module.library == nullptr) {
-    module.code = machine_code(source, architecture);
+    module.code = code_for(source, capability);
     const RelaxedCapture relaxed;
     check(cudaLibraryLoadData(&module.library, module.code.data(), nullptr, nullptr, 0, nullptr,
                               nullptr, 0));

@@ -15,20 +15,27 @@ inline std::filesystem::path folder_of(void* function) {
   return std::filesystem::path(dladdr(function, &info) != 0 ? info.dli_fname : "").parent_path();
 }
 
+// Either major version serves, whichever one this library was built with, if the driver runs it.
 class SharedLibrary {
  public:
-  // `stem` is as in "nvrtc"; `package` is what to install for it.
-  SharedLibrary(std::string_view stem, std::string_view package) {
-    constexpr int major = CUDART_VERSION / 1000;
-    const std::string soname = concat("lib", stem, ".so.", major);
-    handle_ = dlopen(soname.c_str(), RTLD_NOW);
-    if (handle_ == nullptr) {
-      // Where NVIDIA's wheels put it, seen from site-packages/ortweld.
-      const auto site = folder_of(reinterpret_cast<void*>(&current_device)).parent_path();
-      handle_ = dlopen((site / "nvidia" / concat("cu", major) / "lib" / soname).c_str(), RTLD_NOW);
+  // `stem` is as in "nvrtc", and `component` as in NVIDIA's wheels: "cuda_nvrtc".
+  SharedLibrary(std::string_view stem, std::string_view component) {
+    const std::vector<int> majors = usable_majors();
+    const auto soname = [&](int major) { return concat("lib", stem, ".so.", major); };
+    // First the one that ONNX Runtime has loaded, since a second cuBLAS would take much memory.
+    for (int major : majors) try_to_open(soname(major), RTLD_NOLOAD);
+    // NVIDIA's wheels, seen from site-packages/ortweld.
+    const auto wheels =
+        folder_of(reinterpret_cast<void*>(&current_device)).parent_path() / "nvidia";
+    for (int major : majors) {
+      try_to_open(soname(major));
+      const std::string package = major == 12 ? concat(component) : concat("cu", major);
+      try_to_open(wheels / package / "lib" / soname(major));
     }
-    require(handle_ != nullptr, "cannot find ", soname, ", which this node needs on CUDA. Install ",
-            package, " (ortweld's gpu extra does), or put its folder on LD_LIBRARY_PATH");
+    require(handle_ != nullptr, "cannot find ", soname(majors.front()),
+            ", which this node needs on CUDA. Install ortweld's ",
+            majors.front() == 12 ? "gpu-cuda12" : "gpu",
+            " extra, or put the library's folder on LD_LIBRARY_PATH");
   }
 
   template <class Signature>
@@ -39,7 +46,18 @@ class SharedLibrary {
   }
 
  private:
-  void* handle_;
+  static std::vector<int> usable_majors() {
+    int driver = 0;  // stays so without one
+    check(cudaDriverGetVersion(&driver));
+    if (driver > 0 && driver < 13000) return {12};
+    return {13, 12};
+  }
+
+  void try_to_open(const std::string& file, int flags = 0) {
+    if (handle_ == nullptr) handle_ = dlopen(file.c_str(), RTLD_NOW | flags);
+  }
+
+  void* handle_ = nullptr;
 };
 
 }  // namespace ortweld::cuda

@@ -5,6 +5,9 @@
 #include "python/validation.h"
 #include "render/program.h"
 #include "render/stage.h"
+#ifdef ORTWELD_WITH_CUDA
+#include "cuda/compiler.h"
+#endif
 
 using namespace ortweld;
 
@@ -107,3 +110,9 @@ ORTWELD_EXPORT Reply ortweld_render_cuda_rows(Text text, int planned) {
     return sources;
   });
 }
+
+#ifdef ORTWELD_WITH_CUDA
+ORTWELD_EXPORT Reply ortweld_compile_cuda(Text source, int capability) {
+  return reply([&] { return cuda::code_for(std::string(source), capability); });
+}
+#endif

@@ -155,3 +155,8 @@ def render_cuda(text: str, /) -> str:
 def render_cuda_rows(text: str, planned: bool, /) -> list[str]:
     """The source of each stage."""
     return _call("render_cuda_rows", _Text(text), int(planned)).split("\f")[:-1]
+
+
+def compile_cuda(source: str, capability: int, /) -> str:
+    """What a GPU would get, up to the first zero byte: all of PTX, or machine code's signature."""
+    return _call("compile_cuda", _Text(source), capability)
