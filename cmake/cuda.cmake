@@ -20,6 +20,13 @@ if(NOT CMAKE_CUDA_COMPILER OR CMAKE_MATCH_1 VERSION_LESS 12.8)
 endif()
 
 string(REGEX REPLACE "[, ]+" ";" CMAKE_CUDA_ARCHITECTURES "${ORTWELD_CUDA_ARCHITECTURES}")
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  # No kernel uses anything newer than 9.0, so its PTX serves these too, in a third of the time.
+  set(derived_architectures 100-real 120-real)
+  target_compile_options(ortweld PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90,code=[sm_100,sm_120]>")
+endif()
 enable_language(CUDA)
 
 set(HEADER_NAMES "")
@@ -36,6 +43,9 @@ configure_file(csrc/cuda/embedded_headers.h.in generated/embedded_headers.h @ONL
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc csrc/cuda/*.cu)
 target_sources(ortweld PRIVATE ${cuda_sources})
+# Each of these has a name that scatter_atomic.cu has too.
+set_property(SOURCE csrc/cuda/interpreter.cu csrc/cuda/scatter_planned.cu
+  PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ortweld PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(ortweld SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(ortweld PRIVATE ORTWELD_WITH_CUDA)
@@ -49,4 +59,4 @@ set_target_properties(ortweld PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET
   CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
 
 set(built_cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
-string(REPLACE ";" " " built_cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+string(JOIN " " built_cuda_architectures ${CMAKE_CUDA_ARCHITECTURES} ${derived_architectures})
