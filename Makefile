@@ -1,28 +1,35 @@
-# `make demo` and `make test` set up all they need in .venv. .ci/run runs the other checks too.
+# `make test` sets up all it needs in .venv, and `make demo` in build/demo.
+# .ci/run runs the other checks too.
 
 PYTHON ?= python3
 # onnxruntime-gpu where there is a GPU and nvcc; the tests then run on CUDA as well.
 RUNTIME ?= $(if $(and $(shell command -v nvcc),$(shell nvidia-smi -L 2>/dev/null)),gpu,cpu)
 # A development build needs only the GPU at hand, or else the oldest and one with vector atomics.
-export ORTWELD_CUDA_ARCHITECTURES ?= $(if $(filter gpu,$(RUNTIME)),native,75-real 90-real)
+ARCHITECTURES := $(or $(ORTWELD_CUDA_ARCHITECTURES),$(if $(filter gpu,$(RUNTIME)),native,75-real 90-real))
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 NATIVE := $(shell find csrc tests/native -name '*.cc' -o -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
 INSTALLED := .venv/installed
+DEMO := build/demo/bin/ortweld
 
-.PHONY: demo test soak lint format sanitize sanitize-cuda fuzz abi packages
+.PHONY: demo test soak lint format sanitize sanitize-cuda fuzz abi packages aarch64 wheel
 
-$(INSTALLED): pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$(NATIVE))
+$(INSTALLED): $(BUILD_INPUTS)
 	test -d .venv || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable ".[$(RUNTIME),dev]" \
+	ORTWELD_CUDA_ARCHITECTURES="$(ARCHITECTURES)" .venv/bin/pip install --quiet --editable ".[$(RUNTIME),dev]" \
 	  --config-settings=cmake.define.ORTWELD_WERROR=ON --config-settings=build-dir=build/dev
 	touch $@
 
-demo: $(INSTALLED)
-	mkdir -p build
-	ortweld rewrite models/gcn_dynamo.onnx -o build/gcn.welded.onnx
-	ortweld verify models/gcn_dynamo.onnx build/gcn.welded.onnx
-	ortweld bench models/gcn_dynamo.onnx build/gcn.welded.onnx --dim N=20000 --dim E=200000
+# The demo runs on the CPU, so it waits neither for the CUDA kernels nor for the tools.
+$(DEMO): $(BUILD_INPUTS)
+	$(PYTHON) -m venv build/demo
+	ORTWELD_CUDA=OFF build/demo/bin/pip install --quiet --editable ".[cpu]"
+
+demo: $(DEMO)
+	$(DEMO) rewrite models/gcn_dynamo.onnx -o build/gcn.welded.onnx
+	$(DEMO) verify models/gcn_dynamo.onnx build/gcn.welded.onnx
+	$(DEMO) bench models/gcn_dynamo.onnx build/gcn.welded.onnx --dim N=20000 --dim E=200000
 
 # The first two runs cover the instruction sets that this processor would otherwise pass over.
 VECTOR_TESTS := pytest -q -n auto -m kernel -k "not cuda and (opcodes or fusion or narrow or message)"
@@ -90,5 +97,13 @@ abi: $(INSTALLED)
 	$(CC) $(ORT_FLAGS) tests/native/c_api.c build/libonnxruntime.so.1 -Wl,-rpath,$(CURDIR)/build -o build/c_api
 	build/c_api tests/frozen/aggregate_sum.onnx "$$(python -c 'import ortweld; print(ortweld.library_path())')"
 
+# These three need micromamba too, for compilers, other Pythons and QEMU.
 packages: $(INSTALLED)
-	tests/check_packages.sh
+	ORTWELD_CUDA_ARCHITECTURES="$(ARCHITECTURES)" tests/check_packages.sh
+
+aarch64: $(INSTALLED)
+	tests/check_aarch64.sh
+
+wheel:
+	release/build.sh x86_64 dist
+	release/build.sh aarch64 dist

@@ -1,52 +1,66 @@
 #!/usr/bin/env bash
-# Installs ortweld as users get it, outside the checkout, and runs the main job with each install.
+# Installs ortweld as users get it, outside the checkout, and runs the main job with each install on
+# several releases of ONNX Runtime.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 cp "$checkout/models/gcn_dynamo.onnx" gcn.onnx
-# The same build as the Makefile's, so that a compiler cache can serve it.
-settings=(--config-settings=cmake.define.ORTWELD_WERROR=ON --config-settings=build-dir=build/dev)
-export TMPDIR=$scratch CCACHE_BASEDIR=$scratch
+export TMPDIR=$scratch
 
-python -m build --sdist --outdir dist "$checkout" >/dev/null
-python -m pip wheel --quiet --no-deps --wheel-dir dist "${settings[@]}" dist/*.tar.gz
-python -m venv user
 pip() { user/bin/pip --quiet --disable-pip-version-check "$@"; }
+# There is no compiler on its PATH.
+bare() { env PATH="$scratch/user/bin" python "$@"; }
+check() { bare -m pytest --quiet -p no:cacheprovider -r fE "$@"; }
 
+# The releases lie side by side, each in a folder for PYTHONPATH. "newest" is the one installed.
 main_job() {
-  user/bin/ortweld rewrite gcn.onnx -o welded.onnx --verify >/dev/null
-  user/bin/python - <<'PYTHON'
-import numpy, onnxruntime, ortweld
-feed = {"x": numpy.ones((3, 64), "f"), "edge_index": numpy.array([[0, 1], [1, 2]])}
-session = ortweld.InferenceSession("gcn.onnx")
-assert session.report.counts()["message-passing"] == 3
-stock = onnxruntime.InferenceSession("gcn.onnx", providers=["CPUExecutionProvider"])
-numpy.testing.assert_allclose(session.run(None, feed), stock.run(None, feed), atol=1e-5)
-try:  # only ortweld's kernels word this error so
-    session.run(None, feed | {"edge_index": numpy.array([[0], [3]])})
-    raise SystemExit("a bad index passed")
-except onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument as error:
-    assert "index 3 is out of range [-3, 2]" in str(error), error
-print("the main job ran on onnxruntime", onnxruntime.__version__, onnxruntime.get_device())
-PYTHON
+  for release in "$@"; do
+    echo "On ONNX Runtime $release"
+    if [[ $release != newest && ! -d user/$release ]]; then
+      pip install --no-deps --target "user/$release" "onnxruntime==$release.*"
+    fi
+    PYTHONPATH=$scratch/user/$release check -m "not gpu" "$checkout/tests/check_install.py" \
+      "$checkout/tests/test_old_runtimes.py"
+  done
 }
 
-echo "The wheel built from the sdist, with no ONNX Runtime"
-pip install dist/*.whl
+# One architecture is enough to show that CUDA 12.8 builds.
+ORTWELD_CUDA_ARCHITECTURES=90-real "$checkout/release/build.sh" x86_64 "$scratch/dist"
+tar --extract --file dist/libortweld-*.tar.gz
+
+echo "The wheel, on the oldest Python and with NVRTC 12.8"
+micromamba create --yes --quiet -c conda-forge -p "$scratch/oldest" python=3.10
+oldest/bin/python -m venv user
+bare -m pip --quiet --disable-pip-version-check install --only-binary=:all: dist/*.whl \
+  hypothesis mpmath pytest "nvidia-cuda-nvrtc-cu12==12.8.*"
+main_job 1.20 1.23
+PYTHONPATH=$scratch/user/1.20 check "$checkout/tests/test_nvrtc.py" -m "not gpu"
+echo "The kernels' tests on ONNX Runtime 1.20, with the archive's library"
+ORTWELD_LIBRARY=$(echo "$scratch"/libortweld-*/libortweld.so) PYTHONPATH=$scratch/user/1.20 \
+  check "$checkout/tests" -m "kernel and not gpu" -k "not 2_to_the_31 and not ulp"
+
+echo "The wheel, with no ONNX Runtime"
+python -m venv --clear user
+pip install --only-binary=:all: dist/*.whl hypothesis pytest
 user/bin/ortweld rewrite gcn.onnx -o welded.onnx >/dev/null
 if user/bin/ortweld verify gcn.onnx welded.onnx 2>message; then exit 1; fi
 grep "pip install onnxruntime" message
-
-pip install "onnxruntime==1.30.*"
-main_job
-pip uninstall --yes onnxruntime
 pip install onnxruntime-gpu
-main_job
+main_job 1.26 newest
+
+# The same build as the Makefile's, so that a compiler cache can serve it.
+settings=(--config-settings=cmake.define.ORTWELD_WERROR=ON --config-settings=build-dir=build/dev)
+export CCACHE_BASEDIR=$scratch
+
+echo "From the sdist"
+python -m build --sdist --outdir sdist "$checkout" >/dev/null
+pip install --force-reinstall --no-deps "${settings[@]}" sdist/*.tar.gz
+main_job 1.20 1.23 1.26 newest
 
 echo "From a git URL, without CUDA kernels"
 ORTWELD_CUDA=OFF pip install --force-reinstall --no-deps "${settings[@]}" "git+file://$checkout"
-main_job
+main_job 1.20 1.23 1.26 newest
 if user/bin/ortweld verify gcn.onnx welded.onnx --target cuda 2>message; then exit 1; fi
 grep "no CUDA kernels" message
