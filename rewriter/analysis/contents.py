@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.dims import Dim
-from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.fact import MAX_CONTENTS, Fact
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute
 from ortweld.rewriter.analysis.shape_rules import slice_bounds
 
@@ -34,27 +37,39 @@ def _quotient(a: Dim, b: Dim) -> Dim | None:
     return dims.divide(a, b)
 
 
+def _remainder(a: Dim, b: Dim) -> Dim | None:
+    return a % b if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0 else None
+
+
 def _where(flag: Dim, a: Dim, b: Dim) -> Dim | None:
     if not isinstance(flag, int):
         return None
     return a if flag else b
 
 
+_COMPARISONS = {
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+}
 _ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
     "Add": dims.add,
     "Sub": dims.subtract,
     "Mul": dims.multiply,
     "Div": _quotient,
+    "Mod": _remainder,
+    "Max": _on_numbers(lambda *numbers: max(numbers)),
+    "Min": _on_numbers(lambda *numbers: min(numbers)),
+    **{op: _on_numbers(compare) for op, compare in _COMPARISONS.items()},
     "Equal": _equal,
-    "Less": _on_numbers(operator.lt),
-    "LessOrEqual": _on_numbers(operator.le),
-    "Greater": _on_numbers(operator.gt),
-    "GreaterOrEqual": _on_numbers(operator.ge),
     "And": _on_numbers(operator.and_),
     "Or": _on_numbers(operator.or_),
     "Not": _on_numbers(operator.not_),
     "Where": _where,
 }
+FOLLOWED_OPS = VIEW_OPS | {"Cast", "ConstantOfShape", "Gather", "Slice", "Concat", *_ELEMENTWISE}
 
 
 def contents_of(
@@ -69,6 +84,9 @@ def contents_of(
         return shape[attribute(node, "start", 0) : attribute(node, "end")]
     if op == "Size" and shape is not None:
         return [dims.product(shape)]
+    if op in _COMPARISONS and inputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+        a, b = (fact.scalar for fact in inputs)
+        return None if a is None or b is None else [int(_COMPARISONS[op](a, b))]
     if first is None:
         return None
     if op in VIEW_OPS or (op == "Cast" and dtype in (ir.DataType.INT64, inputs[0].dtype)):
@@ -100,4 +118,26 @@ def _sliced(elements: Elements, inputs: Sequence[Fact]) -> Elements | None:
     match slice_bounds(inputs):
         case [(_, int(start), int(end), step)] if step > 0:
             return elements[start:end:step]
+    return None
+
+
+def rearranged(node: ir.Node, inputs: Sequence[Fact], result: Fact) -> NDArray[Any] | None:
+    """A small int64 matrix, or a view of one. The legacy exporter orders a Pad's sizes in one."""
+    if result.dtype != ir.DataType.INT64 or not inputs or 2 not in (result.rank, inputs[0].rank):
+        return None
+    source = inputs[0]
+    if source.integers is not None and source.shape is not None:
+        array = np.array(source.integers, np.int64)
+    elif source.constant is not None and source.constant.size <= MAX_CONTENTS:
+        array = source.constant.numpy()
+    else:
+        return None
+    sizes = [size for size in result.shape or () if isinstance(size, int)]
+    if node.op_type in VIEW_OPS and len(sizes) == result.rank and dims.product(sizes) == array.size:
+        return array.reshape(sizes)
+    if node.op_type == "Transpose" and tuple(attribute(node, "perm", (1, 0))) == (1, 0):
+        return array.T.copy()
+    match slice_bounds(inputs) if node.op_type == "Slice" else None:
+        case [(0, -1, int(end), -1)] if end < -len(array):
+            return array[::-1].copy()
     return None

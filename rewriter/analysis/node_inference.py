@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims
-from ortweld.rewriter.analysis.contents import contents_of
+from ortweld.rewriter.analysis.contents import contents_of, rearranged
 from ortweld.rewriter.analysis.fact import NOTHING, Fact
 from ortweld.rewriter.analysis.graphs import RANDOM_OPS, VIEW_OPS, attribute, op_of
 from ortweld.rewriter.analysis.onnx_inference import OnnxInference
@@ -77,7 +77,9 @@ class NodeInference:
             if op in ("Shape", "Size") or (from_shapes and fact.is_short):
                 fact = replace(fact, on_host=True)
             results.append(fact)
-        if results[0].is_short or results[0].is_single or op == "Identity":
+        if (array := rearranged(node, inputs, results[0])) is not None:
+            results[0] = replace(Fact.of_tensor(ir.tensor(array)), on_host=results[0].on_host)
+        elif results[0].is_short or results[0].is_single or op == "Identity":
             results[0] = _with_contents(node, inputs, results[0])
         return Inferred(results, is_rejected)
 
