@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
 from ortweld.errors import OptionError
 from ortweld.rewriter.narrow_types import IMITABLE
@@ -40,6 +42,10 @@ class Options:
     """Typical sizes of symbolic dimensions. They steer cost decisions, never results."""
     fast_math: bool = False
     """Allow rewrites that can lose accuracy."""
+    pin: Mapping[str, Any] = field(default_factory=dict)
+    """Small inputs that become constants, with their values."""
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Inputs whose shapes become fixed."""
 
     def __post_init__(self) -> None:
         _check_choices("target", [self.target], TARGETS)
@@ -52,11 +58,20 @@ class Options:
         for name, size in self.dims.items():
             if size < 0:
                 raise OptionError(f"the dimension {name!r} cannot have the size {size}")
+        shapes = {name: _as_shape(name, shape) for name, shape in self.shapes.items()}
+        object.__setattr__(self, "shapes", shapes)
         if self.imitate and not (self.runs("emulate") and self.runs("fuse")):
             raise OptionError("imitating a type needs the rules emulate and fuse")
 
     def runs(self, rule: str) -> bool:
         return rule not in self.skip and (not self.only or rule in self.only)
+
+
+def _as_shape(name: str, given: Any) -> tuple[int, ...]:
+    is_list = isinstance(given, Collection)
+    if not is_list or not all(isinstance(n, Integral) and 0 <= int(n) < 2**63 for n in given):
+        raise OptionError(f"the shape of {name!r} must be a list of sizes, not {given!r}")
+    return tuple(map(int, given))
 
 
 def _check_choices(what: str, given: Collection[str], choices: Collection[str]) -> None:

@@ -18,11 +18,12 @@ from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
+from ortweld.rewriter.fixed_inputs import FixedInputs
 from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
-from ortweld.rewriter.report import Report
+from ortweld.rewriter.report import Decision, Report
 from ortweld.rewriter.rules import table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
 from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
@@ -43,6 +44,7 @@ def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
     """A copy, rewritten if any rule applies, which shares its weights with the original."""
+    original, fixes = _with_fixed_inputs(original, options)
     last = _recovering(original, options, progress)
     report = last.report
     for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report) else ():
@@ -55,7 +57,21 @@ def rewrite_ir(
         report.warnings += (each for each in last.report.warnings if each not in report.warnings)
         report.needs_library = last.report.needs_library
         report.capture_blockers = last.report.capture_blockers
+    report.applied[:0] = fixes
     return Result(last.model, report)
+
+
+def _with_fixed_inputs(original: ir.Model, options: Options) -> tuple[ir.Model, list[Decision]]:
+    """Before any attempt, since the caller counts on it whatever becomes of the rules."""
+    if not options.pin and not options.shapes:
+        return original, []
+    model = prepare(original)
+    changes = FixedInputs(dict(options.pin), dict(options.shapes)).apply(model)
+    decisions = [
+        Decision("pin" if name in options.pin else "shape", name, "input", change)
+        for name, change in changes.items()
+    ]
+    return (model if changes else original), decisions
 
 
 def _may_have_cleared_the_way(report: Report) -> bool:

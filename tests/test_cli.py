@@ -60,12 +60,12 @@ def test_options_reach_the_rewriter(monkeypatch):
     seen, real = [], commands.rewrite_loaded
     monkeypatch.setattr(commands, "rewrite_loaded", lambda *a: seen.append(a[1]) or real(*a))
     options = "--target cuda --skip plan --skip gather --deterministic --no-index-check"
-    options += " --imitate bf16 --strategy vote --dim N=4"
+    options += " --imitate bf16 --strategy vote --dim N=4 --shape x=4x32"
     run(f"rewrite in.onnx -o out.onnx {options}")
     run(f"explain in.onnx {options}")
     expected = ortweld.Options(
         target="cuda", skip=["plan", "gather"], deterministic=True, index_check=False,
-        imitate="bf16", strategy="vote", dims={"N": 4},
+        imitate="bf16", strategy="vote", dims={"N": 4}, shapes={"x": (4, 32)},
     )  # fmt: skip
     assert seen == [expected, expected]
     applied = run_json("explain in.onnx --only scatter")["applied"]
@@ -100,6 +100,9 @@ def test_failed_verification_writes_nothing(tmp_path, monkeypatch):
     [
         ("explain in.onnx --target tpu", 2, "unknown target"),
         ("explain in.onnx --only everything", 2, "unknown rule"),
+        ("explain in.onnx --pin x", 2, "NAME=VALUE"),
+        ("explain in.onnx --pin x=high", 2, "NAME=VALUE"),
+        ("explain in.onnx --shape x=4x?", 2, "NAME=SIZES"),
         ("verify in.onnx in.onnx --dim N", 2, "NAME=SIZE"),
         ("verify in.onnx in.onnx --tolerance nan", 2, "tolerance"),
         ("rewrite in.onnx -o out.onnx --inputs feed.npz", 2, "--verify"),

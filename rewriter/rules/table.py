@@ -81,6 +81,7 @@ REWRITING = (
     Rule("fuse", fuse.search),
     Rule("fuse", fuse.chains),
     Rule("plan", index_checks.search),
+    Rule("known-if", known_if.unsettled),
     Rule("guard", guards.float16_products, is_finishing=True),
     Rule("guard", guards.quantized_results, is_finishing=True),
     Rule("guard", guards.clips_after_relus, is_finishing=True),

@@ -80,24 +80,28 @@ def bench(
 ) -> Benchmark:
     """Each model runs as it is. B has to run. If A does not, the result says so."""
     progress("loading")
-    analysis = Analysis.of(load(a))
-    result = Benchmark(target_of(load(b).proto, target), Contender(str(a)), Contender(str(b)))
+    first, second = load(a), load(b).proto
+    analysis = Analysis.of(first, second)
+    result = Benchmark(target_of(second, target), Contender(str(a)), Contender(str(b)))
+    del first, second
     if inputs is None:
         maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
         feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
         if len(feeds) > 1:
             result.notes.append("the inputs are tiny: give real sizes with --dim, or --inputs")
     else:
-        feeds = [read_feed(inputs, analysis.model)]
+        feeds = [read_feed(inputs, analysis.model, analysis.pinned)]
 
-    feed = _time(result, feeds, seconds, threads, progress)
+    feed = _time(result, feeds, analysis.pinned, seconds, threads, progress)
     result.shapes = {name: list(array.shape) for name, array in feed.items()}
-    for label, contender in (("A", result.a), ("B", result.b)):
+    for label, contender, given in (("A", result.a, feed | analysis.pinned), ("B", result.b, feed)):
         if contender.timing is None:
             continue
         progress(f"memory and profile of {label}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            job = pool.submit(measuring.measure, Path(contender.path), feed, result.target, threads)
+            job = pool.submit(
+                measuring.measure, Path(contender.path), given, result.target, threads
+            )
             try:
                 contender.footprint = job.result()
             except (BrokenProcessPool, RunError) as error:
@@ -106,7 +110,12 @@ def bench(
 
 
 def _time(
-    result: Benchmark, feeds: list[Feed], seconds: float, threads: int, progress: Progress
+    result: Benchmark,
+    feeds: list[Feed],
+    pinned: Feed,
+    seconds: float,
+    threads: int,
+    progress: Progress,
 ) -> Feed:
     """Fill in the timings, and give the feed that they were taken on."""
     try:
@@ -115,7 +124,9 @@ def _time(
         raise ModelError(f"{result.b.path!r} does not run: {error}") from error
     contenders = [(result.b, run)]
     try:
-        contenders.insert(0, (result.a, _warm_up(result.a, [feed], result.target, threads)[1]))
+        contenders.insert(
+            0, (result.a, _warm_up(result.a, [feed | pinned], result.target, threads)[1])
+        )
     except RunError as error:
         result.a.error = str(error)
     samples: list[list[float]] = [[] for _ in contenders]

@@ -77,8 +77,11 @@ def required_inputs(model: ir.Model) -> dict[str, ir.Value]:
     return {v.name or "": v for v in model.graph.inputs if not v.is_initializer()}
 
 
-def read_feed(source: PathLike | Mapping[str, Array], model: ir.Model) -> Feed:
+def read_feed(source: PathLike | Mapping[str, Array], model: ir.Model, pinned: Feed) -> Feed:
     given = dict(source) if isinstance(source, Mapping) else _read_npz(Path(source))
+    for name in pinned.keys() & given.keys():
+        if not np.array_equal(np.ravel(given.pop(name)), pinned[name].ravel()):
+            raise OptionError(f"the input {name!r} must be {pinned[name].tolist()}, as pinned in B")
     if missing := [name for name in required_inputs(model) if name not in given]:
         raise OptionError(f"the inputs lack {missing[0]!r}: they have {sorted(given)}")
     if unknown := given.keys() - {value.name for value in model.graph.inputs}:

@@ -26,7 +26,8 @@ def _on_reference(model: onnx.ModelProto, keeps_nan: bool) -> Runner:
 
 
 class Oracle:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, pinned: Feed) -> None:
+        self._pinned = pinned
         self._reference: Callable[[bool], Runner] = cache(partial(_on_reference, model))
         self._erases_nan = any(
             attribute.name == "reduction" and attribute.s in (b"max", b"min")
@@ -43,6 +44,7 @@ class Oracle:
             self._use_reference(error)
 
     def run(self, feed: Feed) -> dict[str, Any]:
+        feed = feed | self._pinned
         try:
             return self._run(feed)
         except RunError as error:
@@ -56,7 +58,7 @@ class Oracle:
         if self.name == KERNELS or not self._erases_nan:
             return None
         try:
-            return self._reference(True)(feed)
+            return self._reference(True)(feed | self._pinned)
         except RunError:
             return None
 

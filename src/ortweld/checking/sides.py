@@ -81,9 +81,10 @@ class _Watcher:
     def _watch_branches(self, node: ir.Node) -> list[ir.Value]:
         """Each branch gives its own flags, and zeros in place of the other's."""
         branches, flags, counts = graphs.branches(node), [], []
-        for branch in branches:
+        for side, branch in zip((True, False), branches, strict=True):
             before = self._flag_count
-            flags.append(self.watch(branch))
+            can_run = self._facts[node.inputs[0]].truth in (None, side)
+            flags.append(self.watch(branch) if can_run else [])
             counts.append(self._flag_count - before)
         if not any(counts):
             return []

@@ -9,11 +9,14 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from ortweld.checking.feeds import Feed
 from ortweld.checking.runners import running
 from ortweld.customops.library import import_onnxruntime, require_cuda
 from ortweld.customops.schemas import TARGET_KEY
+from ortweld.errors import ModelError, OptionError
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import LoadedModel, protos
+from ortweld.rewriter.fixed_inputs import FixedInputs
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.targets import TARGETS
 
@@ -26,24 +29,43 @@ class Analysis:
     facts: Facts
     whole: bool
     """If not, the model is one that onnx-ir cannot hold, and this is only its inputs."""
+    pinned: Feed
+    """The inputs that the model takes and its rewrite no longer does. They are constants here."""
 
     @staticmethod
-    def of(loaded: LoadedModel) -> Analysis:
+    def of(loaded: LoadedModel, rewritten: onnx.ModelProto) -> Analysis:
         whole = protos.unrepresentable(loaded.proto) is None
         proto = copy.deepcopy(loaded.proto) if whole else _inputs_only(loaded.proto)
         model = LoadedModel(proto, loaded.label, loaded.weight_files).to_ir()
         for function in model.functions.values():
             shared = function.opset_imports.keys() & model.opset_imports.keys()
             function.opset_imports.update({key: model.opset_imports[key] for key in shared})
+        pinned = _fix_inputs_like(model, rewritten)
         with running():
             if model.functions:
                 InlinePass()(model)
-            return Analysis(model, Facts(model), whole)
+            return Analysis(model, Facts(model), whole, pinned)
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _fix_inputs_like(model: ir.Model, rewritten: onnx.ModelProto) -> Feed:
+    fixed = FixedInputs.recorded_in(metadata_of(rewritten))
+    try:
+        changes = fixed.apply(model)
+    except OptionError as error:
+        raise ModelError(f"B was made with --pin or --shape from another model: {error}") from error
+    constants = (
+        (name, model.graph.initializers.get(name)) for name in changes if name in fixed.pin
+    )
+    return {name: v.const_value.numpy() for name, v in constants if v and v.const_value is not None}
 
 
 def target_of(model: onnx.ModelProto, requested: str | None) -> str:
     """Where to run: as asked, else on the provider that the model was rewritten for."""
-    stated = next((e.value for e in model.metadata_props if e.key == TARGET_KEY), "cpu")
+    stated = metadata_of(model).get(TARGET_KEY, "cpu")
     target = Options(target=requested or (stated if stated in TARGETS else "cpu")).target
     import_onnxruntime()
     if target == "cuda":

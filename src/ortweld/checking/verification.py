@@ -74,16 +74,16 @@ def verify(
     progress("loading")
     first, second = load(a), load(b)
     target = target_of(second.proto, target)
-    analysis = Analysis.of(first)
+    analysis = Analysis.of(first, second.proto)
     if tolerance is None:
         tolerance = tolerance_for(analysis.model, analysis.facts)
     result = Verification(target, tolerance)
     if inputs is None:
         search = Search(analysis, FeedMaker(analysis.model, analysis.facts, dims or {}, seed), None)
     else:
-        search = Search(analysis, None, read_feed(inputs, analysis.model))
+        search = Search(analysis, None, read_feed(inputs, analysis.model, analysis.pinned))
     try:
-        oracle = Oracle(first.proto)
+        oracle = Oracle(first.proto, analysis.pinned)
     except RunError as error:
         raise ModelError(f"cannot load {first.label} to compare with: {error}") from error
     result.oracle = oracle.name
@@ -119,6 +119,8 @@ def verify(
     result.oracle, result.conditions = oracle.name, search.finder.finish()
     if oracle.stock_error:
         result.notes.append(f"stock ONNX Runtime cannot run A: {oracle.stock_error}")
+    if analysis.pinned:
+        result.notes.append(f"A was given the values that B has pinned: {list(analysis.pinned)}")
     if not analysis.whole:
         result.notes.append("A's graph could not be traced for indices and conditions")
     return result

@@ -56,6 +56,8 @@ def rewrite(
     imitate: p.Imitate = None,
     strategy: p.Strategy = "auto",
     dim: p.Dims = None,
+    pin: p.Pins = None,
+    shape: p.Shapes = None,
     verify: p.Verify = False,
     inputs: p.Inputs = None,
     tolerance: p.Tolerance = None,
@@ -66,6 +68,7 @@ def rewrite(
         options = _options(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy,
+            pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
         )  # fmt: skip
         if not verify and (inputs or tolerance is not None):
             raise OptionError("--inputs and --tolerance are for --verify")
@@ -107,6 +110,8 @@ def explain(
     imitate: p.Imitate = None,
     strategy: p.Strategy = "auto",
     dim: p.Dims = None,
+    pin: p.Pins = None,
+    shape: p.Shapes = None,
     as_json: p.Json = False,
 ) -> None:
     """List every candidate, taken or declined, with the reason. Writes nothing."""
@@ -114,6 +119,7 @@ def explain(
         options = _options(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy,
+            pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
         )  # fmt: skip
         with progress_line() as progress:
             report = rewrite_loaded(load(source), options, progress).report

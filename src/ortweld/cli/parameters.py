@@ -1,5 +1,7 @@
 """The arguments and options that commands share."""
 
+import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +42,8 @@ Strategy = Annotated[
 Dims = Annotated[
     list[str] | None, _option("--dim", "The size of a symbolic dimension.", "NAME=SIZE")
 ]
+Pins = Annotated[list[str] | None, _option("--pin", "Make an input a constant.", "NAME=VALUE")]
+Shapes = Annotated[list[str] | None, _option("--shape", "Fix an input's shape.", "NAME=1x576")]
 Verify = Annotated[bool, _option("--verify", "Write the output only if it gives the same results.")]
 
 RunTarget = Annotated[
@@ -67,3 +71,30 @@ def parse_dims(given: list[str] | None) -> dict[str, int]:
             raise OptionError(f"--dim takes NAME=SIZE, such as N=1000, not {text!r}")
         dims[name] = int(size)
     return dims
+
+
+def parse_pins(given: list[str] | None) -> dict[str, Any]:
+    pins = {}
+    for text in given or ():
+        name, _, value = text.rpartition("=")
+        try:
+            numbers = json.loads(f"[{value.lower()}]")
+        except (ValueError, RecursionError):
+            numbers = []
+        if not name or not numbers:
+            raise OptionError(
+                f"--pin takes NAME=VALUE, such as sr=16000, on=true or scales=0.6,1, not {text!r}"
+            )
+        pins[name] = numbers[0] if len(numbers) == 1 else numbers
+    return pins
+
+
+def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in given or ():
+        name, _, shape = text.rpartition("=")
+        sizes = re.split("[xX,]", shape)
+        if not name or not all(size.isdecimal() and len(size) <= 18 for size in sizes):
+            raise OptionError(f"--shape takes NAME=SIZES, such as input=1x576, not {text!r}")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes
