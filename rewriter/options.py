@@ -46,6 +46,10 @@ class Options:
     """Small inputs that become constants, with their values."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Inputs whose shapes become fixed."""
+    repair: bool = False
+    """Mend the exporter bugs that the report warns of. Results change, to what PyTorch gave."""
+    repair_nodes: Collection[str] = ()
+    """Also mend these overwrites, of which the graph cannot tell whether a sum was meant."""
 
     def __post_init__(self) -> None:
         _check_choices("target", [self.target], TARGETS)
@@ -60,8 +64,16 @@ class Options:
                 raise OptionError(f"the dimension {name!r} cannot have the size {size}")
         shapes = {name: _as_shape(name, shape) for name, shape in self.shapes.items()}
         object.__setattr__(self, "shapes", shapes)
+        nodes = (self.repair_nodes,) if isinstance(self.repair_nodes, str) else self.repair_nodes
+        object.__setattr__(self, "repair_nodes", tuple(nodes))
+        object.__setattr__(self, "repair", bool(self.repair or nodes))
         if self.imitate and not (self.runs("emulate") and self.runs("fuse")):
             raise OptionError("imitating a type needs the rules emulate and fuse")
+
+    @property
+    def changes_meaning(self) -> bool:
+        """Whether the caller counts on more than speed, so that doing nothing is no answer."""
+        return bool(self.imitate or self.pin or self.shapes or self.repair)
 
     def runs(self, rule: str) -> bool:
         return rule not in self.skip and (not self.only or rule in self.only)

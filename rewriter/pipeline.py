@@ -13,8 +13,7 @@ from ortweld.customops.library import NO_CUDA_KERNELS, build_info
 from ortweld.errors import OrtweldError, first_cause
 from ortweld.rewriter.analysis.capture import capture_blockers
 from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
-from ortweld.rewriter.analysis.exporter_bugs import exporter_warnings
-from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
+from ortweld.rewriter.analysis.exporter_bugs import SCATTERS, describe_bugs, find_bugs
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
@@ -23,6 +22,7 @@ from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
+from ortweld.rewriter.repairs import repair
 from ortweld.rewriter.report import Decision, Report
 from ortweld.rewriter.rules import table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
@@ -44,7 +44,8 @@ def rewrite_ir(
     original: ir.Model, options: Options, progress: Progress = lambda stage: None
 ) -> Result[ir.Model]:
     """A copy, rewritten if any rule applies, which shares its weights with the original."""
-    original, fixes = _with_fixed_inputs(original, options)
+    asked = Report(options.target)
+    original = _as_asked(original, options, asked)
     last = _recovering(original, options, progress)
     report = last.report
     for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report) else ():
@@ -57,21 +58,24 @@ def rewrite_ir(
         report.warnings += (each for each in last.report.warnings if each not in report.warnings)
         report.needs_library = last.report.needs_library
         report.capture_blockers = last.report.capture_blockers
-    report.applied[:0] = fixes
+    report.applied[:0] = asked.applied
+    report.warnings[:0] = asked.warnings + report.exporter_bugs
     return Result(last.model, report)
 
 
-def _with_fixed_inputs(original: ir.Model, options: Options) -> tuple[ir.Model, list[Decision]]:
-    """Before any attempt, since the caller counts on it whatever becomes of the rules."""
-    if not options.pin and not options.shapes:
-        return original, []
+def _as_asked(original: ir.Model, options: Options, report: Report) -> ir.Model:
+    """The changes of meaning. The caller counts on them, whatever becomes of the rules."""
+    if not (options.pin or options.shapes or options.repair):
+        return original
     model = prepare(original)
     changes = FixedInputs(dict(options.pin), dict(options.shapes)).apply(model)
-    decisions = [
+    report.applied += [
         Decision("pin" if name in options.pin else "shape", name, "input", change)
         for name, change in changes.items()
     ]
-    return (model if changes else original), decisions
+    if options.repair:
+        repair(model, options.repair_nodes, report)
+    return model if report.changed else original
 
 
 def _may_have_cleared_the_way(report: Report) -> bool:
@@ -134,8 +138,9 @@ def _attempt(
         report.warnings.append(NO_CUDA_KERNELS)
     runner = RuleRunner(editor, report, progress, exclusions, is_wary)
     if editor.opset >= OLDEST_OPSET:
+        bugs = find_bugs(editor.nodes(*SCATTERS), editor.facts, editor.opset)
+        report.exporter_bugs = describe_bugs(bugs)
         runner.run(table.PREPARING)
-        report.warnings += exporter_warnings(editor.nodes(*SCATTER_OPS), editor.facts)
         runner.run(table.REWRITING)
     elif editor.opset:
         report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")

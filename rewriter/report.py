@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+
+class ExporterWarning(UserWarning):
+    """The model does not compute what its PyTorch source did."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Report:
     """Whether the model runs only with ortweld's library loaded."""
     capture_blockers: list[str] | None = None
     """For CUDA, the nodes that rule out `enable_cuda_graph`: empty if it can be captured."""
+    exporter_bugs: list[str] = field(default_factory=list)
+    """Those of the warnings that tell of results which differ from PyTorch's."""
 
     @property
     def changed(self) -> bool:
@@ -40,3 +47,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return {"changed": self.changed, **asdict(self)}
+
+
+def warn_of_exporter_bugs(report: Report, stacklevel: int) -> None:
+    """For callers who would never see the report."""
+    for text in report.exporter_bugs:
+        warnings.warn(text, ExporterWarning, stacklevel=stacklevel + 1)

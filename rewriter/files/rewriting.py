@@ -34,8 +34,7 @@ def rewrite_loaded(
     loaded: LoadedModel, options: Options, progress: Progress = lambda stage: None
 ) -> Result[onnx.ModelProto]:
     """If no rule applies, the result's model is the loaded proto itself."""
-    must_change = options.imitate or options.pin or options.shapes
-    if not must_change and (what := protos.unrepresentable(loaded.proto)):
+    if not options.changes_meaning and (what := protos.unrepresentable(loaded.proto)):
         warning = f"the model holds {what}, which the rewriter would lose, so no rule ran"
         return Result(loaded.proto, Report(options.target, warnings=[warning]))
     names = [(tensor, tensor.name) for tensor in protos.tensors(loaded.proto)]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ortweld.customops import build_info, library_path, register
 from ortweld.errors import ModelError, OptionError, OrtweldError, SetupError
 from ortweld.rewriter import RULES, Decision, Options, Report, Result, rewrite, rewrite_file
+from ortweld.rewriter.report import ExporterWarning
 from ortweld.rewriter.restore import restore, restore_file
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "RULES",
     "Decision",
+    "ExporterWarning",
     "InferenceSession",
     "ModelError",
     "OptionError",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
@@ -18,6 +18,9 @@ from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import LoadedModel, protos
 from ortweld.rewriter.fixed_inputs import FixedInputs
 from ortweld.rewriter.options import Options
+from ortweld.rewriter.preparation import prepare
+from ortweld.rewriter.repairs import REPAIRED_KEY, confirmed_nodes, repair
+from ortweld.rewriter.report import Report
 from ortweld.rewriter.targets import TARGETS
 
 
@@ -49,6 +52,19 @@ class Analysis:
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def repaired_like(loaded: LoadedModel, rewritten: onnx.ModelProto) -> LoadedModel:
+    """With the repairs that the rewritten model has had, in standard ops, and no other change."""
+    metadata = metadata_of(rewritten)
+    if REPAIRED_KEY not in metadata or REPAIRED_KEY in metadata_of(loaded.proto):
+        return loaded
+    model = prepare(loaded.to_ir())
+    try:
+        repair(model, confirmed_nodes(metadata), Report("cpu"))
+    except OptionError as error:
+        raise ModelError(f"B was made with --repair-node from another model: {error}") from error
+    return replace(loaded, proto=ir.to_proto(model))
 
 
 def _fix_inputs_like(model: ir.Model, rewritten: onnx.ModelProto) -> Feed:

@@ -15,7 +15,7 @@ from ortweld.checking.feeds import Array, Feed, FeedMaker, read_feed
 from ortweld.checking.oracle import Oracle
 from ortweld.checking.runners import RunError, Runner
 from ortweld.checking.sides import Condition
-from ortweld.checking.subject import Analysis, target_of
+from ortweld.checking.subject import Analysis, repaired_like, target_of
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
 from ortweld.rewriter.analysis import graphs
@@ -72,12 +72,15 @@ def verify(
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise OptionError(f"the tolerance cannot be {tolerance}")
     progress("loading")
-    first, second = load(a), load(b)
+    given, second = load(a), load(b)
+    first = repaired_like(given, second.proto)
     target = target_of(second.proto, target)
     analysis = Analysis.of(first, second.proto)
     if tolerance is None:
         tolerance = tolerance_for(analysis.model, analysis.facts)
     result = Verification(target, tolerance)
+    if first is not given:
+        result.notes.append("B was made with --repair, so A was given the same repairs first")
     if inputs is None:
         search = Search(analysis, FeedMaker(analysis.model, analysis.facts, dims or {}, seed), None)
     else:

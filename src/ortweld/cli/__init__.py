@@ -7,8 +7,9 @@ from ortweld.cli.commands import app
 
 
 def main() -> None:
-    # onnx-ir logs the model's own text, unescaped.
-    logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+    # These log the model's own text, unescaped.
+    for library in ("onnx_ir", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     # So that a job that is told to stop removes its half-written files too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="ortweld")

@@ -58,6 +58,8 @@ def rewrite(
     dim: p.Dims = None,
     pin: p.Pins = None,
     shape: p.Shapes = None,
+    repair: p.Repair = False,
+    repair_node: p.RepairNodes = None,
     verify: p.Verify = False,
     inputs: p.Inputs = None,
     tolerance: p.Tolerance = None,
@@ -69,6 +71,7 @@ def rewrite(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
+            repair=repair, repair_nodes=repair_node,
         )  # fmt: skip
         if not verify and (inputs or tolerance is not None):
             raise OptionError("--inputs and --tolerance are for --verify")
@@ -112,6 +115,8 @@ def explain(
     dim: p.Dims = None,
     pin: p.Pins = None,
     shape: p.Shapes = None,
+    repair: p.Repair = False,
+    repair_node: p.RepairNodes = None,
     as_json: p.Json = False,
 ) -> None:
     """List every candidate, taken or declined, with the reason. Writes nothing."""
@@ -120,6 +125,7 @@ def explain(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
+            repair=repair, repair_nodes=repair_node,
         )  # fmt: skip
         with progress_line() as progress:
             report = rewrite_loaded(load(source), options, progress).report

@@ -44,6 +44,10 @@ Dims = Annotated[
 ]
 Pins = Annotated[list[str] | None, _option("--pin", "Make an input a constant.", "NAME=VALUE")]
 Shapes = Annotated[list[str] | None, _option("--shape", "Fix an input's shape.", "NAME=1x576")]
+Repair = Annotated[bool, _option("--repair", "Mend exporter bugs, so that results are PyTorch's.")]
+RepairNodes = Annotated[
+    list[str] | None, _option("--repair-node", "Confirm that this overwrite is a sum.", "NAME")
+]
 Verify = Annotated[bool, _option("--verify", "Write the output only if it gives the same results.")]
 
 RunTarget = Annotated[

@@ -19,6 +19,8 @@ def show_summary(report: Report) -> None:
             ops = Counter(d.op_type for d in report.applied if d.rule == rule)
             rows.append((rule, times, ", ".join(f"{n} {op}" for op, n in ops.most_common(6))))
         show_table(("Rule", "Applied", "To"), rows)
+    repairs = [d for d in report.applied if d.rule == "repair"]
+    _show_list([f"Repaired {d.node}: {d.reason}" for d in repairs], None)
     weighed = [("Applied", d) for d in report.applied if d.figures]
     weighed += (("Declined", d) for d in report.declined if d.figures)
     lines = [f"{verdict} {d.rule} at {d.node}: {_reason(d)}" for verdict, d in weighed]
