@@ -61,3 +61,10 @@ def test_bound_run_reads_its_inputs(provider, imitate):
     measuring.bound_run(session, feed, provider)()
     with pytest.raises(RuntimeError, match="77"):
         measuring.bound_run(session, feed | {"i": feed["i"] * 77}, provider)()
+
+
+def test_b_is_not_blamed_for_what_a_does_too(tmp_path):
+    models = pair(tmp_path, MESSAGES)
+    feed = {"x": np.ones((2, 32), "f4"), "edges": np.full((2, 1), 7)}
+    with pytest.raises(ortweld.ModelError, match="neither model runs on these inputs"):
+        bench(*models, inputs=feed, seconds=0)

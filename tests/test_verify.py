@@ -9,8 +9,9 @@ import pytest
 from model_files import BF16, MESSAGES, parse
 
 import ortweld
+from ortweld.checking import datasets, verification
 from ortweld.checking.comparison import compare
-from ortweld.checking.feeds import FeedMaker, Recipe
+from ortweld.checking.feeds import FeedMaker, Recipe, recipes
 from ortweld.rewriter.analysis.facts import Facts
 
 # Ordinary data never takes the then side, nor the inner Where's true side.
@@ -27,12 +28,32 @@ g (float[N] x) => (float[N] y) <float limit = {250}, float big = {4000}> {
 SELECT = """
 g (float[N] x, float[N] z, bool c) => (float[N] y) { l = Log(x)  y = Where(c, l, z) }
 """
+IN_A_LOOP = """
+g (float[N] x) => (float[N] y) <int64 trips = {3}, float big = {250}> {
+    y = Loop(trips, , x) <body = b (int64 k, bool going, float[N] h) => (bool more, float[N] next) {
+        more = Identity(going)  high = Greater(h, big)  s = Sqrt(h)  next = Where(high, s, h) }>
+}
+"""
+IN_A_SCAN = """
+g (float[N, 2] x) => (float[2, N] y) <float big = {250}> {
+    y = Scan(x) <num_scan_inputs = 1, scan_output_axes = [1],
+        body = b (float[2] h) => (float[2] next) {
+            high = Greater(h, big)  s = Sqrt(h)  next = Where(high, s, h) }>
+}
+"""
 PLANTED = {
     "duplicates dropped": (MESSAGES, '"add"', '"none"'),
     "wrong reduction": (MESSAGES, '"add"', '"max"'),
     "edges reversed": (MESSAGES, "zero = {0}, int64 one = {1}", "zero = {1}, int64 one = {0}"),
     "rare branch": (RARE, "Where(huge, s, x)", "Where(huge, s, s)"),
     "rare side in a rare branch": (RARE, "Sqrt", "Log"),
+    "rare side in a loop": (IN_A_LOOP, "Sqrt", "Log"),
+    "rare side in a scan": (IN_A_SCAN, "Sqrt", "Log"),
+    "an iteration short": (
+        IN_A_LOOP.replace("Where(high, s, h)", "Neg(h)"),
+        "{3}",
+        "{2}",
+    ),
     "moved threshold": (RARE, "{250}", "{600}"),
     "NaN leaks": (SELECT, "y = Where(c, l, z)", "o = Sub(l, l) p = Add(z, o) y = Where(c, l, p)"),
     "renamed output": (SELECT, "y", "other"),
@@ -137,25 +158,55 @@ def test_dimensions_that_must_match_under_two_names():
         ortweld.verify(serialized(text), serialized(text), dims={"C": 2})
 
 
-@pytest.mark.parametrize("stored", [ml_dtypes.bfloat16, np.float32])
-def test_inputs_from_a_file(tmp_path, stored):
-    np.savez(tmp_path / "feed.npz", x=np.ones((3, 32), stored), i=np.zeros((3, 32), np.int64))
-    result = ortweld.verify(serialized(BF16), rewritten(BF16), inputs=tmp_path / "feed.npz")
+def test_sizes_that_disagree_are_not_blamed_on_a_missing_kernel():
+    text = "g (bfloat16[A] x, bfloat16[B] z) => (bfloat16[A] y) { y = Add(x, z) }"
+    with pytest.raises(ortweld.ModelError, match="broadcast") as caught:
+        ortweld.verify(serialized(text), rewritten(text), dims={"A": 2, "B": 3})
+    assert "NOT_IMPLEMENTED" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", [IN_A_LOOP, IN_A_SCAN], ids=["loop", "scan"])
+def test_conditions_in_a_body_are_watched(text):
+    result = ortweld.verify(serialized(text), rewritten(text))
+    assert (result.passed, result.warnings) == (True, [])
+    assert [condition.sides for condition in result.conditions] == [{False, True}]
+
+
+def test_a_pool_gets_sizes_that_its_windows_fit():
+    text = """g (bfloat16[B, 16, H, W] x) => (bfloat16[B, 16, ?, ?] y) {
+        y = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(x) }"""
+    result = ortweld.verify(serialized(text), rewritten(text))
     assert result.passed
-    assert result.data_sets == [{"x": [3, 32], "i": [3, 32]}]
+    assert all(min(shapes["x"][2:]) >= 8 for shapes in result.data_sets)
+    assert result.data_sets[-1]["x"][0] == 1
 
 
-def test_bad_inputs(tmp_path):
-    model, x = serialized(MESSAGES), np.ones((2, 32), "f4")
-    (tmp_path / "feed.npz").write_text("not an archive")
-    for inputs, cause in [
-        (tmp_path / "feed.npz", "cannot read"),
-        ({"x": x}, "lack 'edges'"),
-        ({"x": x, "edges": np.ones((2, 1))}, "must be int64"),
-        ({"x": x, "edges": np.full((2, 1), 2)}, "does not run on these inputs"),
-    ]:
-        with pytest.raises(ortweld.OrtweldError, match=cause):
-            ortweld.verify(model, model, inputs=inputs)
+def test_a_setting_that_sizes_depend_on_stays_near_1():
+    text = """g (float[1] speed) => (float[?] y) <float[1] base = {100}> {
+        frames = Div(base, speed)  size = Cast<to = 7>(frames)  y = ConstantOfShape(size) }"""
+    model = ir.from_proto(parse(text))
+    maker = FeedMaker(model, Facts(model), {}, 0)
+    assert all(0.5 < maker.make("distinct", each)["speed"] < 2 for each in recipes([]))
+
+
+def test_an_endless_run_is_stopped(monkeypatch):
+    endless = IN_A_LOOP.replace("{3}", "{9000000000000}")
+    monkeypatch.setattr(verification, "_SHORTEST_LIMIT", 0.1)
+    monkeypatch.setattr(datasets, "_FIRST_RUN_SECONDS", 0.1)
+    with pytest.raises(ortweld.ModelError, match=r"--inputs.*a run was stopped"):
+        ortweld.verify(serialized(endless), serialized(endless))
+    monkeypatch.setattr(datasets, "_FIRST_RUN_SECONDS", 60)
+    feed = {"x": np.ones(2, "f4")}
+    (problem,) = ortweld.verify(serialized(IN_A_LOOP), serialized(endless), inputs=feed).problems
+    assert "a run was stopped" in problem
+
+
+def test_the_search_ends_in_time(monkeypatch):
+    monkeypatch.setattr(datasets, "SEARCH_SECONDS", -1)
+    result = ortweld.verify(serialized(RARE), rewritten(RARE))
+    assert len(result.data_sets) == 2
+    assert "search for more data sets ended" in result.notes[0]
+    assert "did not run both ways" in result.warnings[0]
 
 
 @pytest.mark.parametrize(

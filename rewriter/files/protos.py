@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
@@ -30,6 +30,12 @@ def bodies(model: onnx.ModelProto) -> Iterator[Body]:
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for body in bodies(model) for node in body.node)
+
+
+def replace_node(body: Body, position: int, new: Sequence[onnx.NodeProto]) -> None:
+    del body.node[position]
+    for node in reversed(new):
+        body.node.insert(position, node)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Mapping
@@ -14,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from ortweld.checking import measuring, runners
-from ortweld.checking.feeds import Feed, FeedMaker, Recipe, read_feed
+from ortweld.checking.feeds import GENERATED, Feed, FeedMaker, Recipe, shapes_of
+from ortweld.checking.input_files import Inputs, read_feeds
 from ortweld.checking.measuring import Footprint
 from ortweld.checking.runners import RunError
 from ortweld.checking.subject import Analysis, target_of
+from ortweld.customops.session import WeldedSession
 from ortweld.errors import ModelError
 from ortweld.rewriter.files import PathLike, load
 from ortweld.rewriter.running import Progress
@@ -51,6 +54,7 @@ class Benchmark:
     b: Contender
     shapes: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def speedup(self) -> float | None:
@@ -71,7 +75,7 @@ def bench(
     b: PathLike,
     target: str | None = None,
     *,
-    inputs: PathLike | None = None,
+    inputs: Inputs | None = None,
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
     seconds: float = 2.0,
@@ -88,12 +92,19 @@ def bench(
         maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
         feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
         if len(feeds) > 1:
-            result.notes.append("the inputs are tiny: give real sizes with --dim, or --inputs")
+            result.warnings.append("the inputs are tiny: give real sizes with --dim, or --inputs")
     else:
-        feeds = [read_feed(inputs, analysis.model, analysis.pinned)]
+        feeds = read_feeds(inputs, analysis.model, analysis.pinned, result.notes)
+        if len(feeds) > 1:
+            result.notes.append(f"only the first of the {len(feeds)} data sets was timed")
+        del feeds[1:]
 
-    feed = _time(result, feeds, analysis.pinned, seconds, threads, progress)
-    result.shapes = {name: list(array.shape) for name, array in feed.items()}
+    progress("warming up")
+    subject = GENERATED if inputs is None else "these inputs"
+    feed, contenders = _warm_up(result, feeds, analysis.pinned, subject, threads)
+    _time(contenders, seconds, progress)
+    del contenders
+    result.shapes = shapes_of(feed)
     for label, contender, given in (("A", result.a, feed | analysis.pinned), ("B", result.b, feed)):
         if contender.timing is None:
             continue
@@ -105,30 +116,11 @@ def bench(
             try:
                 contender.footprint = job.result()
             except (BrokenProcessPool, RunError) as error:
-                result.notes.append(f"the memory and profile of {label} are missing: {error}")
+                result.warnings.append(f"the memory and profile of {label} are missing: {error}")
     return result
 
 
-def _time(
-    result: Benchmark,
-    feeds: list[Feed],
-    pinned: Feed,
-    seconds: float,
-    threads: int,
-    progress: Progress,
-) -> Feed:
-    """Fill in the timings, and give the feed that they were taken on."""
-    try:
-        feed, run = _warm_up(result.b, feeds, result.target, threads)
-    except RunError as error:
-        raise ModelError(f"{result.b.path!r} does not run: {error}") from error
-    contenders = [(result.b, run)]
-    try:
-        contenders.insert(
-            0, (result.a, _warm_up(result.a, [feed | pinned], result.target, threads)[1])
-        )
-    except RunError as error:
-        result.a.error = str(error)
+def _time(contenders: list[tuple[Contender, Run]], seconds: float, progress: Progress) -> None:
     samples: list[list[float]] = [[] for _ in contenders]
     for turn in range(_TURNS):
         progress(f"timing, turn {turn + 1} of {_TURNS}")
@@ -136,24 +128,46 @@ def _time(
             times += _take_turn(run, seconds / _TURNS)
     for (contender, _), times in zip(contenders, samples, strict=True):
         contender.timing = Timing(len(times), *np.percentile(times, (50, 10, 90)).tolist())
-    return feed
 
 
 def _warm_up(
-    contender: Contender, feeds: list[Feed], target: str, threads: int
-) -> tuple[Feed, Run]:
-    session = measuring.open_session(Path(contender.path), target, runners.quiet_options(threads))
-    errors = []
+    result: Benchmark, feeds: list[Feed], pinned: Feed, subject: str, threads: int
+) -> tuple[Feed, list[tuple[Contender, Run]]]:
+    """The first feed that both models run on, or else the first that B runs on."""
+    start_a, start_b = (_starter(each, result.target, threads) for each in (result.a, result.b))
+    attempts = []
     for feed in feeds:
+        a, b = start_a(feed | pinned), start_b(feed)
+        if callable(a) and callable(b):
+            return feed, [(result.a, a), (result.b, b)]
+        attempts.append((feed, a, b))
+    for _, a, b in attempts:
+        if callable(a):
+            raise ModelError(f"{result.b.path!r} does not run where A does: {b}")
+    for feed, a, b in attempts:
+        if callable(b):
+            result.a.error = str(a)
+            return feed, [(result.b, b)]
+    _, a, b = attempts[0]
+    raise ModelError(f"neither model runs on {subject}. A: {a} B: {b}")
+
+
+def _starter(contender: Contender, target: str, threads: int) -> Callable[[Feed], Run | RunError]:
+    @functools.cache
+    def session() -> WeldedSession:
+        return measuring.open_session(Path(contender.path), target, runners.quiet_options(threads))
+
+    def start(feed: Feed) -> Run | RunError:
         try:
             with runners.running():
-                run = measuring.repeatable_run(session, feed, target)
+                run = measuring.repeatable_run(session(), feed, target)
                 run()
                 run()  # the second plans its memory from the first
-            return feed, run
         except RunError as error:
-            errors.append(error)
-    raise errors[0]
+            return error
+        return run
+
+    return start
 
 
 def _take_turn(run: Run, seconds: float) -> list[float]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -15,8 +17,12 @@ from ortweld.checking.subject import Analysis
 from ortweld.customops.schemas import IMITATED_KEY
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.pipeline import rewrite_ir
+from ortweld.rewriter.running import Progress
 
 _ORDINARY_SETS = 3
+_FIRST_RUN_SECONDS, _SHORTEST_LIMIT, _SLOWDOWN = 60, 5, 10
+SEARCH_SECONDS = 30
+"""How long to go on after the first data set."""
 Side = tuple[int, bool]
 
 
@@ -35,11 +41,11 @@ class SideFinder:
     def complete(self) -> bool:
         return all(len(condition.sides) == 2 for condition in self._watched)
 
-    def sides(self, feed: Feed) -> set[Side]:
+    def sides(self, feed: Feed, seconds: float | None) -> set[Side]:
         if not self._watched:
             return set()
         for run in self._each_runner():
-            with suppress(RunError):
+            with suppress(RunError), runners.time_limit(seconds):
                 flags = run(feed)[SIDES_OUTPUT]
                 self._ever_ran = True
                 return {(k // 2, k % 2 == 0) for k, count in enumerate(flags) if count}
@@ -80,37 +86,54 @@ class SideFinder:
 class Search:
     """The caller runs each feed that this proposes, and calls `accept` if the model ran it."""
 
-    def __init__(self, analysis: Analysis, maker: FeedMaker | None, given: Feed | None) -> None:
+    def __init__(
+        self, analysis: Analysis, source: FeedMaker | list[Feed], progress: Progress
+    ) -> None:
         self._recipes = list(recipes(tracing.thresholds(analysis.model, analysis.facts)))
-        self._maker, self._given = maker, given
+        self._source, self._progress = source, progress
         self._sides: set[Side] = set()
-        self._accepted = 0
+        self._accepted = self._tried = 0
+        self._deadline = math.inf
         self.finder = SideFinder(analysis)
+        self.limit: float | None = _FIRST_RUN_SECONDS if isinstance(source, FeedMaker) else None
+        """The seconds that a run may take. Generated data can make sizes or loops endless."""
+        self.is_out_of_time = False
 
-    def accept(self) -> None:
+    def accept(self, seconds: float) -> None:
+        if self.limit is not None and not self._accepted:
+            self.limit = max(_SHORTEST_LIMIT, _SLOWDOWN * seconds)
         self._accepted += 1
         self.finder.record(self._sides)
 
     def __iter__(self) -> Iterator[Feed]:
-        if self._maker is None:
-            yield from self._propose(self._given or {}, always=True)
+        maker = self._source
+        if not isinstance(maker, FeedMaker):
+            for feed in maker:
+                yield from self._propose(feed, always=True)
             return
-        layouts, (ordinary, *strange) = list(self._maker.layouts), self._recipes
+        layouts, (ordinary, *strange) = list(maker.layouts), self._recipes
         while layouts and not self._accepted:
             layout = layouts.pop(0)
-            yield from self._propose(self._maker.make(layout, ordinary), always=True)
+            yield from self._propose(maker.make(layout, ordinary), always=True)
         if not self._accepted:
             return
+        self._deadline = time.monotonic() + SEARCH_SECONDS
         for recipe in strange:
             always = self._accepted < _ORDINARY_SETS
-            if always or not self.finder.complete:
-                yield from self._propose(self._maker.make(layout, recipe), always)
+            if (always or not self.finder.complete) and self._has_time():
+                yield from self._propose(maker.make(layout, recipe), always)
         # Sizes of 1 are where broadcasting goes wrong, and other sizes may turn a condition.
         for other in layouts:
-            if other == "ones" or not self.finder.complete:
-                yield from self._propose(self._maker.make(other, Recipe()), other == "ones")
+            if other == "ones" or (not self.finder.complete and self._has_time()):
+                yield from self._propose(maker.make(other, Recipe()), other == "ones")
+
+    def _has_time(self) -> bool:
+        self.is_out_of_time = time.monotonic() > self._deadline
+        return not self.is_out_of_time
 
     def _propose(self, feed: Feed, always: bool) -> Iterator[Feed]:
-        self._sides = self.finder.sides(feed)
+        self._tried += 1
+        self._progress(f"trying inputs {self._tried}")
+        self._sides = self.finder.sides(feed, self.limit)
         if always or self.finder.are_new(self._sides):
             yield feed

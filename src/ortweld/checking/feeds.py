@@ -1,14 +1,12 @@
-"""Inputs for a model: generated so that they mean something, or read from a file."""
+"""Inputs for a model, generated so that they mean something."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import math
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -18,19 +16,30 @@ from numpy.typing import NDArray
 
 from ortweld.checking import tracing
 from ortweld.customops.schemas import IMITATED_KEY
-from ortweld.errors import ModelError, OptionError, first_cause
+from ortweld.errors import ModelError, OptionError
+from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown, name_of, terms_of
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.files import PathLike
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
+GENERATED = "generated inputs (try --dim or --inputs)"
 
 # Ways to size the free dimensions. Distinct sizes show more mistakes, but not every model runs so.
 LAYOUTS = ("distinct", "equal", "large", "ones")
-_UNIFORM_SIZES = {"equal": 16, "large": 64, "ones": 1}
-_ROW_SIZES, _INDEX_SIZES = (19, 7, 11, 5, 13), (67, 23, 29)
-_BULKY_ROW, _BULKY_DIVISOR = 2**16, 8
+# What each kind of dimension gets in each of those, in turns. A graph has more edges than nodes.
+_SIZES = {
+    "rows": ((19, 7, 11, 5, 13), (16,), (64,), (1,)),
+    "indices": ((67, 23, 29), (16,), (64,), (1,)),
+}
+# For a large model, or such as a batch of images, a few are enough.
+_BULKY_SIZES = {
+    "rows": ((3, 5, 2, 7), (4,), (16,), (1,)),
+    "indices": ((6, 9, 4), (4,), (16,), (1,)),
+    "pooled": ((67, 71, 73), (64,), (224,), (64,)),
+}
+_BULKY_ROW, _BULKY_WEIGHTS = 2**16, 2**22
+_MAX_SIZING_INTEGER = 256
 _SMALL_INTEGERS = 8
 _MAX_ELEMENTS = 2**31
 _MAX_THRESHOLDS = 6
@@ -77,37 +86,9 @@ def required_inputs(model: ir.Model) -> dict[str, ir.Value]:
     return {v.name or "": v for v in model.graph.inputs if not v.is_initializer()}
 
 
-def read_feed(source: PathLike | Mapping[str, Array], model: ir.Model, pinned: Feed) -> Feed:
-    given = dict(source) if isinstance(source, Mapping) else _read_npz(Path(source))
-    for name in pinned.keys() & given.keys():
-        if not np.array_equal(np.ravel(given.pop(name)), pinned[name].ravel()):
-            raise OptionError(f"the input {name!r} must be {pinned[name].tolist()}, as pinned in B")
-    if missing := [name for name in required_inputs(model) if name not in given]:
-        raise OptionError(f"the inputs lack {missing[0]!r}: they have {sorted(given)}")
-    if unknown := given.keys() - {value.name for value in model.graph.inputs}:
-        raise OptionError(f"the model has no input {min(unknown)!r}")
-    types = real_types(model)
-    return {name: _as_type(name, np.asarray(a), types.get(name)) for name, a in given.items()}
-
-
-def _read_npz(path: Path) -> Feed:
-    try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise OptionError(f"cannot read {str(path)!r} as .npz: {first_cause(error)}") from error
-
-
-def _as_type(name: str, array: Array, dtype: np.dtype[Any] | None) -> Array:
-    if dtype is None or array.dtype == dtype or dtype.kind == "O":
-        return array
-    if dtype.type.__module__ == "ml_dtypes":
-        # NumPy's files cannot name these types, so they hold the bits or wider floats.
-        if array.dtype.kind in "uV" and array.itemsize == dtype.itemsize:
-            return array.view(dtype)
-        if array.dtype.kind == "f":
-            return array.astype(dtype)
-    raise OptionError(f"the input {name!r} must be {dtype.name}, not {array.dtype.name}")
+def shapes_of(feed: Feed) -> dict[str, list[int]]:
+    """Of a sequence, the length."""
+    return {name: [len(x)] if isinstance(x, list) else list(x.shape) for name, x in feed.items()}
 
 
 class FeedMaker:
@@ -124,19 +105,26 @@ class FeedMaker:
                     f"cannot generate the input {name!r}, which is not a numeric tensor of known "
                     "rank: give --inputs"
                 )
-        # Each free dimension, by its name if it has one, and whether it only counts indices.
-        self._free: dict[str | Dim, bool] = {}
-        for value in self._inputs.values():
-            for dim in facts[value].shape or ():
-                if not isinstance(dim, int):
-                    self._free[_key(dim)] = (
-                        self._free.get(_key(dim), False) or value in self._bounds
-                    )
-        indexed = (dim for bounds in self._bounds.values() for dim in bounds if dim is not None)
-        self._free.update({key: False for key in map(_key, indexed) if key in self._free})
+        self._sizing = tracing.sizing_inputs(model)
+        self._free = self._free_dimensions(tracing.pooled_inputs(model, facts))
+        self._is_bulky = "pooled" in self._free.values() or _is_bulky(model, facts)
         if unknown := dims.keys() - self._free.keys():
             names = sorted(key for key in self._free if isinstance(key, str))
             raise OptionError(f"the inputs have no dimension {min(unknown)!r}, only {names}")
+
+    def _free_dimensions(self, pooled: set[ir.Value]) -> dict[str | Dim, str]:
+        """The kind of each, by its name if it has one."""
+
+        def keys(values: Iterable[ir.Value], first: int = 0) -> list[str | Dim]:
+            dims = (dim for value in values for dim in (self._facts[value].shape or ())[first:])
+            return [_key(dim) for dim in dims if not isinstance(dim, int)]
+
+        free = dict.fromkeys(keys(self._inputs.values()), "rows")
+        indexed = (dim for bounds in self._bounds.values() for dim in bounds if dim is not None)
+        counting = set(keys(self._bounds)) - set(map(_key, indexed))
+        free.update({key: "indices" for key in free if key in counting})
+        free.update({key: "pooled" for key in keys(pooled, first=1) if key in free})
+        return free
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -154,6 +142,8 @@ class FeedMaker:
                 known = [_evaluate(bound, sizes) for bound in self._bounds[value]]
                 limit = min(filter(None, known), default=min([_SMALL_INTEGERS, *sizes.values()]))
                 array = self._indices(shape, min(limit, np.iinfo(self._types[name]).max))
+            elif value in self._sizing and self._facts[value].is_short:
+                array = self._setting(name, shape, recipe)
             else:
                 array = self._data(name, shape, recipe)
             with np.errstate(all="ignore"):
@@ -161,16 +151,9 @@ class FeedMaker:
         return feed
 
     def _sizes(self, layout: str) -> dict[str | Dim, int]:
-        # More indices than rows, as a graph has more edges than nodes.
-        choices = {False: itertools.cycle(_ROW_SIZES), True: itertools.cycle(_INDEX_SIZES)}
-        sizes = {
-            key: _UNIFORM_SIZES.get(layout) or next(choices[counts_indices])
-            for key, counts_indices in self._free.items()
-        }
-        shapes = (self._facts[value].shape or () for value in self._inputs.values())
-        if any(math.prod(d for d in shape if isinstance(d, int)) > _BULKY_ROW for shape in shapes):
-            # Such as a batch of images, where a few are enough.
-            sizes = {key: -(-size // _BULKY_DIVISOR) for key, size in sizes.items()}
+        table, column = _BULKY_SIZES if self._is_bulky else _SIZES, LAYOUTS.index(layout)
+        choices = {kind: itertools.cycle(row[column]) for kind, row in table.items()}
+        sizes = {key: next(choices[kind]) for key, kind in self._free.items()}
         sizes.update(self._dims.items())
         return sizes
 
@@ -183,6 +166,13 @@ class FeedMaker:
             ends = self._random.choice(count, 2, replace=False)
             indices[ends] = 0, limit - 1
         return indices.reshape(shape)
+
+    def _setting(self, name: str, shape: tuple[int, ...], recipe: Recipe) -> Array:
+        """A few numbers that sizes grow with, or with the inverse of."""
+        array, kind = self._data(name, shape, recipe), self._types[name].kind
+        if kind in "iu":
+            return np.clip(array, -_MAX_SIZING_INTEGER, _MAX_SIZING_INTEGER)
+        return array if kind == "b" else self._random.uniform(0.75, 1.25, shape)
 
     def _data(self, name: str, shape: tuple[int, ...], recipe: Recipe) -> Array:
         kind, random = self._types[name].kind, self._random
@@ -203,6 +193,16 @@ class FeedMaker:
             return random.integers(low, low + _SMALL_INTEGERS, shape)
         # It may be a size or a trip count, so it stays moderate.
         return np.clip(random.normal(recipe.centre, recipe.spread, shape).round(), -(2**16), 2**16)
+
+
+def _is_bulky(model: ir.Model, facts: Facts) -> bool:
+    shapes = (facts[value].shape or () for value in model.graph.inputs)
+    if any(math.prod(d for d in shape if isinstance(d, int)) > _BULKY_ROW for shape in shapes):
+        return True
+    # A table that is only gathered from costs nothing, however large.
+    nodes = (n for n in graphs.all_nodes(model.graph) if not n.op_type.startswith("Gather"))
+    weights = {value: facts[value].constant for node in nodes for value in graphs.operands(node)}
+    return sum(tensor.size for tensor in weights.values() if tensor is not None) > _BULKY_WEIGHTS
 
 
 def _key(dim: Dim) -> str | Dim:

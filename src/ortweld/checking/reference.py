@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import onnx_ir as ir
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -59,6 +60,9 @@ class Reference(ReferenceEvaluator):
             return super()._load_impl(node, input_types)
         return partial(_WideNode, self)
 
+    def rounded(self, result: Array, dtype: np.dtype[Any]) -> Array:
+        return result.astype(dtype)
+
     def own_impl(self, node: NodeProto, types: Any) -> Any:
         return super()._load_impl(node, types)
 
@@ -67,6 +71,11 @@ class ReferenceKeepingNan(Reference):
     """Stock's max and min scatters let a later update erase a NaN."""
 
     own_ops = ("ScatterElements", "ScatterND")
+
+
+class _Unrounded(Reference):
+    def rounded(self, result: Array, dtype: np.dtype[Any]) -> Array:
+        return result
 
 
 class _WideNode:
@@ -89,7 +98,10 @@ class _WideNode:
         results = self._run([x.astype("f4") if t in _NARROW else x for x, t in pairs], kwargs)
         if narrow is None:
             return tuple(results)
-        return tuple(x.astype(narrow) if getattr(x, "dtype", None) == "f4" else x for x in results)
+        rounded = self._evaluator.rounded
+        return tuple(
+            rounded(x, narrow) if getattr(x, "dtype", None) == "f4" else x for x in results
+        )
 
     def _run(self, inputs: list[Any], kwargs: dict[str, Any]) -> Any:
         feed = {name: x for name, x in zip(self.input, inputs, strict=True) if name}
@@ -132,12 +144,43 @@ def _type_of(given: Any) -> Any:
 
 
 def runner(model: ModelProto, keeps_nan: bool = False) -> Runner:
+    return _runner(_own_copy(model), ReferenceKeepingNan if keeps_nan else Reference)
+
+
+def unrounded(model: ModelProto) -> Runner:
+    """In float32 throughout, from the same weights and inputs."""
+    model = _own_copy(model)
+    _retarget_casts(model, (TensorProto.FLOAT16, TensorProto.BFLOAT16), TensorProto.FLOAT)
+    return _runner(model, _Unrounded)
+
+
+def reshuffled(model: ModelProto) -> Runner:
+    """Rounds at each node, and on each run some results go to their other neighbour."""
+    random = np.random.default_rng(0)
+
+    class Reshuffled(Reference):
+        def rounded(self, result: Array, dtype: np.dtype[Any]) -> Array:
+            # Too little to move a result that is exact.
+            span = 2.0 ** -ir.DataType.from_numpy(dtype).mantissa_bitwidth / 5
+            moved = result * (1 + span * (2 * random.random(result.shape, np.float32) - 1))
+            return np.asarray(moved).astype(dtype)
+
+    return _runner(_own_copy(model), Reshuffled)
+
+
+def _own_copy(model: ModelProto) -> ModelProto:
     model = copy.deepcopy(model)
     for tensor in weights.external_tensors(model):
         weights.read_inline(tensor)
-    _mend_legacy_casts(model)
+    if model.producer_name == "pytorch":
+        # The legacy exporter writes a promotion to bf16 as a Cast to complex128.
+        _retarget_casts(model, (TensorProto.COMPLEX128,), TensorProto.BFLOAT16)
+    return model
+
+
+def _runner(model: ModelProto, kind: type[Reference]) -> Runner:
     with runners.running():
-        evaluator = ReferenceKeepingNan(model) if keeps_nan else Reference(model)
+        evaluator = kind(model)
 
     def run(feed: Feed) -> dict[str, Any]:
         with runners.running(), np.errstate(all="ignore"):
@@ -146,14 +189,11 @@ def runner(model: ModelProto, keeps_nan: bool = False) -> Runner:
     return run
 
 
-def _mend_legacy_casts(model: ModelProto) -> None:
-    """The legacy exporter writes a promotion to bf16 as a Cast to complex128."""
-    if model.producer_name != "pytorch":
-        return
+def _retarget_casts(model: ModelProto, old: tuple[int, ...], new: int) -> None:
     for cast in (node for node in protos.nodes(model) if node.op_type == "Cast"):
         for attribute in cast.attribute:
-            if attribute.name == "to" and attribute.i == TensorProto.COMPLEX128:
-                attribute.i = TensorProto.BFLOAT16
+            if attribute.name == "to" and attribute.i in old:
+                attribute.i = new
 
 
 def _positions(indices: Array, axis: int) -> tuple[Array, ...]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -18,12 +20,13 @@ from ortweld.errors import ModelError, SetupError, first_cause
 from ortweld.rewriter.files.handover import Handover
 
 if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
+    from onnxruntime import RunOptions, SessionOptions
 
 Runner = Callable[[Feed], dict[str, Any]]
 _FATAL_ONLY = 4
 # TF32 keeps 10 bits, which would hide real mistakes.
 _FULL_FLOAT32 = {"use_tf32": "0"}
+_RUN_OPTIONS: ContextVar[RunOptions | None] = ContextVar("run_options", default=None)
 
 
 class RunError(ModelError):
@@ -45,6 +48,32 @@ def running() -> Iterator[None]:
         raise
     except Exception as error:
         raise RunError(first_cause(error)) from error
+
+
+class TooSlow(RunError):
+    """A run was stopped."""
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Runs within the block stop at their next node once the time is up."""
+    if seconds is None:
+        yield
+        return
+    options = import_onnxruntime().RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    token = _RUN_OPTIONS.set(options)
+    timer.start()
+    try:
+        yield
+    except RunError as error:
+        if options.terminate:
+            raise TooSlow(f"a run was stopped after {seconds:.0f} seconds") from error
+        raise
+    finally:
+        timer.cancel()
+        _RUN_OPTIONS.reset(token)
 
 
 def quiet_options(threads: int = 0) -> SessionOptions:
@@ -72,8 +101,11 @@ def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runne
     functions = [copy.deepcopy(function) for function in model.functions]
     del model.functions[:]
     model.functions.extend(function for function in functions if function.domain != DOMAIN)
+    options = quiet_options(threads)
+    # Idle threads would take the cores from the other sessions.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        session = welded_session(model, quiet_options(threads), target, **_FULL_FLOAT32)
+        session = welded_session(model, options, target, **_FULL_FLOAT32)
     finally:
         del model.functions[:]
         model.functions.extend(functions)
@@ -81,7 +113,7 @@ def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runne
 
     def run(feed: Feed) -> dict[str, Any]:
         with running():
-            return dict(zip(names, session.run(names, feed), strict=True))
+            return dict(zip(names, session.run(names, feed, _RUN_OPTIONS.get()), strict=True))
 
     return run
 
@@ -99,9 +131,9 @@ def on_stock(model: onnx.ModelProto, target: str = "cpu") -> Runner:
     def run(feed: Feed) -> dict[str, Any]:
         with running():
             if not foreign:
-                return dict(zip(names, session.run(names, feed), strict=True))
+                return dict(zip(names, session.run(names, feed, _RUN_OPTIONS.get()), strict=True))
             values = {name: to_ort_value(array) for name, array in feed.items()}
-            results = map(to_array, session.run_with_ort_values(names, values))
+            results = map(to_array, session.run_with_ort_values(names, values, _RUN_OPTIONS.get()))
             return dict(zip(names, results, strict=True))
 
     return run

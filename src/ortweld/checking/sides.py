@@ -12,6 +12,7 @@ from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.facts import Facts
 
 SIDES_OUTPUT = "ortweld.sides"
+_OPSET_WITH_AXES_INPUT = 13
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Condition:
     node: str
     op_type: str
     watched: bool = True
-    """Those in a loop's body are not."""
+    """Those in a SequenceMap's body are not, nor any if the watching copy does not run."""
     sides: set[bool] = field(default_factory=set)
 
 
@@ -50,6 +51,9 @@ class _Watcher:
             if graphs.op_of(node) == "If":
                 flags += self._watch_branches(node)
                 continue
+            if graphs.op_of(node) in ("Loop", "Scan") and self._facts.opset >= 9:
+                flags += self._watch_body(graph, node)
+                continue
             for body in graphs.subgraphs(node):
                 self.conditions += (
                     Condition(graphs.describe(inner), inner.op_type, watched=False)
@@ -70,7 +74,7 @@ class _Watcher:
         return not (fact.foldable or (op == "Where" and self._facts[node.outputs[0]].on_host))
 
     def _flags_of(self, graph: ir.Graph, condition: ir.Value | None) -> list[ir.Value]:
-        flat = self._add(graph, "Reshape", condition, self._constant(graph, np.array([-1])))
+        flat = self._add(graph, "Reshape", condition, self._sizes(graph, -1))
         sides = (flat, self._add(graph, "Not", flat))
         self._flag_count += 2
         return [
@@ -93,9 +97,33 @@ class _Watcher:
         ):
             left, right = (self._constant(branch, np.zeros(n, np.float32)) for n in padding)
             _add_output(branch, self.join(branch, [left, *own, right]))
+        return [self._new_output(node)]
+
+    def _watch_body(self, graph: ir.Graph, node: ir.Node) -> list[ir.Value]:
+        """The body gives its flags as one more scan output, which is summed over the iterations."""
+        body, before = graphs.attribute(node, "body"), self._flag_count
+        if not (flags := self.watch(body)):
+            return []
+        width = self._flag_count - before
+        _add_output(body, self.join(body, flags))
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if (given := graphs.attribute(node, name)) is not None:
+                node.attributes.add(ir.AttrInt64s(name, [*given, 0]))
+        # With no iterations, that output has no shape of its own.
+        flat = self._add(graph, "Reshape", self._new_output(node), self._sizes(graph, -1))
+        padded = self.join(graph, [self._constant(graph, np.zeros(width, np.float32)), flat])
+        rows = self._add(graph, "Reshape", padded, self._sizes(graph, -1, width))
+        if self._facts.opset >= _OPSET_WITH_AXES_INPUT:
+            return [self._add(graph, "ReduceSum", rows, self._sizes(graph, 0), keepdims=0)]
+        return [self._add(graph, "ReduceSum", rows, axes=[0], keepdims=0)]
+
+    def _new_output(self, node: ir.Node) -> ir.Value:
         node.resize_outputs(len(node.outputs) + 1)
         node.outputs[-1].name = self._new_name()
-        return [node.outputs[-1]]
+        return node.outputs[-1]
+
+    def _sizes(self, graph: ir.Graph, *numbers: int) -> ir.Value:
+        return self._constant(graph, np.array(numbers, np.int64))
 
     def _constant(self, graph: ir.Graph, array: np.ndarray[Any, Any]) -> ir.Value:
         return self._add(graph, "Constant", value=ir.tensor(array))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.dims import Dim
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.settling import size_operands
 
 _ALONG_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _FROM_FIRST_INPUT = graphs.VIEW_OPS | {
@@ -17,7 +18,10 @@ _FROM_FIRST_INPUT = graphs.VIEW_OPS | {
     *("Expand", "Tile", "Transpose", "Cast", "CastLike", "Abs", "Unique"),
 }
 _FROM_ANY_INPUT = frozenset({"Concat", "Where", "Add", "Sub", "Min", "Max"})
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
 _COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
+# However large their operands' elements, theirs are not.
+_BOUNDED = _COMPARISONS | {"Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
 
 
 def index_bounds(model: ir.Model, facts: Facts) -> dict[ir.Value, list[Dim | None]]:
@@ -35,6 +39,34 @@ def index_bounds(model: ir.Model, facts: Facts) -> dict[ir.Value, list[Dim | Non
             bounds.setdefault(value, []).append(bound)
         pending.extend((source, bound) for source in _sources(value))
     return bounds
+
+
+def sizing_inputs(model: ir.Model) -> set[ir.Value]:
+    """The inputs whose elements decide a tensor's size or a loop's length, such as a speed."""
+    nodes = list(graphs.all_nodes(model.graph))
+    pending = [value for node in nodes for value in size_operands(node)]
+    pending += (n.inputs[0] for n in nodes if graphs.op_of(n) == "Loop" and n.inputs[0] is not None)
+    seen: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if value not in seen and node is not None and graphs.op_of(node) not in _BOUNDED:
+            pending += graphs.reads(node)
+        seen.add(value)
+    return seen & set(model.graph.inputs)
+
+
+def pooled_inputs(model: ir.Model, facts: Facts) -> set[ir.Value]:
+    """The inputs that reach a pool. Stock runs one whose window does not fit, to any result."""
+    pools = [
+        node
+        for node in graphs.all_nodes(model.graph)
+        if graphs.op_of(node) in _POOLS
+        and not all(
+            isinstance(size, int) for size in (facts[node.inputs[0]].shape or [None] * 3)[2:]
+        )
+    ]
+    return graphs.upstream_of(pools) & set(model.graph.inputs)
 
 
 def thresholds(model: ir.Model, facts: Facts) -> list[float]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ortweld.checking import runners
-from ortweld.checking.comparison import Difference, compare, tolerance_for
-from ortweld.checking.datasets import Search
-from ortweld.checking.feeds import Array, Feed, FeedMaker, read_feed
+from ortweld.checking.datasets import SEARCH_SECONDS, Search
+from ortweld.checking.feeds import GENERATED, Feed, FeedMaker, shapes_of
+from ortweld.checking.input_files import Inputs, read_feeds
+from ortweld.checking.judging import Judge
 from ortweld.checking.oracle import Oracle
-from ortweld.checking.runners import RunError, Runner
+from ortweld.checking.randomness import fix_draws
+from ortweld.checking.runners import RunError, Runner, TooSlow
 from ortweld.checking.sides import Condition
 from ortweld.checking.subject import Analysis, repaired_like, target_of
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
@@ -24,6 +27,9 @@ from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import LoadedModel, PathLike, load, protos
 from ortweld.rewriter.running import Progress
 from ortweld.rewriter.targets import TARGETS
+
+# B gets this long, or this many times as long as A took, before it counts as stuck.
+_SHORTEST_LIMIT, _SLOWDOWN = 120, 100
 
 
 @dataclass
@@ -44,6 +50,8 @@ class Verification:
     """B's custom nodes, by op. It ran without their definitions, so their kernels did the work."""
     fallback: bool = False
     """Whether B was also compared without the library, on those definitions."""
+    warnings: list[str] = field(default_factory=list)
+    """What could not be checked."""
 
     @property
     def passed(self) -> bool:
@@ -59,7 +67,7 @@ def verify(
     b: PathLike | bytes,
     target: str | None = None,
     *,
-    inputs: PathLike | Mapping[str, Array] | None = None,
+    inputs: Inputs | None = None,
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
     tolerance: float | None = None,
@@ -75,58 +83,80 @@ def verify(
     given, second = load(a), load(b)
     first = repaired_like(given, second.proto)
     target = target_of(second.proto, target)
+    draws = fix_draws(first.proto, second.proto)
     analysis = Analysis.of(first, second.proto)
-    if tolerance is None:
-        tolerance = tolerance_for(analysis.model, analysis.facts)
-    result = Verification(target, tolerance)
-    if first is not given:
-        result.notes.append("B was made with --repair, so A was given the same repairs first")
+    notes = _notes_on(analysis, first is not given, draws)
     if inputs is None:
-        search = Search(analysis, FeedMaker(analysis.model, analysis.facts, dims or {}, seed), None)
+        source: FeedMaker | list[Feed] = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
     else:
-        search = Search(analysis, None, read_feed(inputs, analysis.model, analysis.pinned))
+        source = read_feeds(inputs, analysis.model, analysis.pinned, notes)
+    progress("loading A into ONNX Runtime")
     try:
         oracle = Oracle(first.proto, analysis.pinned)
     except RunError as error:
         raise ModelError(f"cannot load {first.label} to compare with: {error}") from error
-    result.oracle = oracle.name
+    judge = Judge(first.proto, analysis, oracle, tolerance)
+    result = Verification(target, judge.tolerance, oracle.name, notes=notes)
+    progress("loading B into ONNX Runtime")
     candidates = _load_candidates(result, second)
     if result.problems:
         return result
 
-    failures = []
+    search, failures = Search(analysis, source, progress), []
     for feed in search:
-        progress(f"data set {len(result.data_sets) + 1}")
+        where = f"data set {len(result.data_sets) + 1}"
+        progress(f"{where}, A")
+        start = time.monotonic()
         try:
-            expected = oracle.run(feed)
+            with runners.time_limit(search.limit):
+                expected = oracle.run(feed)
         except RunError as error:
             failures.append(error)
+            if inputs is not None or (isinstance(error, TooSlow) and not result.data_sets):
+                break
             continue
-        search.accept()
-        result.data_sets.append({name: list(array.shape) for name, array in feed.items()})
+        seconds = time.monotonic() - start
+        search.accept(seconds)
+        result.data_sets.append(shapes_of(feed))
         for label, candidate in candidates.items():
-            _check(
-                result,
-                f"data set {len(result.data_sets)}{label}",
-                feed,
-                expected,
-                oracle,
-                candidate,
-            )
+            progress(f"{where}, B{label}")
+            limit = max(_SHORTEST_LIMIT, _SLOWDOWN * seconds)
+            _check(result, where + label, feed, expected, judge, _limited(candidate, limit))
+    if failures and inputs is not None:
+        raise ModelError(f"{first.label} does not run on these inputs ({where}): {failures[0]}")
     if not result.data_sets:
-        advice = (
-            "these inputs" if inputs is not None else "generated inputs (try --dim or --inputs)"
-        )
-        reason = oracle.stock_error or failures[0]
-        raise ModelError(f"{first.label} does not run on {advice}: {reason}")
+        raise ModelError(f"{first.label} does not run on {GENERATED}: {failures[0]}")
     result.oracle, result.conditions = oracle.name, search.finder.finish()
     if oracle.stock_error:
         result.notes.append(f"stock ONNX Runtime cannot run A: {oracle.stock_error}")
-    if analysis.pinned:
-        result.notes.append(f"A was given the values that B has pinned: {list(analysis.pinned)}")
+    if search.is_out_of_time:
+        result.notes.append(f"the search for more data sets ended after {SEARCH_SECONDS} seconds")
     if not analysis.whole:
-        result.notes.append("A's graph could not be traced for indices and conditions")
+        result.warnings.append("A's graph could not be traced for indices and conditions")
+    if untested := sum(len(condition.sides) < 2 for condition in result.conditions):
+        result.warnings.append(
+            f"{untested} of the conditions did not run both ways: only --inputs can test the rest"
+        )
     return result
+
+
+def _notes_on(analysis: Analysis, is_repaired: bool, draws: int) -> list[str]:
+    notes = []
+    if is_repaired:
+        notes.append("B was made with --repair, so A was given the same repairs first")
+    if analysis.pinned:
+        notes.append(f"A was given the values that B has pinned: {list(analysis.pinned)}")
+    if draws:
+        notes.append("both models' random nodes were given the same fixed draws")
+    return notes
+
+
+def _limited(run: Runner, seconds: float) -> Runner:
+    def limited(feed: Feed) -> dict[str, Any]:
+        with runners.time_limit(seconds):
+            return run(feed)
+
+    return limited
 
 
 def _load_candidates(result: Verification, model: LoadedModel) -> dict[str, Runner]:
@@ -163,7 +193,7 @@ def _check(
     where: str,
     feed: Feed,
     expected: dict[str, Any],
-    oracle: Oracle,
+    judge: Judge,
     candidate: Runner,
 ) -> None:
     try:
@@ -174,20 +204,9 @@ def _check(
     if list(expected) != list(actual):
         result.problems.append(f"{where}: A has the outputs {list(expected)} and B {list(actual)}")
         return
-
-    def differences(truth: dict[str, Any]) -> dict[str, Difference]:
-        return {name: compare(truth[name], actual[name], result.tolerance) for name in truth}
-
-    found = differences(expected)
-    if any(each.problem for each in found.values()) and (other := oracle.run_keeping_nan(feed)):
-        again = differences(other)
-        if not any(each.problem for each in again.values()):
-            found = again
-            result.notes.append(
-                f"{where}: B differs from stock, whose max and min scatters erase NaN, "
-                "and agrees with onnx.reference"
-            )
-    for name, difference in found.items():
+    verdict = judge.verdict(feed, expected, actual)
+    result.notes += (f"{where}: {note}" for note in verdict.notes)
+    for name, difference in verdict.differences.items():
         result.errors[name] = max(result.errors.get(name, 0.0), difference.error)
         if difference.problem:
             result.problems.append(f"{where}, output {name!r}: {difference.problem}")

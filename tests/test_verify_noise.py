@@ -1,0 +1,147 @@
+"""`verify` passes right models whose results are noisy, and still fails wrong ones."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from harness import MODELS, floats, parse
+from onnx import numpy_helper
+
+import ortweld
+from ortweld.customops.schemas import DOMAIN
+
+
+def verify(a, b, **options):
+    return ortweld.verify(a.SerializeToString(), b.SerializeToString(), **options)
+
+
+def network(layer, depth, dtype=np.float32, width=32, **constants):
+    """`layer` makes h{next} from h{k} and the weights w{k}."""
+    kind = {"float32": "float"}.get(np.dtype(dtype).name, np.dtype(dtype).name)
+    body = " ".join(layer.format(k=k, next=k + 1) for k in range(depth))
+    model = parse(f"({kind}[N, {width}] h0) => ({kind}[N, {width}] h{depth}) {{ {body} }}")
+    weights = {f"w{k}": floats(width, width, seed=k) * 1.6 / width**0.5 for k in range(depth)}
+    for name, array in (weights | constants).items():
+        array = np.asarray(array)
+        stored = array.astype(dtype) if array.dtype.kind == "f" else array
+        model.graph.initializer.append(numpy_helper.from_array(stored, name))
+    return model
+
+
+LAYER = "p{k} = MatMul(h{k}, w{k})  q{k} = Mul(p{k}, gain)  h{next} = Tanh(q{k})"
+# The same function, with other roundings.
+REORDERED = "p{k} = Mul(h{k}, gain)  q{k} = MatMul(p{k}, w{k})  h{next} = Tanh(q{k})"
+
+
+def test_a_deep_bf16_model_is_judged_by_its_distance_from_float32(provider):
+    a, b = (network(layer, 16, ml_dtypes.bfloat16, gain=1.3) for layer in (LAYER, REORDERED))
+    b = ortweld.rewrite(b, provider).model
+    result = verify(a, b)
+    assert result.passed
+    assert "from a float32 run of A" in result.notes[0]
+    assert not verify(a, b, tolerance=0.08).passed
+    wrong = network(REORDERED, 16, ml_dtypes.bfloat16, gain=1.4)
+    assert not verify(a, ortweld.rewrite(wrong, provider).model).passed
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [(ml_dtypes.bfloat16, 1.05), (np.float16, 1.008)])
+def test_a_small_fault_in_a_shallow_narrow_model_is_caught(dtype, gain):
+    a, b = (network(LAYER, 1, dtype, gain=each) for each in (1.0, gain))
+    assert not verify(a, ortweld.rewrite(b).model).passed
+
+
+QUANTIZED = """p{k} = MatMul(h{k}, w{k})  q{k} = Mul(p{k}, gain)
+    n{k} = QuantizeLinear(q{k}, step, zero)  h{next} = DequantizeLinear(n{k}, step, zero)"""
+DYNAMIC = """p{k} = Mul(h{k}, gain)  n{k}, s{k}, z{k} = DynamicQuantizeLinear(p{k})
+    d{k} = DequantizeLinear(n{k}, s{k}, z{k})  h{next} = MatMul(d{k}, w{k})"""
+
+
+def quantized(layer, gain, step=0.05):
+    return network(layer, 3, gain=gain, step=step, zero=np.int8(0))
+
+
+@pytest.mark.parametrize("layer", [QUANTIZED, DYNAMIC], ids=["static", "dynamic"])
+def test_a_quantized_model_may_be_a_step_off(layer):
+    a, b, dims = quantized(layer, 0.7), quantized(layer, 0.7000001), {"N": 4000}
+    assert not verify(a, b, dims=dims, tolerance=1e-4).passed
+    assert verify(a, b, dims=dims).passed
+    assert not verify(a, quantized(layer, 0.71), dims=dims).passed
+
+
+def test_a_wrong_step_is_caught():
+    assert not verify(quantized(QUANTIZED, 0.7), quantized(QUANTIZED, 0.7, step=0.051)).passed
+
+
+NOISY = """(float[N, 3] x) => (float[N, 3] y) {
+    [first] a = RandomNormalLike<scale = 2.0>(x)
+    [second] b = RandomNormalLike<scale = 2.0>(x)
+    [third] u = RandomUniform<shape = [3]>()
+    p = Sigmoid(x)  [fourth] heads = Bernoulli(p)  c = Greater(heads, u)
+    n = Mul(a, x)  y = Where(c, n, b)
+}"""
+
+
+def test_random_nodes_draw_the_same_numbers(provider):
+    result = verify(parse(NOISY), ortweld.rewrite(parse(NOISY), provider).model)
+    assert result.passed
+    assert result.kernels and result.conditions[0].sides == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("b = RandomNormalLike<scale = 2.0>", "b = RandomNormalLike<scale = 2.1>"),
+        ("b = RandomNormalLike<scale = 2.0>(x)", "b = Identity(a)"),
+        ("Mul(a, x)", "Add(a, x)"),
+    ],
+)
+def test_a_fault_among_random_nodes_is_caught(right, wrong):
+    assert not verify(parse(NOISY), parse(NOISY.replace(right, wrong))).passed
+
+
+# Each breaks only the kernel's side of a real export's rewrite, in one place.
+SWAPS = {
+    r"= add ": "= sub ",
+    r"= sub ": "= add ",
+    r"= mul ": "= add ",
+    r"= div ": "= mul ",
+    r"= sqrt ": "= abs ",
+    r"= tanh ": "= sin ",
+    r"= (lt|le) ": "= gt ",
+    r"= (gt|ge) ": "= lt ",
+    r"part 0 of 2": "part 1 of 2",
+    r"^add$": "max",
+    r"^max$": "min",
+    r"^relu$": "leaky_relu",
+}
+
+
+def broken_copies(model):
+    for k, node in enumerate(model.graph.node):
+        for j, attribute in enumerate(node.attribute if node.domain == DOMAIN else ()):
+            for pattern, other in SWAPS.items():
+                if re.search(pattern, text := attribute.s.decode()):
+                    copy = onnx.ModelProto()
+                    copy.CopyFrom(model)
+                    copy.graph.node[k].attribute[j].s = re.sub(
+                        pattern, other, text, count=1
+                    ).encode()
+                    yield f"{node.name}: {other}", copy
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gcn_dynamo", "gine_dynamo", "sage_max_dynamo", "gat_noloops_dynamo", "bf16_sage_dynamo"),
+        *("huber_dynamo", "softplus_dynamo", "cond_elementwise_dynamo"),
+    ],
+)
+def test_every_broken_kernel_is_caught(name):
+    original = onnx.load(MODELS / f"{name}.onnx")
+    rewritten = ortweld.rewrite(original).model
+    assert verify(original, rewritten).passed
+    verdicts = {fault: verify(original, b).passed for fault, b in broken_copies(rewritten)}
+    assert len(verdicts) >= 2
+    assert [fault for fault, passed in verdicts.items() if passed] == []
