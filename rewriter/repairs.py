@@ -50,9 +50,8 @@ def repair(model: ir.Model, confirmed: Collection[str], report: Report) -> None:
         _raise_opset(model)
         editor = Editor(model, Options())
         bugs = _to_mend(editor, exported_at, set(confirmed) - set(earlier))
-        report.warnings.append(
-            f"the opset was raised from {exported_at} to {editor.opset}, where a scatter can add"
-        )
+        reason = f"raised from {exported_at} to {editor.opset}, where a scatter can add"
+        report.applied.append(Decision("opset", model.graph.name or "", "Graph", reason))
     for bug in bugs:
         name, op_type = graphs.describe(bug.node), bug.node.op_type
         report.applied.append(Decision("repair", name, op_type, _MENDERS[bug.kind](editor, bug)))

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import onnx
@@ -12,7 +13,8 @@ from model_files import BF16, MESSAGES, PLAIN, parse, snapshot, write
 from typer.testing import CliRunner
 
 import ortweld
-from ortweld.cli import commands
+from ortweld.checking import benchmark
+from ortweld.cli import commands, terminal
 
 HEAVY_SIDES = """
 g (float[N, 32] x, bool c) => (float[N, 32] y) {
@@ -124,6 +126,37 @@ def test_unplanned_errors(monkeypatch, error, code):
 
     monkeypatch.setattr(commands, "load", fail)
     assert len(run("explain in.onnx", code).stderr.splitlines()) == 1
+
+
+def test_strict_fails_on_a_warning_and_writes_nothing(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "models" / "index_add_legacy.onnx", "lossy.onnx")
+    assert "repeated indices" in run("rewrite lossy.onnx -o out.onnx --strict", 1).stderr
+    assert not (tmp_path / "out.onnx").exists()
+    assert run_json("explain lossy.onnx --strict", 1)["warnings"]
+    run("rewrite lossy.onnx -o out.onnx --strict --repair --verify")
+    text = (
+        "g (float[N] x) => (float[N] y) { never = Less(x, x)  n = Neg(x)  y = Where(never, x, n) }"
+    )
+    write(tmp_path / "in.onnx", text)
+    run("verify in.onnx in.onnx")
+    assert "both ways" in run("verify in.onnx in.onnx --strict", 1).stderr
+    run("rewrite in.onnx -o other.onnx --verify --strict", 1)
+    assert not (tmp_path / "other.onnx").exists()
+
+
+@pytest.mark.parametrize(("a_ms", "code"), [(3.0, 0), (1.5, 1), (None, 1)])
+def test_at_least(monkeypatch, a_ms, code):
+    timings = (ms and benchmark.Timing(1, ms, ms, ms) for ms in (a_ms, 1.0))
+    result = benchmark.Benchmark("cpu", *(benchmark.Contender("m", timing=t) for t in timings))
+    monkeypatch.setattr(benchmark, "bench", lambda *args, **kwargs: result)
+    run("bench in.onnx in.onnx --at-least 2", code)
+
+
+def test_a_log_shows_progress(monkeypatch):
+    real = commands.rewrite_loaded
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(commands, "rewrite_loaded", lambda *a: time.sleep(0.5) or real(*a))
+    assert " s: loading" in run("explain in.onnx").stderr
 
 
 def test_model_text_is_inert(tmp_path):

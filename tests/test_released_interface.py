@@ -1,7 +1,7 @@
 """A program written against a released ortweld keeps working.
 
 tests/frozen/interface.json is what `describe` gave for that release. Things may be added to the
-interface, but nothing in that file may change.
+interface, and an option may come to repeat, but nothing else in that file may change.
 """
 
 import dataclasses
@@ -142,7 +142,7 @@ def losses(released, current, path=""):
                 yield f"{path}/{key} is gone"
     elif isinstance(released, list):
         yield from (f"{path} has lost {item}" for item in released if item not in current)
-    elif released != current:
+    elif released != current and not (path.endswith("/repeats") and current):
         yield f"{path} was {released!r} and is {current!r}"
 
 

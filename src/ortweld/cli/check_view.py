@@ -35,6 +35,7 @@ def show_verification(result: Verification) -> None:
         say(f"Both sides ran for {total - len(untested)} of {count(total, 'condition')}.")
         _show_some([f"  {c.node} ({c.op_type}): {_sides(c)}" for c in untested], "yellow")
     _show_some([f"note: {note}" for note in result.notes])
+    _show_some([f"warning: {warning}" for warning in result.warnings], "yellow")
     _show_some(result.problems, "red")
     say(*(("Passed.", "green") if result.passed else ("Failed: B does not match A.", "bold red")))
 
@@ -58,6 +59,7 @@ def show_benchmark(result: Benchmark) -> None:
             "An op's share may count only its launch, or its wait for others."
         )
     _show_some([f"note: {note}" for note in result.notes])
+    _show_some([f"warning: {warning}" for warning in result.warnings], "yellow")
     if (speedup := result.speedup) is None:
         say(f"A cannot run on stock ONNX Runtime, so only B was timed: {result.a.error}", "yellow")
     else:

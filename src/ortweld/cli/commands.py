@@ -25,7 +25,7 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback(
-    epilog="Exit codes: 0 done, 1 the results differ, 2 bad usage, 3 bad model, "
+    epilog="Exit codes: 0 done, 1 a check failed, 2 bad usage, 3 bad model, "
     "4 something is missing or cannot be written, 5 a bug, 130 interrupted."
 )
 def _root(
@@ -42,6 +42,16 @@ def _root(
 def _options(no_index_check: bool, dim: list[str] | None, **given: Any) -> Options:
     settings = {name: value for name, value in given.items() if value is not None}
     return Options(index_check=not no_index_check, dims=p.parse_dims(dim), **settings)
+
+
+def _gate(strict: bool, warnings: list[str]) -> None:
+    if strict and warnings:
+        _fail(f"--strict allows no warning, and there was one: {warnings[0]}")
+
+
+def _fail(reason: str) -> None:
+    terminal.say(f"failed: {reason}", "red", stderr=True)
+    raise typer.Exit(ExitCode.MISMATCH)
 
 
 @app.command()
@@ -63,6 +73,7 @@ def rewrite(
     verify: p.Verify = False,
     inputs: p.Inputs = None,
     tolerance: p.Tolerance = None,
+    strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
     """Rewrite a model, and show what changed."""
@@ -86,7 +97,8 @@ def rewrite(
                         source, draft.path, target, dims=options.dims,
                         inputs=inputs, tolerance=tolerance, progress=progress,
                     )  # fmt: skip
-                if verification is None or verification.passed:
+                warnings = result.report.warnings + (verification.warnings if verification else [])
+                if (verification is None or verification.passed) and not (strict and warnings):
                     files = draft.commit()
                     result.report.warnings += leftover_warnings(files)
         if as_json:
@@ -98,6 +110,7 @@ def rewrite(
             if verification:
                 check_view.show_verification(verification)
             rewrite_view.show_written(files)
+        _gate(strict, result.report.warnings or warnings)
         if not files:
             raise typer.Exit(ExitCode.MISMATCH)
 
@@ -117,6 +130,7 @@ def explain(
     shape: p.Shapes = None,
     repair: p.Repair = False,
     repair_node: p.RepairNodes = None,
+    strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
     """List every candidate, taken or declined, with the reason. Writes nothing."""
@@ -133,6 +147,7 @@ def explain(
             show_json(report.to_dict())
         else:
             rewrite_view.show_decisions(report)
+        _gate(strict, report.warnings)
 
 
 @app.command()
@@ -144,6 +159,7 @@ def verify(
     dim: p.Dims = None,
     seed: p.Seed = 0,
     tolerance: p.Tolerance = None,
+    strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
     """Check that B gives A's results."""
@@ -159,6 +175,7 @@ def verify(
             check_view.show_verification(result)
         if not result.passed:
             raise typer.Exit(ExitCode.MISMATCH)
+        _gate(strict, result.warnings)
 
 
 @app.command()
@@ -171,12 +188,16 @@ def bench(
     seed: p.Seed = 0,
     seconds: p.Seconds = 2.0,
     threads: p.Threads = 0,
+    at_least: p.AtLeast = None,
+    strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
     """Time A and B in turns, and show their memory and their slowest ops."""
     from ortweld.checking import benchmark
 
     with one_line_errors(as_json):
+        if at_least is not None and not 0 < at_least < float("inf"):
+            raise OptionError(f"--at-least takes a factor above 0, not {at_least}")
         with progress_line() as progress:
             result = benchmark.bench(
                 a, b, target, inputs=inputs, dims=p.parse_dims(dim),
@@ -186,10 +207,16 @@ def bench(
             show_json(result.to_dict())
         else:
             check_view.show_benchmark(result)
+        if at_least is not None and (result.speedup or 0) < at_least:
+            found = "unknown" if result.speedup is None else f"{result.speedup:.3g}"
+            _fail(f"the speed-up is {found}, and --at-least asks for {at_least:g}")
+        _gate(strict, result.warnings)
 
 
 @app.command()
-def restore(source: p.Source, output: p.Output, as_json: p.Json = False) -> None:
+def restore(
+    source: p.Source, output: p.Output, strict: p.Strict = False, as_json: p.Json = False
+) -> None:
     """Turn a rewritten model back into standard ONNX."""
     with one_line_errors(as_json):
         with progress_line() as progress:
@@ -202,6 +229,7 @@ def restore(source: p.Source, output: p.Output, as_json: p.Json = False) -> None
             terminal.say(f"Inlined {terminal.count(inlined, 'ortweld node')}.")
             rewrite_view.show_warnings(warnings)
             rewrite_view.show_written(files)
+        _gate(strict, warnings)
 
 
 @app.command()

@@ -23,7 +23,8 @@ def _option(name: str, text: str, metavar: str | None = None) -> Any:
 Source = Annotated[Path, _file("IN", "The model to read.")]
 Original = Annotated[Path, _file("A", "The original model.")]
 Rewritten = Annotated[Path, _file("B", "The model to compare with it.")]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")]
+# Not a Path, which would drop the slash of `-o folder/`.
+Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")]
 Json = Annotated[bool, _option("--json", "Print one JSON object.")]
 
 Target = Annotated[str, _option("--target", "The provider that will run the model.", "cpu|cuda")]
@@ -55,11 +56,16 @@ RunTarget = Annotated[
     _option("--target", "Where to run. By default, what B is rewritten for.", "cpu|cuda"),
 ]
 Inputs = Annotated[
-    Path | None, _option("--inputs", "Run on these inputs, not on generated ones.", "FEED.npz")
+    list[str] | None,
+    _option("--inputs", "Run on this .npz, .npy, .pb or folder, not on generated inputs.", "PATH"),
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="For the generated inputs.")]
 Tolerance = Annotated[
     float | None, _option("--tolerance", "The error allowed. By default, set by the float types.")
+]
+Strict = Annotated[bool, _option("--strict", "Exit with 1 on any warning.")]
+AtLeast = Annotated[
+    float | None, _option("--at-least", "Exit with 1 below this speed-up.", "FACTOR")
 ]
 Seconds = Annotated[float, typer.Option("--seconds", min=0, help="How long to time each model.")]
 Threads = Annotated[

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
@@ -21,6 +23,7 @@ from ortweld.rewriter.running import Progress
 
 _MAX_LENGTH = 1000
 _PIPE_WIDTH = 160
+QUIET_SECONDS = 10.0
 
 
 class ExitCode(IntEnum):
@@ -66,13 +69,31 @@ def count(number: int, noun: str) -> str:
 
 @contextmanager
 def progress_line() -> Iterator[Progress]:
-    """A spinner that names the current stage, on a terminal only."""
+    """A spinner that names the current stage. A log gets a line now and then instead."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda stage: None
+        with _progress_log() as progress:
+            yield progress
         return
     with console.status("loading") as status:
         yield lambda stage: status.update(plain(stage))
+
+
+@contextmanager
+def _progress_log() -> Iterator[Progress]:
+    stages, done, start = ["loading"], threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(QUIET_SECONDS):
+            say(f"{time.monotonic() - start:.0f} s: {stages[-1]}", stderr=True)
+
+    thread = threading.Thread(target=report, daemon=True)
+    thread.start()
+    try:
+        yield stages.append
+    finally:
+        done.set()
+        thread.join()
 
 
 @contextmanager
