@@ -110,6 +110,32 @@ def test_text_formats_are_written(tmp_path, suffix):
     assert onnx.load(tmp_path / f"out{suffix}") == onnx.load(tmp_path / "out.onnx")
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", [".textproto", ".json", ".onnxtxt"])
+def test_letter_case_and_a_byte_order_mark_change_nothing(tmp_path, suffix):
+    plain, marked = write(tmp_path / f"in{suffix}"), tmp_path / f"IN2{suffix.upper()}"
+    marked.write_text(plain.read_text(), encoding="utf-8-sig")
+    for source, name in ((plain, "a.json"), (marked, "b.JSON")):
+        assert ortweld.rewrite_file(source, tmp_path / name).changed
+    assert (tmp_path / "a.json").read_bytes() == (tmp_path / "b.JSON").read_bytes()
+
+
+def test_latin1_text_is_read(tmp_path):
+    model = parse(MESSAGES.replace("column", "colQnne").replace("edges", "arQtes"))
+    model.doc_string = model.graph.node[0].doc_string = model.graph.node[-1].name = "rQseau"
+    model.metadata_props.add(key="auteur", value="RenQe")
+    data = model.SerializeToString()
+    for word in (b"colQnne", b"arQtes", b"rQseau", b"RenQe"):
+        data = data.replace(word, word.replace(b"Q", b"\xe9"))
+    (tmp_path / "in.onnx").write_bytes(data)
+    (warning,) = ortweld.rewrite_file(tmp_path / "in.onnx", tmp_path / "out.onnx").warnings
+    assert "'arétes' was Latin-1" in warning
+    result = onnx.load(tmp_path / "out.onnx")
+    assert result.doc_string == result.graph.node[-1].name == "réseau"
+    assert ortweld.rewrite(onnx.load_from_string(data)).model == result
+    assert ortweld.verify(tmp_path / "in.onnx", tmp_path / "out.onnx").passed
+
+
 def test_old_ir_version(tmp_path):
     text = """g (float[32, 32] x, float[32, 32] w) => (float[32, 32] y) {
         c = Greater(x, w)  n = Neg(x)  e = Exp(n)  y = Where(c, x, e) }"""
@@ -203,7 +229,6 @@ BAD_FILES = {
     "defined twice": parse(PLAIN.replace("y =", "y = Neg(x) y =")).SerializeToString(),
     "cycle": parse(PLAIN.replace("y = MatMul(x", "z = Neg(y) y = MatMul(z")).SerializeToString(),
     "does not fit": with_short_tensor(),
-    "not UTF-8": WHOLE.replace(b"MatMul", b"Mat\xfful"),
 }
 
 
@@ -265,12 +290,14 @@ def test_weights_outside_the_folder_are_refused(tmp_path, location):
     assert_refused(source, "outside the model's folder")
 
 
-@pytest.mark.parametrize("name", ["weights.bin", ".", "absent/out.onnx", "out.onnxtxt"])
+@pytest.mark.parametrize(
+    "name", ["weights.bin", ".", "new/", "absent/out.onnx", "out.onnxtxt", "out.ort", "OUT.ORT"]
+)
 def test_bad_destination_is_refused(tmp_path, name):
     source = write(tmp_path / "in.onnx", external=True)
     before = snapshot(tmp_path)
     with pytest.raises(ortweld.OptionError):
-        ortweld.rewrite_file(source, tmp_path / name)
+        ortweld.rewrite_file(source, f"{tmp_path}/{name}")
     assert snapshot(tmp_path) == before
 
 
@@ -320,6 +347,18 @@ def test_replacing_keeps_the_mode_and_names_unused_weights(replacing):
     (warning,) = ortweld.rewrite_file(source, destination).warnings
     assert old_weights.name in warning
     assert destination.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGHUP"])
+def test_a_signal_leaves_nothing_behind(tmp_path, stop):
+    script = f"""import os, signal, ortweld.cli
+signal.signal(signal.{stop}, signal.SIG_DFL)
+os.fsync = lambda descriptor: signal.raise_signal(signal.{stop})
+ortweld.cli.main()"""
+    source = write(tmp_path / "in.onnx")
+    command = [sys.executable, "-c", script, "rewrite", source, "-o", tmp_path / "out.onnx"]
+    assert subprocess.run(command, capture_output=True).returncode == 130
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_bytes_do_not_depend_on_the_process(tmp_path):

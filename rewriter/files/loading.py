@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -36,6 +37,8 @@ class LoadedModel:
     label: str
     """How messages name it."""
     weight_files: frozenset[Path]
+    renamed: Sequence[str] = ()
+    """Its inputs and outputs whose names were Latin-1, and are now UTF-8."""
 
     def to_ir(self) -> ir.Model:
         """The result shares the proto's tensors, and renames them in place."""
@@ -65,6 +68,7 @@ def load(source: PathLike | bytes, weights_folder: PathLike | None = None) -> Lo
         proto = _parse_file(path, label)
         # In a Hugging Face cache, the model and its weights are links into one folder of blobs.
         folders = [path.parent, path.resolve().parent]
+    renamed = protos.decode_latin1(proto)
     locator = weights.Locator(folders)
     try:
         validation.check_names(proto)
@@ -75,11 +79,11 @@ def load(source: PathLike | bytes, weights_folder: PathLike | None = None) -> Lo
                 validation.check_inline_tensor(tensor)
     except (ModelError, OSError, UnicodeError, TypeError) as error:
         raise ModelError(f"{label}: {error}") from error
-    return LoadedModel(proto, label, frozenset(locator.files.values()))
+    return LoadedModel(proto, label, frozenset(locator.files.values()), renamed)
 
 
 def format_of(path: Path) -> str:
-    return onnx.serialization.registry.get_format_from_file_extension(path.suffix) or BINARY
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
 
 
 def _parse_file(path: Path, label: str) -> onnx.ModelProto:
@@ -123,7 +127,7 @@ def _parse_text(data: bytes, form: str, label: str) -> onnx.ModelProto:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-            proto = onnx.load_model_from_string(data, form)
+            proto = onnx.load_model_from_string(data.decode("utf-8-sig"), form)
     except _TEXT_ERRORS as error:
         raise ModelError(f"{label} is not a model in {form} form: {first_cause(error)}") from error
     if not proto.HasField("graph"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
 
@@ -55,6 +57,38 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from (
                 getattr(each, part) for part in ("values", "indices") if each.HasField(part)
             )
+
+
+def decode_latin1(model: onnx.ModelProto) -> list[str]:
+    """Protobuf reads text that is not UTF-8, and cannot write it. This takes it for Latin-1.
+
+    Gives the inputs and outputs whose names that changes.
+    """
+    signature = [v for v in (*model.graph.input, *model.graph.output) if isinstance(v.name, bytes)]
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        texts, parts = _text_and_message_fields(message.DESCRIPTOR)
+        for name in texts:
+            content = getattr(message, name)
+            if isinstance(content, bytes):
+                setattr(message, name, content.decode("latin-1"))
+            elif not isinstance(content, str):
+                for k in [k for k, text in enumerate(content) if isinstance(text, bytes)]:
+                    content[k] = content[k].decode("latin-1")
+        for name, is_repeated in parts:
+            if is_repeated:
+                pending += getattr(message, name)
+            elif message.HasField(name):
+                pending.append(getattr(message, name))
+    return [value.name for value in signature]
+
+
+@functools.cache
+def _text_and_message_fields(descriptor: Any) -> tuple[list[str], list[tuple[str, bool]]]:
+    fields = descriptor.fields
+    texts = [field.name for field in fields if field.type == field.TYPE_STRING]
+    return texts, [(field.name, not field.has_presence) for field in fields if field.message_type]
 
 
 def unrepresentable(model: onnx.ModelProto) -> str | None:

@@ -41,6 +41,9 @@ def rewrite_loaded(
     try:
         result = rewrite_ir(loaded.to_ir(), options, progress)
         changed = result.report.changed
+        result.report.warnings += (
+            f"the name {name!r} was Latin-1, and is now UTF-8" for name in loaded.renamed
+        )
         return Result(ir.to_proto(result.model) if changed else loaded.proto, result.report)
     except ir.serde.SerdeError as error:
         raise ModelError(f"{loaded.label} is malformed: {first_cause(error)}") from error

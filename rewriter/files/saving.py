@@ -74,6 +74,8 @@ def staged(
     model: onnx.ModelProto, destination: PathLike, protected: Collection[Path] = ()
 ) -> Iterator[StagedModel]:
     """Write the model, using it up. What is not committed by the end of the block is removed."""
+    if os.path.basename(destination) in ("", "."):  # noqa: PTH119, since Path drops the slash
+        raise OptionError(f"the output {str(destination)!r} is a folder: name the file to write")
     destination = Path(destination)
     with _writing(destination):
         _check_destination(destination, protected)
@@ -105,6 +107,11 @@ def _check_destination(destination: Path, protected: Collection[Path]) -> None:
     label = repr(str(destination))
     if destination.exists() and not destination.is_file():
         raise OptionError(f"the output {label} is not a regular file: name the file to write")
+    if destination.suffix.lower() == ".ort":
+        raise OptionError(
+            f"the output {label} would not be in .ort format: write .onnx, and convert that with "
+            "python -m onnxruntime.tools.convert_onnx_models_to_ort --custom_op_library"
+        )
     if not destination.parent.is_dir():
         raise OptionError(f"the folder of the output {label} does not exist")
     if Path(os.path.realpath(destination)) in protected:

@@ -17,7 +17,6 @@ _COMPLEX_TYPES = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 
 def check_names(model: onnx.ModelProto) -> None:
     """Every name that is read must be defined, and only once in its graph."""
-    _check_text([opset.domain for each in (model, *model.functions) for opset in each.opset_import])
     for body in (model.graph, *model.functions):
         _check_body(body, ChainMap(), 0)
 
@@ -60,11 +59,8 @@ def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> No
         results = [value.name for value in body.output]
     else:
         given, results = list(body.input), list(body.output)
-    _check_text([body.name, *given])
     defined = dict.fromkeys(given)
     for node in body.node:
-        _check_text([node.name, node.op_type, node.domain, node.overload, *node.output])
-        _check_text([attribute.name for attribute in node.attribute])
         for name in filter(None, node.output):
             if name in defined:
                 raise ModelError(f"the value {name!r} is defined twice")
@@ -81,10 +77,3 @@ def _check_body(body: protos.Body, outer: ChainMap[str, None], depth: int) -> No
     for name in results:
         if name not in visible:
             raise ModelError(f"nothing defines the output {name!r}")
-
-
-def _check_text(names: list[str | bytes]) -> None:
-    """Protobuf hands out bytes for a string that does not decode."""
-    for name in names:
-        if isinstance(name, bytes):
-            raise ModelError(f"the name {name!r} is not UTF-8")

@@ -11,5 +11,7 @@ def main() -> None:
     for library in ("onnx_ir", "onnxscript"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     # So that a job that is told to stop removes its half-written files too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
     app(prog_name="ortweld")
