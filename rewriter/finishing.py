@@ -8,6 +8,7 @@ from ortweld.customops.schemas import DOMAIN, TARGET_KEY
 from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.editing.definitions import part_by_depth
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.naming import name_new_nodes
 from ortweld.rewriter.opsets import lower_opset
 from ortweld.rewriter.report import Report
 from ortweld.rewriter.validation import put_in_order
@@ -27,6 +28,7 @@ def finish(editor: Editor, report: Report) -> None:
     model.metadata_props[TARGET_KEY] = report.target
     lower_opset(model, report)
     put_in_order(editor)
+    name_new_nodes(model.graph)
 
 
 def _mend_declarations(editor: Editor, graph: ir.Graph, owner: str | None, in_loop: bool) -> None:

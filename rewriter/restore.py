@@ -13,6 +13,7 @@ from ortweld.customops.schemas import DOMAIN, IMITATED_KEY, TARGET_KEY
 from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.files import LoadedModel, PathLike, load, protos, save
+from ortweld.rewriter.naming import Names
 
 
 @overload
@@ -65,8 +66,13 @@ def _inline_definitions(model: ir.Model) -> ir.Model:
             raise ModelError(
                 f"the {node.op_type!r} node {node.name!r} has no definition to restore it from"
             )
+    nodes = list(graphs.all_nodes(model.graph))
+    calls = [
+        (node, [value.name for value in node.outputs]) for node in nodes if node.domain == DOMAIN
+    ]
     try:
         InlinePass(lambda function: function.domain == DOMAIN)(model)
+        _give_names_back(model.graph, calls, set(nodes))
         # The inliner keeps names apart only from those in the graphs that it has entered so far.
         NameFixPass()(model)
     except (ir.passes.PassError, ir.passes.PreconditionError, ValueError, RuntimeError) as error:
@@ -77,3 +83,23 @@ def _inline_definitions(model: ir.Model) -> ir.Model:
         body.opset_imports.pop(DOMAIN, None)
     model.metadata_props.pop(TARGET_KEY, None)
     return model
+
+
+def _give_names_back(
+    graph: ir.Graph, calls: list[tuple[ir.Node, list[str | None]]], known: set[ir.Node]
+) -> None:
+    """A definition's last node takes over from the custom node, and the others are named for it."""
+    values = {value.name: value for value in graphs.all_values(graph)}
+    names = Names(graph)
+    for call, outputs in calls:
+        results = [values[name] for name in outputs if name in values]
+        inlined = graphs.nodes_between(results, lambda value: value.producer() in known)
+        known.update(inlined)
+        if not inlined or not call.name:
+            continue
+        last = results[0].producer()
+        for node in inlined:
+            node.name = names.like(call.name if node is last else f"{call.name}/{node.op_type}")
+            if node is last:
+                node.doc_string = call.doc_string
+                node.metadata_props.update(call.metadata_props)

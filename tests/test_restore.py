@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -10,6 +11,7 @@ from model_files import (
     MESSAGES,
     PLAIN,
     assert_passes_messages,
+    message_feed,
     parse,
     stock_session,
     write,
@@ -51,6 +53,23 @@ def test_round_trip(text, target):
     assert result.passed
     assert result.oracle.startswith("stock")
     assert ortweld.verify(original.SerializeToString(), restored.SerializeToString()).passed
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_errors_name_the_users_node_and_restoring_gives_it_back(is_named):
+    text = MESSAGES.replace("y = Sc", "t = Sc").replace(
+        "i, u)\n", 'i, u)  y = ScatterElements<reduction = "max">(t, i, u)\n'
+    )
+    model, name = parse(text), "conv1/sum" if is_named else "t"
+    model.graph.node[-2].name = name * is_named
+    rewritten = ortweld.rewrite(model).model
+    assert not [node.name for node in rewritten.graph.node if "ortweld" in node.name]
+    with pytest.raises(Exception, match=f"Name:'{name}/Group'"):
+        session = ortweld.InferenceSession(rewritten.SerializeToString())
+        session.run(None, message_feed() | {"edges": np.full((2, 4000), 9)})
+    nodes = {node.name: node for node in ortweld.restore(rewritten).graph.node}
+    assert (nodes[name].op_type, nodes[name].output) == ("ScatterElements", ["t"])
+    assert any(n.input[:1] == ["h"] for key, n in nodes.items() if key.startswith(f"{name}/Gather"))
 
 
 def test_ir_model_gives_ir_model():
