@@ -12,7 +12,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY, TARGET_KEY
 from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.analysis import graphs
-from ortweld.rewriter.files import LoadedModel, PathLike, load, protos, save
+from ortweld.rewriter.files import LoadedModel, PathLike, load, other_tools, protos, save
 from ortweld.rewriter.naming import Names
 
 
@@ -48,6 +48,11 @@ def _restore_loaded(loaded: LoadedModel) -> onnx.ModelProto:
     marked = any(entry.key in (TARGET_KEY, IMITATED_KEY) for entry in proto.metadata_props)
     if not marked and all(opset.domain != DOMAIN for opset in proto.opset_import):
         return proto
+    if other_tools.has_merged_definitions(proto):
+        raise ModelError(
+            f"the custom nodes of {loaded.label} no longer each have their own definition: "
+            "go back to the original"
+        )
     try:
         return ir.to_proto(_inline_definitions(loaded.to_ir()))
     except ir.serde.SerdeError as error:
@@ -64,7 +69,8 @@ def _inline_definitions(model: ir.Model) -> ir.Model:
     for node in (node for body in bodies for node in body.all_nodes()):
         if node.domain == DOMAIN and node.op_identifier() not in model.functions:
             raise ModelError(
-                f"the {node.op_type!r} node {node.name!r} has no definition to restore it from"
+                f"the {node.op_type!r} node {node.name!r} has no definition to restore it from: "
+                "go back to the original"
             )
     nodes = list(graphs.all_nodes(model.graph))
     calls = [

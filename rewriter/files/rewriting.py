@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ortweld.errors import ModelError, first_cause
-from ortweld.rewriter.files import protos
+from ortweld.rewriter.files import other_tools, protos
 from ortweld.rewriter.files.loading import LoadedModel, PathLike, load
 from ortweld.rewriter.files.saving import save, superseded_weights
 from ortweld.rewriter.options import Options
@@ -41,10 +41,19 @@ def rewrite_loaded(
     try:
         result = rewrite_ir(loaded.to_ir(), options, progress)
         changed = result.report.changed
+        if other_tools.has_merged_definitions(loaded.proto):
+            result.report.needs_library = True
+            result.report.warnings.append(
+                f"its custom nodes no longer each have their own definition. {other_tools.ADVICE}"
+            )
         result.report.warnings += (
             f"the name {name!r} was Latin-1, and is now UTF-8" for name in loaded.renamed
         )
         return Result(ir.to_proto(result.model) if changed else loaded.proto, result.report)
+    except ModelError as error:
+        if other_tools.is_rewritten(loaded.proto):
+            other_tools.add_advice(error)
+        raise
     except ir.serde.SerdeError as error:
         raise ModelError(f"{loaded.label} is malformed: {first_cause(error)}") from error
     finally:

@@ -18,7 +18,7 @@ from ortweld.checking import runners
 from ortweld.checking.feeds import Array, Feed
 from ortweld.checking.runners import RunError, Runner
 from ortweld.rewriter.editing.emulation import QUANTIZING_OPS
-from ortweld.rewriter.files import protos, weights
+from ortweld.rewriter.files import LoadedModel, protos, weights
 from ortweld.rewriter.narrow_types import NARROW
 
 _NARROW = {np.dtype(dtype.numpy()) for dtype in NARROW}
@@ -172,6 +172,9 @@ def _own_copy(model: ModelProto) -> ModelProto:
     model = copy.deepcopy(model)
     for tensor in weights.external_tensors(model):
         weights.read_inline(tensor)
+    if not protos.unrepresentable(model):
+        # ONNX Runtime takes nodes in any order, and its float16 converter relies on that.
+        model = ir.to_proto(LoadedModel(model, "A", frozenset()).to_ir())
     if model.producer_name == "pytorch":
         # The legacy exporter writes a promotion to bf16 as a Cast to complex128.
         _retarget_casts(model, (TensorProto.COMPLEX128,), TensorProto.BFLOAT16)

@@ -21,10 +21,9 @@ from ortweld.checking.sides import Condition
 from ortweld.checking.subject import Analysis, repaired_like, target_of
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
-from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.files import LoadedModel, PathLike, load, protos
+from ortweld.rewriter.files import LoadedModel, PathLike, load, other_tools, protos
 from ortweld.rewriter.running import Progress
 from ortweld.rewriter.targets import TARGETS
 
@@ -100,7 +99,7 @@ def verify(
     progress("loading B into ONNX Runtime")
     candidates = _load_candidates(result, second)
     if result.problems:
-        return result
+        return _with_stock_error(result, oracle)
 
     search, failures = Search(analysis, source, progress), []
     for feed in search:
@@ -127,8 +126,6 @@ def verify(
     if not result.data_sets:
         raise ModelError(f"{first.label} does not run on {GENERATED}: {failures[0]}")
     result.oracle, result.conditions = oracle.name, search.finder.finish()
-    if oracle.stock_error:
-        result.notes.append(f"stock ONNX Runtime cannot run A: {oracle.stock_error}")
     if search.is_out_of_time:
         result.notes.append(f"the search for more data sets ended after {SEARCH_SECONDS} seconds")
     if not analysis.whole:
@@ -137,6 +134,12 @@ def verify(
         result.warnings.append(
             f"{untested} of the conditions did not run both ways: only --inputs can test the rest"
         )
+    return _with_stock_error(result, oracle)
+
+
+def _with_stock_error(result: Verification, oracle: Oracle) -> Verification:
+    if oracle.stock_error:
+        result.notes.append(f"stock ONNX Runtime cannot run A: {oracle.stock_error}")
     return result
 
 
@@ -170,8 +173,20 @@ def _load_candidates(result: Verification, model: LoadedModel) -> dict[str, Runn
         try:
             candidates[label] = load_on(model.proto, result.target)
         except RunError as error:
-            result.problems.append(f"B does not load{label}: {error}")
+            problem = f"B does not load{label}: {str(error).rstrip('.')}"
+            if other_tools.is_rewritten(model.proto):
+                problem += f". {other_tools.ADVICE}"
+            result.problems.append(problem)
             return {}
+    if other_tools.has_lost_its_kernels(model.proto):
+        result.warnings.append(
+            "another tool has replaced B's custom nodes by their definitions, so it is as slow as "
+            "before: rewrite it again"
+        )
+    if other_tools.has_merged_definitions(model.proto):
+        result.warnings.append(
+            f"B's custom nodes no longer each have their own definition. {other_tools.ADVICE}"
+        )
     result.kernels, result.fallback = dict(custom), len(candidates) > 1
     return candidates
 
@@ -182,9 +197,11 @@ def _runs_without_library(loaded: LoadedModel, target: str) -> bool:
         return False
     if protos.unrepresentable(loaded.proto):
         return True
-    model = replace(loaded, proto=copy.deepcopy(loaded.proto)).to_ir()
-    if not any(node.overload for node in graphs.all_nodes(model.graph)):
+    if not other_tools.is_rewritten(loaded.proto) and not loaded.proto.functions:
         return False  # written by hand
+    if other_tools.has_merged_definitions(loaded.proto):
+        return True
+    model = replace(loaded, proto=copy.deepcopy(loaded.proto)).to_ir()
     return lacks_definitions(model) or not needs_library(model, Facts(model), TARGETS[target])
 
 
