@@ -18,6 +18,7 @@ MAX_NESTING = 30
 _CANDIDATES = ("ScatterElements", "ScatterND", "GatherElements", "Where", "If")
 _GUARDED = ("QuantizeLinear", "Clip")
 """After a custom node, these may need a guard."""
+_INLINED_PREFIX = "_inlfunc_"
 
 
 def prepare(original: ir.Model) -> ir.Model:
@@ -60,6 +61,12 @@ def _check_nesting(model: ir.Model) -> None:
 def _make_names_unique(main: ir.Graph) -> None:
     """Branches and functions may share names, which clash once nodes move between them."""
     values = list(dict.fromkeys((*main.inputs, *main.outputs, *graphs.all_values(main))))
+    # ONNX Runtime would give these names again when it inlines the definitions.
+    for value in values[len({*main.inputs, *main.outputs}) :]:
+        if value.name and value.name.startswith(_INLINED_PREFIX):
+            value.name = _free_name(value, value.name.replace(_INLINED_PREFIX, "inlined_", 1))
+    for node in graphs.all_nodes(main):
+        node.name = node.name and node.name.replace(_INLINED_PREFIX, "inlined_", 1)
     for things in (values, list(graphs.all_nodes(main))):
         taken, seen, serials = {thing.name for thing in things}, set(), itertools.count(1)
         for thing in things:
@@ -69,6 +76,13 @@ def _make_names_unique(main: ir.Graph) -> None:
                 taken.add(thing.name)
             if thing.name:
                 seen.add(thing.name)
+
+
+def _free_name(value: ir.Value, name: str) -> str:
+    """A graph's initializers are looked up by name, so no two may share one even for a moment."""
+    while value.graph is not None and name in value.graph.initializers:
+        name += "_"
+    return name
 
 
 def _inline_functions(model: ir.Model) -> None:
