@@ -51,7 +51,7 @@ class Costs:
             return self.machine.branch + repeats * sum(self.time(body) for body in bodies)
         # A gather reads as much as it writes, not its whole table.
         read = node.outputs if op_of(node).startswith("Gather") else operands(node)
-        traffic = sum(self._bytes(value) for value in (*read, *node.outputs))
+        traffic = sum(self.bytes_of(value) for value in (*read, *node.outputs))
         busy = max(self._operations(node) / self.machine.operations, traffic / self.machine.bytes)
         return self.machine.launch + busy
 
@@ -64,7 +64,7 @@ class Costs:
             return 2 * results * self._count(shapes[1][1:])
         return 10 * results
 
-    def _bytes(self, value: ir.Value) -> float:
+    def bytes_of(self, value: ir.Value) -> float:
         fact = self._facts[value]
         sized = fact.dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
         return self._count(fact.nominal_shape) * (fact.dtype.itemsize if sized else 4)

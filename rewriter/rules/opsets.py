@@ -29,7 +29,7 @@ def raising(editor: Editor) -> Iterator[Finding]:
                 _refuse(editor, node, dtype, needed)
             elif editor.opset < _OPSET_WITH_BF16_CONTROL_FLOW and _is_control_flow(node):
                 reason = "carries bfloat16, so the model's opset was raised to 16"
-                yield Finding(node, reason, partial(_raise_to_16, editor))
+                yield Finding(node, reason, partial(raise_to_16, editor))
 
 
 def _is_control_flow(node: ir.Node) -> bool:
@@ -45,7 +45,7 @@ def _refuse(editor: Editor, node: ir.Node, dtype: ir.DataType, needed: int) -> N
         )
 
 
-def _raise_to_16(editor: Editor) -> None:
+def raise_to_16(editor: Editor) -> None:
     """From 13 on, ops gained only types and attributes that default to the old meaning, but two."""
     for node in (node for body in graphs.bodies(editor.model) for node in graphs.all_nodes(body)):
         op = graphs.op_of(node)
@@ -59,6 +59,7 @@ def _raise_to_16(editor: Editor) -> None:
             )
     for body in graphs.bodies(editor.model):
         body.opset_imports[""] = _OPSET_WITH_BF16_CONTROL_FLOW
+    editor.facts.opset = editor.opset
 
 
 def _int32_index(editor: Editor, node: ir.Node) -> Finding | None:

@@ -103,14 +103,20 @@ def _share_plan(editor: Editor, uses: Sequence[IndexUse]) -> None:
         data, data_shape = uses[0].start
         assert data is not None
         shape = row_count(editor, first, rows, expanded(editor, first, data, data_shape))
-    results, attributes = _define_plan(editor, first, shape, index), index_attributes(editor)
+    attributes = index_attributes(editor)
     sizes = [use.row_bytes for use in uses]
     if all(sizes) and not editor.options.deterministic:
         attributes["row_bytes"] = sum(filter(None, sizes))
+    _use_plan(editor, uses, add_group(editor, first, shape, index, attributes).outputs)
+
+
+def add_group(
+    editor: Editor, anchor: ir.Node, shape: ir.Value, index: ir.Value, attributes: dict[str, int]
+) -> ir.Node:
+    results = _define_plan(editor, anchor, shape, index)
     for result in results:  # a plan that would not pay is empty
         editor.facts[result] = Fact(DataType.INT32, (dims.fresh(),))
-    group = weld(editor, first, "Group", [shape, index], results, attributes)
-    _use_plan(editor, uses, group.outputs)
+    return weld(editor, anchor, "Group", [shape, index], results, attributes)
 
 
 def _define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value) -> list[ir.Value]:
