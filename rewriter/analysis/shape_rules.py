@@ -217,6 +217,19 @@ def _range(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape |
     return (length if dims.is_size(length) else unknowns.derived("range", length),)
 
 
+def _one_hot(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
+    shape, depth, axis = inputs[0].shape, _sizes_in(inputs[1]), attribute(node, "axis", -1)
+    if (
+        shape is None
+        or depth is None
+        or len(depth) != 1
+        or not -len(shape) - 1 <= axis <= len(shape)
+    ):
+        return None
+    axis %= len(shape) + 1
+    return shape[:axis] + depth + shape[axis:]
+
+
 def slice_bounds(inputs: Sequence[Fact]) -> list[tuple[int, Dim, Dim, int]] | None:
     """(axis, start, end, step) for each axis of a Slice node with these inputs."""
     if len(inputs) < 3 or inputs[1].contents is None or inputs[2].contents is None:
@@ -269,6 +282,7 @@ SHAPE_RULES: dict[str, Rule] = {
     "Reshape": _reshape,
     "Concat": _concat,
     "Range": _range,
+    "OneHot": _one_hot,
     "Slice": _slice,
     "Einsum": _einsum,
     "ConstantOfShape": lambda node, inputs, unknowns: _sizes_in(inputs[0]),
