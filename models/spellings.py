@@ -1,19 +1,21 @@
 """Exports single operations that the exporters spell wrongly or slowly, into spellings/.
 
 CASE_EXPORTER.onnx is traced on other sizes than those of CASE.npz, which holds inputs and PyTorch's
-result "y". EXPORTER is dynamo, legacy, or opset11 for the legacy one at that opset.
+result "y". EXPORTER is dynamo, legacy, or opset11 or opset13 for the legacy one at those.
 """
 
 from __future__ import annotations
 
 import logging
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from networks import Case, Feed, op, wide
+import torch.nn.functional as F
+from networks import Case, Feed, Net, op, wide
 from torch_geometric.utils import scatter, softmax
 
 FOLDER = Path(__file__).with_name("spellings")
@@ -27,6 +29,37 @@ def rows(full: bool) -> Feed:
         "i": (torch.randint(n - 2, (e,)), {0: "E"}),
         "u": (torch.randn(e, 4), {0: "E"}),
     }
+
+
+def bags(mode, weighted=False, closed=False, dtype=torch.float32, tables=1) -> Case:
+    """The first, a middle and the last bag are empty. `closed` is include_last_offset."""
+
+    def feed(full: bool) -> Feed:
+        lengths = torch.tensor([0, 3, 1, 0, 0, 7, 2, 0] if full else [2, 1, 2])
+        bounds = torch.cat([torch.zeros(1).long(), lengths.cumsum(0)])
+        count = int(bounds[-1])
+        return {
+            "ids": (torch.randint(10, (count,)), {0: "E"}),
+            "offsets": (bounds if closed else bounds[:-1], {0: "B"}),
+            **({"weights": (torch.randn(count), {0: "E"})} if weighted else {}),
+        }
+
+    def forward(net: Net, *inputs: torch.Tensor) -> torch.Tensor:
+        return torch.cat([table(*inputs) for table in net.tables], 1).float()
+
+    settings = {"mode": mode, "include_last_offset": closed, "dtype": dtype}
+
+    def model() -> Net:
+        every = [torch.nn.EmbeddingBag(10, 4, **settings) for _ in range(tables)]
+        return Net(forward, tables=torch.nn.ModuleList(every))
+
+    return Case(model, feed)
+
+
+def assign(x, i, u, where):
+    y = x[:, :, None] * x[:, None, :]
+    y[where] = y[where].neg()
+    return y
 
 
 def mean(x, i, u, include_self):
@@ -47,6 +80,14 @@ ON_ROWS = {
     "max legacy": lambda x, i, u: scatter(u, i, 0, x.size(0), "max"),
     "min_columns legacy": lambda x, i, u: scatter(u.t(), i, 1, x.size(0), "min"),
     "softmax legacy": lambda x, i, u: softmax(10 * u - 100, i, num_nodes=x.size(0)),
+    "one_hot legacy": lambda x, i, u: F.one_hot(i, x.size(0)).float().t() @ u,
+    "one_hot_compared legacy dynamo": lambda x, i, u: (
+        (torch.arange(x.size(0))[:, None] == i).float() @ u
+    ),
+    "assign_strided legacy dynamo": partial(assign, where=np.s_[..., ::2]),
+    "assign_middle legacy dynamo": partial(assign, where=np.s_[:, 1:3]),
+    "assign_corner legacy dynamo": partial(assign, where=np.s_[:, 1:, :2]),
+    "assign_plane legacy dynamo": partial(assign, where=np.s_[:, 2, 1:]),
     # These are right as they are, and look like the above.
     "marks legacy dynamo": lambda x, i, u: x + torch.zeros_like(x).index_put((i,), x[i]),
     "max_with_zeros legacy": lambda x, i, u: torch.zeros_like(x).scatter_reduce(
@@ -54,6 +95,19 @@ ON_ROWS = {
     ),
 }
 CASES = {names: Case(op(function), rows) for names, function in ON_ROWS.items()}
+for names, settings in {
+    "bag_sum legacy dynamo": {"mode": "sum"},
+    "bag_mean legacy dynamo opset13": {"mode": "mean"},
+    "bag_max legacy dynamo": {"mode": "max"},
+    "bag_weighted legacy dynamo": {"mode": "sum", "weighted": True},
+    "bag_closed_sum legacy dynamo": {"mode": "sum", "closed": True},
+    "bag_closed_mean legacy dynamo": {"mode": "mean", "closed": True},
+    "bag_closed_max dynamo": {"mode": "max", "closed": True},
+    "bag_float16 legacy dynamo": {"mode": "mean", "dtype": torch.float16},
+    "bag_bf16 legacy dynamo": {"mode": "sum", "dtype": torch.bfloat16},
+    "bag_tables legacy dynamo": {"mode": "sum", "tables": 3},
+}.items():
+    CASES[names] = bags(**settings)
 
 
 @torch.no_grad()
@@ -68,6 +122,7 @@ def export(name: str, exporters: list[str], case: Case) -> None:
         "dynamo": {"dynamo": True, "dynamic_shapes": (tuple(axes.values()),)},
         "legacy": {"dynamo": False, "dynamic_axes": axes},
         "opset11": {"dynamo": False, "dynamic_axes": axes, "opset_version": 11},
+        "opset13": {"dynamo": False, "dynamic_axes": axes, "opset_version": 13},
     }
     for exporter in exporters:
         path = FOLDER / f"{name}_{exporter}.onnx"
