@@ -105,6 +105,7 @@ class FeedMaker:
                     f"cannot generate the input {name!r}, which is not a numeric tensor of known "
                     "rank: give --inputs"
                 )
+        self._offsets = tracing.offset_inputs(model, facts)
         self._sizing = tracing.sizing_inputs(model)
         self._free = self._free_dimensions(tracing.pooled_inputs(model, facts))
         self._is_bulky = "pooled" in self._free.values() or _is_bulky(model, facts)
@@ -138,7 +139,10 @@ class FeedMaker:
             shape = tuple(dim if isinstance(dim, int) else sizes[_key(dim)] for dim in dims)
             if math.prod(shape) > _MAX_ELEMENTS:
                 raise OptionError(f"the input {name!r} is too large to generate: {shape}")
-            if value in self._bounds and self._types[name].kind in "iu":
+            if value in self._offsets and shape:
+                count, is_closed = self._offsets[value]
+                array = self._starts(shape, _evaluate(count, sizes) or 0, is_closed)
+            elif value in self._bounds and self._types[name].kind in "iu":
                 known = [_evaluate(bound, sizes) for bound in self._bounds[value]]
                 limit = min(filter(None, known), default=min([_SMALL_INTEGERS, *sizes.values()]))
                 array = self._indices(shape, min(limit, np.iinfo(self._types[name]).max))
@@ -166,6 +170,14 @@ class FeedMaker:
             ends = self._random.choice(count, 2, replace=False)
             indices[ends] = 0, limit - 1
         return indices.reshape(shape)
+
+    def _starts(self, shape: tuple[int, ...], count: int, is_closed: bool) -> Array:
+        """Ascending from 0, with an empty bag among the others."""
+        starts = self._random.integers(0, count + 1, shape)
+        starts[..., :2] = 0
+        if is_closed:
+            starts[..., -1:] = count
+        return np.sort(starts)
 
     def _setting(self, name: str, shape: tuple[int, ...], recipe: Recipe) -> Array:
         """A few numbers that sizes grow with, or with the inverse of."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.bag_loops import as_bag_loop
 from ortweld.rewriter.analysis.dims import Dim
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.settling import size_operands
@@ -39,6 +40,21 @@ def index_bounds(model: ir.Model, facts: Facts) -> dict[ir.Value, list[Dim | Non
             bounds.setdefault(value, []).append(bound)
         pending.extend((source, bound) for source in _sources(value))
     return bounds
+
+
+def offset_inputs(model: ir.Model, facts: Facts) -> dict[ir.Value, tuple[Dim, bool]]:
+    """For each input that says where bags start: how many rows it cuts up, and whether it also
+    says where the last bag ends."""
+    found = {}
+    for bags in filter(None, (as_bag_loop(facts, n) for n in graphs.all_nodes(model.graph))):
+        closing = graphs.made_by(bags.bounds, "Concat")
+        pending = [graphs.operands(closing)[0] if closing else bags.bounds]
+        while pending:
+            value = pending.pop()
+            pending += _sources(value)[:1]
+            if value in model.graph.inputs:
+                found[value] = (bags.count, closing is None)
+    return found
 
 
 def sizing_inputs(model: ir.Model) -> set[ir.Value]:

@@ -1,0 +1,168 @@
+"""A Loop that reduces one bag of rows in each iteration, as EmbeddingBag is exported, is a scatter.
+
+    Loop(i) {ReduceSum(Gather(table, ids[bounds[i] : bounds[i + 1]]))}
+        ->   ScatterElements<add>(zeros, bag_of_each_row, Gather(table, ids))
+
+`message-passing` then takes the gather in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from ortweld.rewriter.analysis import bag_loops, indexing
+from ortweld.rewriter.analysis.bag_loops import BagLoop, Step
+from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.graphs import made_by, operands
+from ortweld.rewriter.editing import spreading
+from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.welding import require_weldable
+from ortweld.rewriter.narrow_types import FLOATS, is_float8, wide
+from ortweld.rewriter.rules.opsets import raise_to_16
+from ortweld.rewriter.rules.plan import add_group
+from ortweld.rewriter.rules.rule import Finding, each
+
+_OPSET_NEEDED = {"add": 13, "mean": 13, "max": 18, "min": 18}
+_OPSET_WITH_SUMS = 16
+_NO_ROW = np.array(np.iinfo(np.int32).max, np.int32)
+_Indices = dict[Hashable, ir.Value]
+"""Tables with the same offsets share an index."""
+
+
+def search(editor: Editor) -> Iterator[Finding]:
+    return each("Loop", match=partial(_match, indices={}))(editor)
+
+
+def _match(editor: Editor, node: ir.Node, indices: _Indices) -> Finding | None:
+    if not bag_loops.is_candidate(node):
+        return None
+    require(editor.opset >= min(_OPSET_NEEDED.values()), "it needs opset 13 or newer")
+    found = bag_loops.bag_loop(editor.facts, node)
+    rows = editor.facts[operands(found.reducer)[0]]
+    needed = _OPSET_NEEDED[found.reduction]
+    require(editor.opset >= needed, f"a {found.reduction} scatter needs opset {needed} or newer")
+    require(rows.dtype in FLOATS and not is_float8(rows.dtype), "its rows are not floats")
+    require(rows.shape is not None and 0 not in rows.shape, "its rows' shape is unknown or empty")
+    require(editor.options.runs("message-passing"), "it pays only with message-passing")
+    require_weldable(editor, node)
+    name = {"add": "sum"}.get(found.reduction, found.reduction)
+    reason = f"takes the {name} of all bags in one scatter"
+    if editor.opset < _OPSET_WITH_SUMS:
+        reason += f", for which the model's opset was raised to {_OPSET_WITH_SUMS}"
+    return Finding(node, reason, partial(_rewrite, editor, node, found, indices))
+
+
+def _rewrite(editor: Editor, node: ir.Node, found: BagLoop, indices: _Indices) -> None:
+    if editor.opset < _OPSET_WITH_SUMS:
+        raise_to_16(editor)
+    add = partial(editor.add, node)
+    rows = _without_ones(editor, node, _hoisted(editor, node, found.rows))
+    dtype, rank = editor.facts[rows].dtype, editor.facts[rows].rank or 0
+    bounds = _hoisted(editor, node, found.bounds)
+    count = (editor.facts[rows].shape or ())[0]
+    key = (node.graph, _identity(editor, bounds), count, found.must_reach_the_end)
+    if key not in indices:
+        indices[key] = _bag_of_each_row(editor, node, found, bounds, rows)
+    index = indices[key]
+    if wide(dtype) != dtype and found.reduction == "mean":
+        rows = add("Cast", rows, to=wide(dtype))  # a sum may overflow where its mean does not
+
+    # The first and last row take what lies before the first bag and after the last.
+    row_shape = spreading.row_shape(editor, node, rows, rank)
+    shape = add("Concat", add("Add", add("Shape", bounds), [1]), row_shape, axis=0)
+    spread = add("Concat", [1], row_shape, axis=0)
+    spread = add("Expand", spreading.as_column(editor, node, index, rank), spread)
+    total = _scattered(editor, node, found, shape, spread, rows)
+    if found.reduction == "mean":
+        total = spreading.averaged(editor, node, total, index, None)
+    if made := total.producer():
+        inherit(made, node)
+    result = add("Slice", total, [1], [-1])
+    if editor.facts[result].dtype != dtype:
+        result = add("Cast", result, to=dtype)
+    fact = editor.facts[result]
+    editor.replace([found.result], [result])
+    editor.facts[result] = fact
+
+
+def _scattered(
+    editor: Editor, node: ir.Node, found: BagLoop, shape: ir.Value, index: ir.Value, rows: ir.Value
+) -> ir.Value:
+    add, dtype = partial(editor.add, node), editor.facts[rows].dtype
+    if found.reduction in ("add", "mean"):
+        zeros = spreading.filled(editor, node, 0, dtype, shape)
+        return add("ScatterElements", zeros, index, rows, reduction="add")
+    extreme = -np.inf if found.reduction == "max" else np.inf
+    start = spreading.filled(editor, node, 0 if found.zeroes_empty_bags else extreme, dtype, shape)
+    if found.zeroes_empty_bags:
+        resets = spreading.filled(editor, node, extreme, dtype, add("Shape", index))
+        start = add("ScatterElements", start, index, resets)
+    return add("ScatterElements", start, index, rows, reduction=found.reduction)
+
+
+def _bag_of_each_row(
+    editor: Editor, node: ir.Node, found: BagLoop, bounds: ir.Value, rows: ir.Value
+) -> ir.Value:
+    """How many bounds are at or below each row. A plan of the bounds holds just that, and stock's
+    CumSum takes quadratic time on CUDA."""
+    add = partial(editor.add, node)
+    if editor.facts[bounds].dtype != DataType.INT64:
+        bounds = add("Cast", bounds, to=DataType.INT64)
+    count = add("Gather", add("Shape", rows), [0])
+    past_the_end = add("Add", count, [1])
+    counts = add_group(editor, node, past_the_end, bounds, {"check": 0}).outputs[0]
+    index = add("Slice", counts, [1], past_the_end)
+    editor.facts[index] = Fact(DataType.INT32, (editor.facts[rows].shape or ())[:1])
+
+    # Bags that overlap are no scatter. PyTorch refuses such offsets, and here a bad index does.
+    closing = [add("Gather", bounds, [-1])] * found.must_reach_the_end
+    chain = add("Concat", [0], bounds, count, *closing, axis=0)
+    steps = add("Sub", add("Slice", chain, [1], [2**62]), add("Slice", chain, [0], [-1]))
+    descends = add("Less", add("ReduceMin", steps), [0])
+    return add("Where", descends, editor.constant(_NO_ROW), index)
+
+
+def _identity(editor: Editor, bounds: ir.Value) -> Hashable:
+    """Each table's export appends the number of rows to the offsets anew."""
+    concat = made_by(bounds, "Concat")
+    return (
+        tuple(editor.facts[part].contents or part for part in operands(concat))
+        if concat
+        else bounds
+    )
+
+
+def _hoisted(editor: Editor, node: ir.Node, rows: Step | ir.Value) -> ir.Value:
+    if isinstance(rows, Step):
+        inputs = [_hoisted(editor, node, each) for each in rows.operands]
+        return editor.add(node, rows.node.op_type, *inputs, **rows.node.attributes)
+    tensor = editor.facts[rows].constant
+    if rows.graph in editor.scopes(node) or tensor is None:
+        return rows
+    return editor.constant(tensor.numpy())
+
+
+def _without_ones(editor: Editor, node: ir.Node, rows: ir.Value) -> ir.Value:
+    """Without weights, the dynamo exporter multiplies by ones."""
+    facts, step = editor.facts, made_by(rows, "Identity", "Cast", "Mul")
+    if step is None:
+        return rows
+    source = operands(step)[0]
+    if step.op_type == "Mul":
+        factor = indexing.without_views(operands(step)[1])
+        if cast := made_by(factor, "Cast"):
+            factor = operands(cast)[0]
+        is_idle = (
+            indexing.is_filled_with(facts, factor, 1) and facts[source].shape == facts[rows].shape
+        )
+        return source if is_idle else rows
+    inner = _without_ones(editor, node, source)
+    if facts[inner].dtype == facts[rows].dtype:
+        return inner
+    return rows if inner is source else editor.add(node, "Cast", inner, **step.attributes)

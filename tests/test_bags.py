@@ -1,0 +1,125 @@
+"""Loops over bags, as both exporters write EmbeddingBag."""
+
+import numpy as np
+import pytest
+from harness import (
+    assert_same,
+    check_parity,
+    custom_ops,
+    floats,
+    parse,
+    reasons,
+    run_kernels,
+    standard_ops,
+    stock,
+    weld,
+)
+from spellings import exported
+
+import ortweld
+
+BOTH = ("sum", "mean", "max", "weighted", "closed_sum", "closed_mean", "float16", "bf16", "tables")
+NAMES = [f"bag_{case}_{exporter}" for case in BOTH for exporter in ("dynamo", "legacy")]
+NAMES += ["bag_closed_max_dynamo", "bag_mean_opset13"]
+LOOP = """
+(float[E, 3] x, int64[B] bounds) => (float[?, 3] y)
+<int64 one = {1}, int64[1] first = {0}, bool yes = {1}, float half = {0.5}> {
+    size = Size(bounds)  bags = Sub(size, one)
+    y = Loop(bags, yes) <body = b (int64 i, bool going) => (bool more, float[3] row) {
+        more = Identity(going)
+        k = Unsqueeze(i, first)  next = Add(k, one)
+        start = Gather(bounds, k)  end = Gather(bounds, next)
+        bag = Slice(x, start, end, first)
+        terms = Mul(bag, half)
+        row = ReduceSum<keepdims = 0>(terms, first) }>
+}
+"""
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", NAMES)
+def test_export_gives_pytorchs_result_with_no_loop(provider, name):
+    model, feed, expected = exported(name)
+    if name == "bag_max_legacy":
+        (expected,) = stock(model, feed)
+        assert np.isneginf(expected[0]).all()  # which only `repair` may change
+    welded = weld(model, provider)
+    tolerance = {"float16": 2e-3, "bf16": 2e-2}.get(name.split("_")[1], 1e-5)
+    assert_same(*run_kernels(welded, feed, provider), expected, tolerance)
+    assert_same(*stock(welded, feed), expected, tolerance)
+    assert not standard_ops(welded).keys() & {"Loop", "If", "ScatterElements", "Mul"}
+    tables = {tensor.name for tensor in welded.graph.initializer if tensor.dims == [10, 4]}
+    readers = [node.op_type for node in welded.graph.node if tables & set(node.input)]
+    assert readers and set(readers) <= {"Aggregate", "Rows"}
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
+def test_tables_share_the_work_on_their_offsets(exporter):
+    assert custom_ops(weld(exported(f"bag_tables_{exporter}")[0], "cpu"))["Fused"] == 1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("rows", "bounds"),
+    [
+        (9, [2, 4, 4, 7]),
+        (9, [0, 9]),
+        (1, [0, 0, 1, 1]),
+        (0, [0, 0, 0]),
+        (9, [3, 3]),
+        (3000, range(0, 3001, 3)),
+    ],
+)
+def test_rows_outside_every_bag_and_empty_bags(provider, rows, bounds):
+    feed = {"x": floats(rows, 3), "bounds": np.array(bounds)}
+    check_parity(
+        parse(LOOP), feed, provider, {"Group": 1, "Fused": 1, "Aggregate": 1}, tolerance=1e-5
+    )
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("bounds", [[0, 5, 3, 9], [-2, 9], [0, 10]])
+def test_offsets_that_pytorch_refuses_fail_the_run(provider, bounds):
+    welded, feed = weld(parse(LOOP), provider), {"x": floats(9, 3), "bounds": np.array(bounds)}
+    with pytest.raises(Exception, match="out of range"):
+        run_kernels(welded, feed, provider)
+    with pytest.raises(Exception, match="out of"):
+        stock(welded, feed)
+
+
+@pytest.mark.parametrize(
+    ("right", "other", "reason"),
+    [
+        ("Sub(size, one)", "Sub(size, two) two = Add(one, one)", "all its offsets"),
+        ("more = Identity(going)", "more = Less(i, one)", "Less node"),
+        ("Add(k, one)", "Add(k, k)", "Add node"),
+        ("Mul(bag, half)", "Softmax<axis = 0>(bag)", "Softmax node"),
+        ("Mul(bag, half)", "Mul(bag, x)", "Mul node"),
+        ("terms = Mul(bag, half)", "f = Cast<to = 1>(i) terms = Mul(bag, f)", "Cast node"),
+        ("Slice(x, start, end, first)", "Slice(x, end, start, first)", "Slice node"),
+        ("keepdims = 0", "keepdims = 1", "joined by rows"),
+    ],
+)
+def test_another_loop_is_left_alone(right, other, reason):
+    model = parse(LOOP.replace(right, other))
+    assert "Loop" in standard_ops(ortweld.rewrite(model).model)
+    assert reason in reasons(model)
+
+
+def test_a_maximum_needs_opset_18():
+    text = LOOP.replace(
+        "ReduceSum<keepdims = 0>(terms, first)", "ReduceMax<keepdims = 0, axes = [0]>(terms)"
+    )
+    assert "needs opset 18" in reasons(parse(text, opset=17))
+
+
+@pytest.mark.parametrize(
+    "name", ["bag_weighted_dynamo", "bag_closed_mean_dynamo", "bag_max_legacy"]
+)
+def test_verify_makes_up_valid_offsets(name):
+    model = exported(name)[0]
+    welded = ortweld.rewrite(model).model
+    assert ortweld.verify(model.SerializeToString(), welded.SerializeToString()).passed
+    (node,) = (node for node in welded.graph.node if node.op_type == "Aggregate")
+    next(each for each in node.attribute if each.name == "reduction").s = b"min"
+    assert not ortweld.verify(model.SerializeToString(), welded.SerializeToString()).passed
