@@ -1,0 +1,94 @@
+"""Products with a one-hot matrix, and assignment to slices."""
+
+import numpy as np
+import pytest
+from harness import (
+    assert_same,
+    check_parity,
+    floats,
+    indices,
+    parse,
+    reasons,
+    run_kernels,
+    standard_ops,
+    stock,
+    weld,
+)
+from spellings import exported
+
+import ortweld
+
+LARGE = {"dims": {"N": 1000, "E": 100_000}}
+PRODUCT = """
+(int64[E] i, float[E, 4] u, float[N] x) => (float[N, 4] y)
+<int64 zero = {0}, int64 one = {1}, int64[1] last = {1}, int64[2] pair = {0, 1}> {
+    n = Size(x)  MATRIX  m = Cast<to = 1>(hot)  y = MatMul(m, u)
+}
+"""
+ONE_HOT = "hot = OneHot<axis = 0>(i, n, pair)"
+COMPARED = "r = Range(zero, n, one)  column = Unsqueeze(r, last)  hot = Equal(column, i)"
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "name", ["one_hot_legacy", "one_hot_compared_legacy", "one_hot_compared_dynamo"]
+)
+def test_exported_product(provider, name):
+    model, feed, expected = exported(name)
+    welded = weld(model, provider, {"Fused": 1, "Aggregate": 1}, **LARGE)
+    assert not standard_ops(welded).keys() & {"MatMul", "OneHot", "Equal"}
+    assert_same(*run_kernels(welded, feed, provider), expected, 1e-5)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("matrix", [ONE_HOT, COMPARED], ids=["one-hot", "compared"])
+def test_negative_indices_and_those_in_no_row(provider, matrix):
+    feed = {"i": indices(20, 200) - 10, "u": floats(200, 4), "x": floats(6)}
+    model, ops = parse(PRODUCT.replace("MATRIX", matrix)), {"Fused": 1, "Aggregate": 1}
+    check_parity(model, feed, provider, ops, tolerance=1e-4, **LARGE)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        ONE_HOT.replace("pair)", "other) other = Add(pair, one)"),
+        ONE_HOT.replace("axis = 0", "axis = 1"),
+        COMPARED.replace("Range(zero", "Range(one"),
+        COMPARED.replace("Equal", "Less"),
+    ],
+)
+def test_another_matrix_is_left_alone(matrix):
+    result = ortweld.rewrite(parse(PRODUCT.replace("MATRIX", matrix)), **LARGE)
+    assert "MatMul" in standard_ops(result.model)
+
+
+def test_a_product_with_few_rows_stays():
+    model = parse(
+        PRODUCT.replace("MATRIX", ONE_HOT).replace("E, 4", "E, 64").replace("N, 4", "N, 64")
+    )
+    assert "the product is faster" in reasons(model, dims={"N": 2, "E": 100_000})
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
+@pytest.mark.parametrize(
+    ("case", "cuts"), [("strided", 1), ("middle", 1), ("corner", 2), ("plane", 2)]
+)
+def test_exported_assignment(provider, exporter, case, cuts):
+    model, feed, expected = exported(f"assign_{case}_{exporter}")
+    welded = weld(model, provider, {"ScatterElements": cuts})
+    assert "ScatterND" not in standard_ops(welded)
+    assert "Transpose" not in standard_ops(welded) or case == "plane"  # two that cancel
+    assert_same(*run_kernels(welded, feed, provider), expected)
+    assert_same(*stock(welded, feed), expected)
+
+
+def test_a_diagonal_is_no_grid():
+    text = """(float[3, 3] x, float[3, 1] u) => (float[3, 3] y)
+    <int64[3, 1] r = {0, 1, 2}, int64[2] space = {3, 1}, int64[1] last = {2}> {
+        grid = Expand(r, space)  part = Unsqueeze(grid, last)  i = Concat<axis = -1>(part, part)
+        y = ScatterND(x, i, u) }"""
+    welded = ortweld.rewrite(parse(text)).model
+    feed = {"x": floats(3, 3), "u": floats(3, 1)}
+    assert "ScatterND" in standard_ops(welded)
+    assert np.array_equal(np.diag(stock(welded, feed)[0]), feed["u"][:, 0])
