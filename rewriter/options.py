@@ -17,6 +17,7 @@ RULES = (
     *("known-if", "gather", "einsum", "algebra"),
     *("segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
+    *("bags", "one-hot"),
 )
 
 

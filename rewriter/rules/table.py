@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortweld.rewriter.options import RULES
 from ortweld.rewriter.rules import (
     algebra,
+    bags,
     choose,
     columns,
     dense,
@@ -20,6 +21,7 @@ from ortweld.rewriter.rules import (
     message_passing,
     neighbours,
     norms,
+    one_hot,
     opsets,
     plan,
     quantization,
@@ -27,6 +29,7 @@ from ortweld.rewriter.rules import (
     scatter,
     segment_softmax,
     sums,
+    slices,
     tidy,
 )
 from ortweld.rewriter.rules.rule import Rule
@@ -52,6 +55,8 @@ PREPARING = (
 """After these, an exporter's scatters show their shape, and with it the exporter's bugs."""
 
 REWRITING = (
+    Rule("bags", bags.search),
+    Rule("one-hot", one_hot.search),
     Rule("gather", gather.search),
     Rule("einsum", einsum.search),
     Rule("algebra", neighbours.search),
@@ -66,6 +71,7 @@ REWRITING = (
     Rule("fuse", rows.positions),
     Rule("message-passing", message_passing.gathers_left),
     Rule("scatter", columns.search),
+    Rule("scatter", slices.search),
     Rule("scatter", scatter.search),
     Rule("plan", plan.search),
     Rule("choose", choose.search, serves=choose.NAMES),

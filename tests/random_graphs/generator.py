@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 import ortweld
-from random_graphs import arithmetic, control_flow, networks, rows, scatters
+from random_graphs import arithmetic, control_flow, networks, rows, scatters, spellings
 from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
 
 
@@ -48,6 +48,9 @@ PATTERNS = {
     scatters.assigned_columns: 1,
     scatters.gather_along_an_axis: 1,
     scatters.constant_rows: 0.5,
+    spellings.bags: 1.5,
+    spellings.one_hot_product: 1,
+    spellings.assigned_slices: 1,
     partial(control_flow.branch, steps=step): 7,
     partial(control_flow.loop, steps=step): 2,
     partial(control_flow.scan, steps=step): 1,
