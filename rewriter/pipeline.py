@@ -13,7 +13,7 @@ from ortweld.customops.library import NO_CUDA_KERNELS, build_info
 from ortweld.errors import OrtweldError, first_cause
 from ortweld.rewriter.analysis.capture import capture_blockers
 from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
-from ortweld.rewriter.analysis.exporter_bugs import SCATTERS, describe_bugs, find_bugs
+from ortweld.rewriter.analysis.exporter_bugs import SUSPECTS, describe_bugs, find_bugs
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
@@ -138,7 +138,7 @@ def _attempt(
         report.warnings.append(NO_CUDA_KERNELS)
     runner = RuleRunner(editor, report, progress, exclusions, is_wary)
     if editor.opset >= OLDEST_OPSET:
-        bugs = find_bugs(editor.nodes(*SCATTERS), editor.facts, editor.opset)
+        bugs = find_bugs(editor.nodes(*SUSPECTS), editor.facts, editor.opset)
         report.exporter_bugs = describe_bugs(bugs)
         runner.run(table.PREPARING)
         runner.run(table.REWRITING)

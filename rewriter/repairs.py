@@ -1,4 +1,4 @@
-"""`--repair`: makes the scatters in analysis/exporter_bugs.py compute what PyTorch did.
+"""`--repair`: makes the nodes in analysis/exporter_bugs.py compute what PyTorch did.
 
 It writes standard ops, in the spelling that the rules then fuse.
 """
@@ -17,7 +17,7 @@ from ortweld.errors import ModelError, OptionError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.exporter_bugs import (
     OPSET_WITH_REDUCTIONS,
-    SCATTERS,
+    SUSPECTS,
     Bug,
     Kind,
     find_bugs,
@@ -46,7 +46,7 @@ def repair(model: ir.Model, confirmed: Collection[str], report: Report) -> None:
     bugs = _to_mend(editor, exported_at, set(confirmed) - set(earlier))
     if not bugs:
         return
-    if exported_at < OPSET_WITH_REDUCTIONS:
+    if exported_at < OPSET_WITH_REDUCTIONS and any(bug.kind is Kind.SUM for bug in bugs):
         _raise_opset(model)
         editor = Editor(model, Options())
         bugs = _to_mend(editor, exported_at, set(confirmed) - set(earlier))
@@ -67,7 +67,7 @@ def confirmed_nodes(metadata: Mapping[str, str]) -> list[str]:
 
 
 def _to_mend(editor: Editor, exported_at: int, confirmed: set[str]) -> list[Bug]:
-    bugs = list(find_bugs(editor.nodes(*SCATTERS), editor.facts, exported_at))
+    bugs = list(find_bugs(editor.nodes(*SUSPECTS), editor.facts, exported_at))
     sums = {graphs.describe(bug.node) for bug in bugs if bug.kind is Kind.SUM}
     if unknown := confirmed - sums:
         raise OptionError(f"no overwrite that may be a sum is named {min(unknown)!r}")
@@ -117,6 +117,20 @@ def _mend_extreme(editor: Editor, bug: Bug) -> str:
     return f"its {'maximum' if is_max else 'minimum'} no longer starts from 0"
 
 
+def _mend_empty_bag(editor: Editor, bug: Bug) -> str:
+    reducer = bug.first
+    assert reducer is not None
+    add, (rows, *axes) = partial(editor.add, reducer), graphs.operands(reducer)
+    gather = graphs.made_by(rows, "Gather")
+    bag = gather and graphs.made_by(gather.inputs[1], "Slice")
+    assert bag is not None
+    largest = add("ReduceMax", rows, *axes, **reducer.attributes)
+    zeros = filled(editor, reducer, 0, editor.facts[rows].dtype, add("Shape", largest))
+    is_empty = add("Reshape", add("Equal", *graphs.operands(bag)[1:3]), [])
+    editor.replace(reducer.outputs, [add("Where", is_empty, zeros, largest)])
+    return "an empty bag now gives zeros"
+
+
 def _mend_mean(editor: Editor, bug: Bug) -> str:
     node, add = bug.node, partial(editor.add, bug.node)
     data, indices, updates = graphs.operands(node)
@@ -154,5 +168,6 @@ def _count(editor: Editor, node: ir.Node, start: int) -> ir.Value:
 _MENDERS = {
     Kind.SUM: _mend_sum,
     Kind.MEAN: _mend_mean,
+    Kind.EMPTY_BAG: _mend_empty_bag,
     **dict.fromkeys((Kind.MAX, Kind.MIN, Kind.SOFTMAX), _mend_extreme),
 }

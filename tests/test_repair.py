@@ -25,6 +25,7 @@ BROKEN = {
     "max_legacy": "negative maxima",
     "min_columns_legacy": "positive minima",
     "softmax_legacy": "weights of 0",
+    "bag_max_legacy": "empty bag",
 }
 
 
@@ -91,7 +92,7 @@ def test_the_user_can_confirm_what_the_graph_cannot_tell():
 
 def test_one_warning_for_each_kind():
     (warning,) = ortweld.rewrite(onnx.load(MODELS / "gat_legacy.onnx")).report.warnings
-    assert warning.startswith("2 scatters")
+    assert warning.startswith("2 nodes")
 
 
 def test_it_does_not_depend_on_the_rules():

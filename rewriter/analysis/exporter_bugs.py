@@ -1,4 +1,4 @@
-"""Finds the scatters that PyTorch's exporters write wrongly, by the way that they spell them.
+"""Finds the nodes that PyTorch's exporters write wrongly, by the way that they spell them.
 
 This reads the graph as it was exported: tidying removes some of the evidence.
 """
@@ -14,10 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import graphs, indexing
+from ortweld.rewriter.analysis.bag_loops import as_bag_loop
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands
 
-SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
+SUSPECTS = ("Scatter", "ScatterElements", "ScatterND", "Loop")
 OPSET_WITH_REDUCTIONS = 16
 _NEVER_NEGATIVE_OPS = ("Relu", "Sigmoid", "Exp", "Abs", "Softmax")
 _NAMES_SHOWN = 3
@@ -35,6 +36,7 @@ class Kind(enum.Enum):
         "a softmax whose maximum starts from 0, as the legacy exporter writes PyG's, gives weights "
         "of 0 where all scores are very negative"
     )
+    EMPTY_BAG = "a max EmbeddingBag, as the legacy exporter writes it, gives -inf for an empty bag"
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,20 @@ class Bug:
     kind: Kind
     node: ir.Node
     first: ir.Node | None = None
-    """For an extreme, the scatter before it that fails to keep the zeros out of the result."""
+    """For an extreme, the scatter before it that fails to keep the zeros out of the result.
+    For a bag, the reduction."""
     counts_data: bool = False
     """For a mean, `include_self`."""
     doubt: str | None = None
     """What the graph cannot tell."""
 
 
-def find_bugs(scatters: Iterable[ir.Node], facts: Facts, opset: int) -> Iterator[Bug]:
+def find_bugs(suspects: Iterable[ir.Node], facts: Facts, opset: int) -> Iterator[Bug]:
     """`opset` is the one that the model was exported at."""
-    for node in scatters:
-        if attribute(node, "reduction", "none") != "none":
+    for node in suspects:
+        if node.op_type == "Loop":
+            bug = _unfilled_bag(facts, node)
+        elif attribute(node, "reduction", "none") != "none":
             bug = _clamped_extreme(facts, node)
         elif _is_from_dynamo(node):
             bug = _lost_mean(facts, node)
@@ -70,7 +75,7 @@ def describe_bugs(bugs: Iterable[Bug]) -> list[str]:
     warnings = []
     for (kind, doubt), names in groups.items():
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-        subject = f"{len(names)} scatter{'s' * (len(names) > 1)} ({shown})"
+        subject = f"{len(names)} node{'s' * (len(names) > 1)} ({shown})"
         if doubt is None:
             warnings.append(f"{subject}: {kind.value}. --repair (repair=True) mends that")
         else:
@@ -195,6 +200,18 @@ def _clamped_extreme(facts: Facts, node: ir.Node) -> Bug | None:
         if gather is not None and _origin(facts, operands(gather)[0]) is node.outputs[0]:
             return Bug(Kind.SOFTMAX, node, first)
     return Bug(Kind.MAX, node, first)
+
+
+def _unfilled_bag(facts: Facts, node: ir.Node) -> Bug | None:
+    found = as_bag_loop(facts, node)
+    if found is None or found.reduction != "max" or found.zeroes_empty_bags:
+        return None
+    rows = made_by(found.reducer.inputs[0], "Gather")
+    return (
+        Bug(Kind.EMPTY_BAG, node, found.reducer)
+        if rows and made_by(rows.inputs[1], "Slice")
+        else None
+    )
 
 
 def _origin(facts: Facts, value: ir.Value) -> ir.Value:
