@@ -8,6 +8,8 @@ import onnxruntime as ort
 import pytest
 from hypothesis import HealthCheck, settings
 
+NO_GPU = "no GPU to test on"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,6 +29,15 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Skips with one place and reason are summed up in one line."""
+    report = yield
+    if report.skipped and NO_GPU in str(report.longrepr):
+        report.longrepr = (__file__, 1, NO_GPU)
+    return report
+
+
 @functools.cache
 def has_gpu():
     if shutil.which("nvidia-smi") is None:
@@ -38,7 +49,7 @@ def has_gpu():
 def cuda():
     """With a GPU present, a CUDA provider that does not start is a failure."""
     if not has_gpu():
-        pytest.skip("no GPU to test on")
+        pytest.skip(NO_GPU)
     harness.session(harness.parse("(float x) => (float y) { y = Neg(x) }"), "cuda")
     return "cuda"
 
