@@ -26,8 +26,8 @@ def _on_reference(model: onnx.ModelProto, keeps_nan: bool) -> Runner:
 
 
 class Oracle:
-    def __init__(self, model: onnx.ModelProto, pinned: Feed) -> None:
-        self._pinned = pinned
+    def __init__(self, model: onnx.ModelProto, pinned: Feed | None = None) -> None:
+        self._pinned = pinned or {}
         self._reference: Callable[[bool], Runner] = cache(partial(_on_reference, model))
         self._erases_nan = any(
             attribute.name == "reduction" and attribute.s in (b"max", b"min")
