@@ -54,7 +54,6 @@ class Benchmark:
     b: Contender
     shapes: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def speedup(self) -> float | None:
@@ -92,7 +91,7 @@ def bench(
         maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
         feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
         if len(feeds) > 1:
-            result.warnings.append("the inputs are tiny: give real sizes with --dim, or --inputs")
+            result.notes.append("the inputs are tiny: give real sizes with --dim, or --inputs")
     else:
         feeds = read_feeds(inputs, analysis.model, analysis.pinned, result.notes)
         if len(feeds) > 1:
@@ -116,7 +115,7 @@ def bench(
             try:
                 contender.footprint = job.result()
             except (BrokenProcessPool, RunError) as error:
-                result.warnings.append(f"the memory and profile of {label} are missing: {error}")
+                result.notes.append(f"the memory and profile of {label} are missing: {error}")
     return result
 
 

@@ -59,7 +59,6 @@ def show_benchmark(result: Benchmark) -> None:
             "An op's share may count only its launch, or its wait for others."
         )
     _show_some([f"note: {note}" for note in result.notes])
-    _show_some([f"warning: {warning}" for warning in result.warnings], "yellow")
     if (speedup := result.speedup) is None:
         say(f"A cannot run on stock ONNX Runtime, so only B was timed: {result.a.error}", "yellow")
     else:

@@ -189,7 +189,6 @@ def bench(
     seconds: p.Seconds = 2.0,
     threads: p.Threads = 0,
     at_least: p.AtLeast = None,
-    strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
     """Time A and B in turns, and show their memory and their slowest ops."""
@@ -210,7 +209,6 @@ def bench(
         if at_least is not None and (result.speedup or 0) < at_least:
             found = "unknown" if result.speedup is None else f"{result.speedup:.3g}"
             _fail(f"the speed-up is {found}, and --at-least asks for {at_least:g}")
-        _gate(strict, result.warnings)
 
 
 @app.command()
