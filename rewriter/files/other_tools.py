@@ -30,9 +30,13 @@ def is_rewritten(model: onnx.ModelProto) -> bool:
     return any(entry.key == TARGET_KEY for entry in model.metadata_props)
 
 
+def has_kernels(model: onnx.ModelProto) -> bool:
+    return any(node.domain == DOMAIN for node in protos.nodes(model))
+
+
 def has_lost_its_kernels(model: onnx.ModelProto) -> bool:
     had_some = is_rewritten(model) and any(opset.domain == DOMAIN for opset in model.opset_import)
-    return had_some and all(node.domain != DOMAIN for node in protos.nodes(model))
+    return had_some and not has_kernels(model)
 
 
 def has_merged_definitions(model: onnx.ModelProto) -> bool:
