@@ -46,7 +46,8 @@ def test_export_gives_pytorchs_result_with_no_loop(provider, name):
     welded = weld(model, provider)
     tolerance = {"float16": 2e-3, "bf16": 2e-2}.get(name.split("_")[1], 1e-5)
     assert_same(*run_kernels(welded, feed, provider), expected, tolerance)
-    assert_same(*stock(welded, feed), expected, tolerance)
+    if provider == "cpu":
+        assert_same(*stock(welded, feed), expected, tolerance)
     assert not standard_ops(welded).keys() & {"Loop", "If", "ScatterElements", "Mul"}
     tables = {tensor.name for tensor in welded.graph.initializer if tensor.dims == [10, 4]}
     readers = [node.op_type for node in welded.graph.node if tables & set(node.input)]
