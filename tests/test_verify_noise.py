@@ -74,6 +74,19 @@ def test_a_wrong_step_is_caught():
     assert not verify(quantized(QUANTIZED, 0.7), quantized(QUANTIZED, 0.7, step=0.051)).passed
 
 
+def test_float32_sums_in_another_order_may_differ_where_they_cancel():
+    def cancelling(layer, gain):
+        difference = " r{k} = MatMul(h{k}, w{k})  h{next} = Sub(q{k}, r{k})"
+        return network(layer.rpartition("h{next}")[0] + difference, 1, gain=np.full(32, gain))
+
+    a, b = cancelling(LAYER, 1.0001), cancelling(REORDERED, 1.0001)
+    assert not verify(a, b, tolerance=1e-4).passed
+    assert verify(a, b).passed
+    assert not verify(a, cancelling(REORDERED, 1.00011)).passed
+    result = verify(cancelling(LAYER, 1.000001), cancelling(REORDERED, 1.000001))
+    assert result.passed and "too unstable to compare" in result.warnings[0]
+
+
 NOISY = """(float[N, 3] x) => (float[N, 3] y) {
     [first] a = RandomNormalLike<scale = 2.0>(x)
     [second] b = RandomNormalLike<scale = 2.0>(x)

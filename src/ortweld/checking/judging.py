@@ -15,11 +15,15 @@ from ortweld.checking.oracle import KERNELS, Oracle
 from ortweld.checking.runners import RunError
 from ortweld.checking.subject import Analysis
 
+# Past these, B passes only because A's own result is mostly noise.
+_FAR_IN_FLOAT32, _FAR = 0.01, 0.25
+
 
 @dataclass
 class Verdict:
     differences: dict[str, Difference]
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Judge:
@@ -30,6 +34,8 @@ class Judge:
     ) -> None:
         dtype = narrowest_type(analysis.model, analysis.facts)
         self._oracle = oracle
+        is_exact = dtype == ir.DataType.FLOAT and not rounding.quantizes(model)
+        self._far = _FAR_IN_FLOAT32 if is_exact else _FAR
         self._excused: set[str] = set()
         self._yardsticks: list[rounding.Yardstick] = []
         self.tolerance = self._loosest = TOLERANCES[dtype] if tolerance is None else tolerance
@@ -38,7 +44,9 @@ class Judge:
         if dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             self.tolerance = CLOSE[dtype]
             self._yardsticks.append(rounding.Float32Run(model, analysis.pinned))
-        if rounding.quantizes(model):
+        if rounding.quantizes(model) or (
+            dtype == ir.DataType.FLOAT and rounding.has_products(model)
+        ):
             self._yardsticks.append(rounding.NudgedRuns(model, analysis.pinned))
 
     def verdict(self, feed: Feed, expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
@@ -72,7 +80,9 @@ class Judge:
             )
             if found.is_explained:
                 verdict.differences[name] = replace(first, problem=None)
-                if name not in self._excused:
+                if found.b > self._far:
+                    verdict.warnings.append(f"{name!r} is too unstable to compare: {figures}")
+                elif name not in self._excused:
                     verdict.notes.append(f"{name!r} is past the tolerance, but {figures}")
                 self._excused.add(name)
                 return

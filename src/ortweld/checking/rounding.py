@@ -1,6 +1,6 @@
 """Tells a difference that rounding explains from one that it does not.
 
-In a deep 16-bit or quantized model, one rounding that goes the other way sets off many more, so no
+In a deep 16-bit, quantized or ill-conditioned model, one rounding sets off many more, so no
 fixed tolerance both passes every right rewrite and fails wrong ones. There B may lie about as far
 from a central result as runs of A do that round in other, equally valid ways.
 """
@@ -25,9 +25,10 @@ from ortweld.checking.runners import Runner
 from ortweld.rewriter.files import protos
 
 Results = dict[str, Any]
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Round")
-_NUDGE = 1e-4
-"""What float32 results may differ by anyway."""
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+# What float32 results may differ by anyway, and what another order of summation changes.
+_QUANTIZER_NUDGE, _PRODUCT_NUDGE = 1e-4, 3e-7
 _NUDGED_RUNS, _RESHUFFLED_RUNS = 12, 6
 _RMS_FACTOR, _MAX_FACTOR = 2, 4
 _HOPELESS_FACTOR, _LARGE_SAMPLE = 3, 1000
@@ -116,7 +117,7 @@ def _on_reference(model: onnx.ModelProto, how: str) -> Runner:
 
 
 class NudgedRuns(Yardstick):
-    """For a quantized model: what is about to be quantized moves a little, so near ties flip."""
+    """Products move by their last bits, and what is about to be quantized by a little more."""
 
     centre_name = "A"
 
@@ -134,32 +135,39 @@ def quantizes(model: onnx.ModelProto) -> bool:
     return any(node.op_type in _QUANTIZERS for node in protos.nodes(model))
 
 
+def has_products(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in _PRODUCTS for node in protos.nodes(model))
+
+
 def _nudged(original: onnx.ModelProto) -> onnx.ModelProto:
     model = copy.deepcopy(original)
     weights = {tensor.name for tensor in protos.tensors(model)}
     for body in list(protos.bodies(model)):
         for position in reversed(range(len(body.node))):
-            node = body.node[position]
-            if node.op_type in _QUANTIZERS and node.input[0] not in weights:
-                protos.replace_node(body, position, _with_nudge(copy.deepcopy(node), position))
+            if body.node[position].op_type not in (*_QUANTIZERS, *_PRODUCTS):
+                continue
+            node = copy.deepcopy(body.node[position])
+            new = f"ortweld.nudged.{node.output[0]}"
+            if node.op_type in _PRODUCTS:
+                old, node.output[0] = node.output[0], new
+                nodes = [node, *_nudge(new, old, _PRODUCT_NUDGE, position)]
+            elif node.input[0] not in weights:
+                old, node.input[0] = node.input[0], new
+                nodes = [*_nudge(old, new, _QUANTIZER_NUDGE, position), node]
+            else:
+                continue
+            protos.replace_node(body, position, nodes)
     return model
 
 
-def _with_nudge(node: onnx.NodeProto, seed: int) -> list[onnx.NodeProto]:
-    """x + u * (|x| + mean |x|), with a small random u."""
-    x = node.input[0]
-
-    def name(part: str) -> str:
-        return f"ortweld.nudge.{node.output[0]}.{part}"
-
-    node.input[0] = name("moved")
-    span: dict[str, Any] = {"low": -_NUDGE, "high": _NUDGE, "seed": float(seed)}
+def _nudge(x: str, result: str, span: float, seed: int) -> list[onnx.NodeProto]:
+    """x + u * (|x| + mean |x|), with a random u within the span."""
+    u, size, mean, scale, step = (f"ortweld.nudge.{k}.{result}" for k in range(5))
     return [
-        helper.make_node("RandomUniformLike", [x], [name("u")], **span),
-        helper.make_node("Abs", [x], [name("size")]),
-        helper.make_node("ReduceMean", [name("size")], [name("mean")], keepdims=0),
-        helper.make_node("Add", [name("size"), name("mean")], [name("scale")]),
-        helper.make_node("Mul", [name("u"), name("scale")], [name("step")]),
-        helper.make_node("Add", [x, name("step")], [name("moved")]),
-        node,
+        helper.make_node("RandomUniformLike", [x], [u], low=-span, high=span, seed=float(seed)),
+        helper.make_node("Abs", [x], [size]),
+        helper.make_node("ReduceMean", [size], [mean], keepdims=0),
+        helper.make_node("Add", [size, mean], [scale]),
+        helper.make_node("Mul", [u, scale], [step]),
+        helper.make_node("Add", [x, step], [result]),
     ]

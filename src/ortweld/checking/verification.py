@@ -223,6 +223,7 @@ def _check(
         return
     verdict = judge.verdict(feed, expected, actual)
     result.notes += (f"{where}: {note}" for note in verdict.notes)
+    result.warnings += (f"{where}: {warning}" for warning in verdict.warnings)
     for name, difference in verdict.differences.items():
         result.errors[name] = max(result.errors.get(name, 0.0), difference.error)
         if difference.problem:
