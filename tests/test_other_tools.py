@@ -116,3 +116,13 @@ def test_float16_afterwards_says_what_to_do(apply):
     assert ADVICE in ortweld.verify(ORIGINAL, path).problems[0]
     with pytest.raises(ortweld.ModelError, match=ADVICE):
         ortweld.rewrite_file(path, "again.onnx")
+
+
+def test_a_session_gives_lost_kernels_back(apply):
+    session = ortweld.InferenceSession(apply("quant_pre_process", is_rewritten=True))
+    assert "message-passing" in session.report.counts()
+
+
+def test_a_session_says_what_to_do(apply):
+    with pytest.raises(Exception, match=ADVICE):
+        ortweld.InferenceSession(apply("float16", is_rewritten=True))

@@ -116,3 +116,14 @@ def test_the_command_lists_each_repair_and_verifies_it(tmp_path):
     unrepaired = ortweld.rewrite(onnx.load(source)).model
     unrepaired.metadata_props.add(key="ortweld.repaired", value="[]")
     assert not ortweld.verify(source, unrepaired.SerializeToString()).passed
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["max_legacy", "index_put_legacy"])
+def test_a_session_warns_once_or_repairs(name):
+    model, feed, expected = exported(name)
+    with pytest.warns(ortweld.ExporterWarning, match=BROKEN[name]) as caught:
+        ortweld.InferenceSession(model.SerializeToString())
+    assert [warning.filename for warning in caught] == [__file__]
+    session = ortweld.InferenceSession(model.SerializeToString(), repair=True)
+    assert_same(*session.run(None, feed), expected, 1e-5)

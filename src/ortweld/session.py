@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortweld.customops.library import PROVIDERS, TENSORRT_PROVIDERS, import_onnxruntime
-from ortweld.customops.schemas import TARGET_KEY
 from ortweld.customops.session import Provider, WeldedSession, provider_names
 from ortweld.errors import ModelError, OrtweldError
 from ortweld.rewriter import Options, Report
-from ortweld.rewriter.files import LoadedModel, PathLike, load, rewrite_loaded
+from ortweld.rewriter.files import LoadedModel, PathLike, load, other_tools, rewrite_loaded
 from ortweld.rewriter.files.diagnosis import is_ort_format
 from ortweld.rewriter.files.handover import Handover, weights_folder_of
 from ortweld.rewriter.files.loading import BINARY, format_of
-from ortweld.rewriter.files.outline import Buffer, metadata_keys
+from ortweld.rewriter.files.outline import Buffer
+from ortweld.rewriter.report import warn_of_exporter_bugs
 from ortweld.supplied_weights import add_inputs, remove_inputs, supplied_initializers
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ class InferenceSession(WeldedSession):
             with opened as model:
                 super().__init__(model, options, providers, provider_options, **kwargs)
         except Exception as error:
+            if self.report is None and refusal is None:
+                other_tools.add_advice(error)
             if refusal is None or isinstance(error, OrtweldError):
                 raise
             raise refusal from error
@@ -77,6 +79,9 @@ class InferenceSession(WeldedSession):
         self._model_path = None if is_bytes else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if is_bytes else None
         unheeded = self.report.warnings if self.report and not self.report.changed else []
+        if self.report is not None:
+            warn_of_exporter_bugs(self.report, stacklevel=2)
+            unheeded = [text for text in unheeded if text not in self.report.exporter_bugs]
         for reason in [refusal] if refusal else unheeded:
             warnings.warn(f"ortweld runs the model as it is: {reason}", stacklevel=2)
 
@@ -100,10 +105,12 @@ def _prepare(
     source: PathLike | bytes, options: Options, sess_options: SessionOptions | None
 ) -> tuple[Handover | None, Report | None]:
     """No handover means that ONNX Runtime can take the source as it is."""
-    if _is_final(source):
+    is_asked = bool(options.pin or options.shapes or options.repair)
+    if not is_asked and _is_final(source):
         return None, None
     loaded = _load(source, sess_options and weights_folder_of(sess_options))
-    if any(entry.key == TARGET_KEY for entry in loaded.proto.metadata_props):
+    is_ready = other_tools.is_rewritten(loaded.proto) and other_tools.has_kernels(loaded.proto)
+    if is_ready and not is_asked:
         return Handover.of(loaded.proto), None
     supplied = supplied_initializers(loaded, sess_options) if sess_options else set()
     added = add_inputs(loaded.proto, supplied)
@@ -138,7 +145,7 @@ def _is_final(source: PathLike | bytes) -> bool:
 
 
 def _is_final_content(data: Buffer) -> bool:
-    return is_ort_format(data[:8]) or TARGET_KEY in metadata_keys(data)
+    return is_ort_format(data[:8]) or other_tools.is_ready_to_run(data)
 
 
 def _is_binary(source: PathLike) -> bool:
