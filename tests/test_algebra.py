@@ -199,8 +199,9 @@ NEIGHBOURS = {
 LAYERS = {
     "last": """c = Concat<axis = 3>(centre, d) h = MatMul(c, w) r = Relu(h) g = MatMul(r, w2)
         y = ReduceMean<keepdims = 0>(g, [2])""",
-    "first": """c = Concat<axis = 3>(centre, d) t = Transpose<perm = [0,3,1,2]>(c) h = Conv(t, kernel)
-        n = BatchNormalization(h, v, v, v, v) r = LeakyRelu(n) y = ReduceMax<keepdims = 0>(r, [-1])""",
+    "first": """c = Concat<axis = 3>(centre, d) t = Transpose<perm = [0,3,1,2]>(c)
+        h = Conv(t, kernel) n = BatchNormalization(h, v, v, v, v) r = LeakyRelu(n)
+        y = ReduceMax<keepdims = 0>(r, [-1])""",
 }
 
 

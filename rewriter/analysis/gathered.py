@@ -10,8 +10,8 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import graphs, rowwise
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graph_sizes import GraphSizes
+from ortweld.rewriter.analysis.opcodes import opcode_of
 from ortweld.rewriter.analysis.products import as_product
-from ortweld.rewriter.lowering.opcodes import opcode_of
 
 _MAX_NODES = 24
 

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, op_of, operands
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import as_product, is_quantized
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 
 GATHERS = ("Gather", "GatherND", "GatherElements")
 GROWING_OPS = (*GATHERS, "Expand", "Tile")

@@ -22,9 +22,9 @@ from ortweld.rewriter.analysis.graphs import (
     operands,
     optional_input,
 )
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import as_product
 from ortweld.rewriter.analysis.shape_rules import slice_bounds
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.narrow_types import FLOATS
 
 Row: TypeAlias = tuple[int, ...]

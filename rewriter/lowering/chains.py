@@ -15,9 +15,9 @@ from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands
 from ortweld.rewriter.analysis.indexing import is_matrix_transpose
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.lowering.elementwise import Lowering
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.lowering.programs import HEADER
 
 _PRODUCT_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)

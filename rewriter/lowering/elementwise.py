@@ -11,8 +11,8 @@ from onnx_ir import DataType
 
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, operands, optional_input
+from ortweld.rewriter.analysis.opcodes import REDUCTIONS, attribute_operands, opcode_of
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.lowering.opcodes import REDUCTIONS, attribute_operands, opcode_of
 from ortweld.rewriter.lowering.programs import Program
 from ortweld.rewriter.narrow_types import FLOATS, is_float8, wide
 

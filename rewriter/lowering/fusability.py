@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortweld import _native
 from ortweld.customops.schemas import DOMAIN, TYPE_NAMES
-from ortweld.rewriter.analysis import dims, graphs, stock_fusions
+from ortweld.rewriter.analysis import dims, graphs, opcodes, stock_fusions
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import op_of, operands, reads
@@ -17,7 +17,6 @@ from ortweld.rewriter.analysis.no_ops import does_nothing
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import MOVING_OPS
 from ortweld.rewriter.editing.welding import require_weldable
-from ortweld.rewriter.lowering import opcodes
 from ortweld.rewriter.lowering.elementwise import Lowering
 from ortweld.rewriter.narrow_types import FLOATS, NARROW, STORAGE, is_float8
 
@@ -125,7 +124,7 @@ def _large_passes(editor: Editor, nodes: Iterable[ir.Node]) -> list[ir.Node]:
 
 
 def _loses_to_stock(editor: Editor, passes: Sequence[ir.Node]) -> bool:
-    """Each pass that is saved pays for one function that stock computes faster, and less exactly."""
+    """Each pass saved pays for one function that stock computes faster, and less exactly."""
     rough = sum(
         node.op_type in editor.target.rough_functions
         and editor.facts[node.outputs[0]].dtype == ir.DataType.FLOAT

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 
 from ortweld import _native
 from ortweld.customops.schemas import TYPE_NAMES
-from ortweld.rewriter.lowering.opcodes import OPCODES
+from ortweld.rewriter.analysis.opcodes import OPCODES
 from ortweld.rewriter.narrow_types import FLOATS
 
 HEADER = f"ortweld {_native.PROGRAM_VERSION}"

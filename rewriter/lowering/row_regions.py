@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, graphs, indexing, rowwise
 from ortweld.rewriter.analysis.graphs import op_of, operands
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product, fits_kernel
 from ortweld.rewriter.analysis.row_scatters import (
     REDUCTIONS,
@@ -27,7 +28,6 @@ from ortweld.rewriter.analysis.row_scatters import (
 )
 from ortweld.rewriter.analysis.rowwise import length_of, row_of
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 
 MAX_NODES = 96
 MAX_SCATTERS = 4

@@ -25,6 +25,7 @@ from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.costs import Costs
 from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.opcodes import has_alike_branches, is_elementwise
 from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.editing import branching
 from ortweld.rewriter.editing.branching import Choice
@@ -32,7 +33,6 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.lowering.chains import ChainBuilder
 from ortweld.rewriter.lowering.fusability import require_fusable
-from ortweld.rewriter.lowering.opcodes import has_alike_branches, is_elementwise
 from ortweld.rewriter.rules.rule import Finding
 
 NAMES = ("where-to-if", "device-if", "if-to-where", "fuse")

@@ -16,12 +16,12 @@ import onnx_ir as ir
 from ortweld import _native
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.stock_fusions import is_merged
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.lowering import fusability
 from ortweld.rewriter.lowering.elementwise import Lowering
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.lowering.regions import find_regions
 from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding

@@ -16,10 +16,10 @@ from ortweld import _native
 from ortweld.rewriter.analysis import graphs, rowwise, stock_fusions
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_loadable, require_weldable, weld_in_place
 from ortweld.rewriter.lowering.fusability import LEAST_PASSES, require_no_new_rounding
-from ortweld.rewriter.lowering.opcodes import is_elementwise
 from ortweld.rewriter.lowering.row_regions import MAX_NODES, Region
 from ortweld.rewriter.lowering.rows import LineLowering
 from ortweld.rewriter.narrow_types import FLOATS

@@ -28,8 +28,8 @@ from ortweld.rewriter.rules import (
     rows,
     scatter,
     segment_softmax,
-    sums,
     slices,
+    sums,
     tidy,
 )
 from ortweld.rewriter.rules.rule import Rule
