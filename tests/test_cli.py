@@ -39,6 +39,16 @@ def run_json(line, code=0):
     return json.loads(run(f"{line} --json", code).stdout)
 
 
+def test_fast_math_allows_what_can_lose_accuracy():
+    write(
+        Path("differences.onnx"),
+        """g (float[N, 32] x, int64[E] i, int64[E] j) => (float[E, 32] y) {
+            a = Gather(x, i)  b = Gather(x, j)  d = Sub(a, b)  y = MatMul(d, w) }""",
+    )
+    assert not run_json("explain differences.onnx --only algebra")["changed"]
+    assert run_json("explain differences.onnx --only algebra --fast-math")["changed"]
+
+
 def test_rewrite_verify_restore():
     output = run("rewrite in.onnx -o out.onnx --verify").stdout
     assert all(words in output for words in ("message-passing", "Passed", "Wrote out.onnx"))

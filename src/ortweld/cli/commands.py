@@ -65,6 +65,7 @@ def rewrite(
     no_index_check: p.NoIndexCheck = False,
     imitate: p.Imitate = None,
     strategy: p.Strategy = "auto",
+    fast_math: p.FastMath = False,
     dim: p.Dims = None,
     pin: p.Pins = None,
     shape: p.Shapes = None,
@@ -80,7 +81,7 @@ def rewrite(
     with one_line_errors(as_json):
         options = _options(
             no_index_check, dim, target=target, only=only, skip=skip,
-            deterministic=deterministic, imitate=imitate, strategy=strategy,
+            deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
             repair=repair, repair_nodes=repair_node,
         )  # fmt: skip
@@ -125,6 +126,7 @@ def explain(
     no_index_check: p.NoIndexCheck = False,
     imitate: p.Imitate = None,
     strategy: p.Strategy = "auto",
+    fast_math: p.FastMath = False,
     dim: p.Dims = None,
     pin: p.Pins = None,
     shape: p.Shapes = None,
@@ -137,7 +139,7 @@ def explain(
     with one_line_errors(as_json):
         options = _options(
             no_index_check, dim, target=target, only=only, skip=skip,
-            deterministic=deterministic, imitate=imitate, strategy=strategy,
+            deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
             repair=repair, repair_nodes=repair_node,
         )  # fmt: skip

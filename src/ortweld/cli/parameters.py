@@ -40,6 +40,7 @@ Imitate = Annotated[
 Strategy = Annotated[
     str, _option("--strategy", f"For per-element conditions: {', '.join(STRATEGIES)}.", "NAME")
 ]
+FastMath = Annotated[bool, _option("--fast-math", "Allow rewrites that can lose accuracy.")]
 Dims = Annotated[
     list[str] | None, _option("--dim", "The size of a symbolic dimension.", "NAME=SIZE")
 ]
