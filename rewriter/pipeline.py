@@ -10,7 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from ortweld.customops.library import NO_CUDA_KERNELS, build_info
+from ortweld.customops.schemas import DOMAIN
 from ortweld.errors import OrtweldError, first_cause
+from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.capture import capture_blockers
 from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
 from ortweld.rewriter.analysis.exporter_bugs import SUSPECTS, describe_bugs, find_bugs
@@ -19,6 +21,7 @@ from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.finishing import finish
 from ortweld.rewriter.fixed_inputs import FixedInputs
 from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
+from ortweld.rewriter.old_runtimes import add_refusals, overloaded_ops, unguarded_ops
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
@@ -60,7 +63,18 @@ def rewrite_ir(
         report.capture_blockers = last.report.capture_blockers
     report.applied[:0] = asked.applied
     report.warnings[:0] = asked.warnings + report.exporter_bugs
+    _guard_old_runtimes(last.model, report)
     return Result(last.model, report)
+
+
+def _guard_old_runtimes(model: ir.Model, report: Report) -> None:
+    """Also in a model that an earlier release wrote, or from which a tool took the guard."""
+    if unguarded_ops(model) and not report.changed:
+        reason = "ONNX Runtime before 1.27 now refuses it without the library, and is not misled"
+        report.applied.append(Decision("guard", model.graph.name or "", "Graph", reason))
+    add_refusals(model)
+    report.needs_library_before_1_27 = report.needs_library or bool(overloaded_ops(model))
+    report.custom_nodes = sum(node.domain == DOMAIN for node in graphs.all_nodes(model.graph))
 
 
 def _as_asked(original: ir.Model, options: Options, report: Report) -> ir.Model:

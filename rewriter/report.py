@@ -36,6 +36,10 @@ class Report:
     """For CUDA, the nodes that rule out `enable_cuda_graph`: empty if it can be captured."""
     exporter_bugs: list[str] = field(default_factory=list)
     """Those of the warnings that tell of results which differ from PyTorch's."""
+    needs_library_before_1_27: bool = False
+    """Whether ONNX Runtime 1.20 to 1.26 load the model only with the library."""
+    custom_nodes: int = 0
+    """How many of the result's nodes are ortweld's. With none, it is standard ONNX."""
 
     @property
     def changed(self) -> bool:

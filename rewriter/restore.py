@@ -14,6 +14,7 @@ from ortweld.errors import ModelError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.files import LoadedModel, PathLike, load, other_tools, protos, save
 from ortweld.rewriter.naming import Names
+from ortweld.rewriter.old_runtimes import is_refusal
 
 
 @overload
@@ -65,6 +66,8 @@ def _inline_definitions(model: ir.Model) -> ir.Model:
             "a model made with --imitate cannot be restored, as its real types and its nodes' "
             "definitions are gone: go back to the original"
         )
+    for function in list(filter(is_refusal, model.functions.values())):
+        del model.functions[function.identifier()]
     bodies = graphs.bodies(model)
     for node in (node for body in bodies for node in body.all_nodes()):
         if node.domain == DOMAIN and node.op_identifier() not in model.functions:

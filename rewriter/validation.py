@@ -13,6 +13,7 @@ from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.signatures import is_well_formed
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.old_runtimes import is_refusal
 
 _NATIVE_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
 
@@ -30,7 +31,7 @@ def put_in_order(editor: Editor) -> None:
         raise InvalidGraph("the graph has a cycle") from error
     _Validator(editor).check_graph(model.graph)
     for function in model.functions.values():
-        if function.domain == DOMAIN:
+        if function.domain == DOMAIN and not is_refusal(function):
             _Validator(editor).check_graph(function.graph)
 
 

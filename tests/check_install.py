@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from harness import IGNORES_OVERLOADS, MODELS, assert_all_same, stock
+from harness import MODELS, assert_all_same, stock
 from test_frozen import test_frozen_model_still_runs  # noqa: F401
 from test_readme import ROOT, examples
 
@@ -22,8 +22,6 @@ def test_first_example_of_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").symlink_to(MODELS)
     words = shlex.split(examples("sh")[0].splitlines()[-1], comments=True)
-    if IGNORES_OVERLOADS:
-        words.remove("--verify")
     subprocess.run([sys.executable, "-m", *words], check=True)
     names = {}
     exec(examples("python")[0], names)

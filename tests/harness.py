@@ -17,7 +17,7 @@ import ortweld
 from ortweld.customops.library import PROVIDERS, onnxruntime_release, require_cuda
 from ortweld.customops.schemas import DOMAIN
 from ortweld.customops.session import WeldedSession
-from ortweld.rewriter.analysis.definitions import OLDEST_RUNTIME_WITH_OVERLOADS, overloaded_ops
+from ortweld.rewriter.old_runtimes import OLDEST_RUNTIME_WITH_OVERLOADS, overloaded_ops
 
 MODELS = Path(__file__).parents[1] / "models"
 IGNORES_OVERLOADS = onnxruntime_release() < OLDEST_RUNTIME_WITH_OVERLOADS

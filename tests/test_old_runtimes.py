@@ -3,8 +3,11 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from harness import (
+    IGNORES_OVERLOADS,
+    assert_all_same,
     assert_same,
     check_parity,
     floats,
@@ -16,8 +19,48 @@ from harness import (
     weld,
 )
 
+import ortweld
+from ortweld.rewriter.old_runtimes import REFUSAL
+
 pytestmark = pytest.mark.kernel
 FEED = {"d": np.ones(2, np.float32), "i": np.zeros(2, np.int64), "u": np.float32([2, 3])}
+
+
+def two_scatters(second):
+    return parse(
+        f"""(float[N] d, int64[2] i, float[2] u) => (float[N] y, float[N] z) {{
+            y = ScatterElements<reduction = "max">(d, i, u)
+            z = ScatterElements<reduction = "{second}">(d, i, u) }}"""
+    )
+
+
+@pytest.mark.parametrize("second", ["max", "add"])
+def test_without_the_library_a_file_is_right_or_does_not_load_as_the_report_says(second):
+    model = two_scatters(second)
+    result = ortweld.rewrite(model, skip=["tidy"])
+    assert result.report.custom_nodes >= 2 and not result.report.needs_library
+    assert result.report.needs_library_before_1_27 == (second == "add")
+    onnx.checker.check_model(result.model, full_check=True)
+    data = result.model.SerializeToString()
+    if IGNORES_OVERLOADS and second == "add":
+        with pytest.raises(Exception, match=REFUSAL):
+            ort.InferenceSession(data, providers=["CPUExecutionProvider"])
+    else:
+        session = ort.InferenceSession(data, providers=["CPUExecutionProvider"])
+        assert_all_same(session.run(None, FEED), stock(model, FEED))
+    assert_all_same(ortweld.InferenceSession(data).run(None, FEED), stock(model, FEED))
+    checked = ortweld.verify(model.SerializeToString(), data)
+    assert (checked.problems, checked.warnings, checked.fallback) == ([], [], True)
+
+
+def test_a_file_without_the_guard_is_noticed_and_gets_it():
+    model = two_scatters("add")
+    guarded, bare = weld(model, "cpu"), weld(model, "cpu")
+    assert bare.functions.pop().node[0].op_type == REFUSAL
+    (warning,) = ortweld.verify(model.SerializeToString(), bare.SerializeToString()).warnings
+    assert "rewrite it again" in warning
+    result = ortweld.rewrite(bare)
+    assert (result.report.counts(), result.model) == ({"guard": 1}, guarded)
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")

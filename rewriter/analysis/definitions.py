@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN
@@ -14,8 +12,6 @@ from ortweld.rewriter.targets import Target
 
 _DEVICE_REDUCTIONS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 """The types in which stock's ScatterND reduces on CUDA."""
-OLDEST_RUNTIME_WITH_OVERLOADS = (1, 27)
-"""Before it, ONNX Runtime takes the last function of a name for every node of that name."""
 
 
 def lacks_definitions(model: ir.Model) -> bool:
@@ -23,13 +19,6 @@ def lacks_definitions(model: ir.Model) -> bool:
         node.domain == DOMAIN and node.op_identifier() not in model.functions
         for node in graphs.all_nodes(model.graph)
     )
-
-
-def overloaded_ops(model: ir.Model) -> list[str]:
-    """The custom ops whose nodes differ in their definitions, or in having one."""
-    calls = {n.op_identifier() for n in graphs.all_nodes(model.graph) if n.domain == DOMAIN}
-    counts = Counter(op_type for _, op_type, _ in calls)
-    return sorted({op for _, op, _ in calls & model.functions.keys() if counts[op] > 1})
 
 
 def needs_library(model: ir.Model, facts: Facts, target: Target) -> bool:

@@ -42,7 +42,7 @@ def rewrite_loaded(
         result = rewrite_ir(loaded.to_ir(), options, progress)
         changed = result.report.changed
         if other_tools.has_merged_definitions(loaded.proto):
-            result.report.needs_library = True
+            result.report.needs_library = result.report.needs_library_before_1_27 = True
             result.report.warnings.append(
                 f"its custom nodes no longer each have their own definition. {other_tools.ADVICE}"
             )

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import onnx_ir as ir
+
 from ortweld.checking import runners
 from ortweld.checking.datasets import SEARCH_SECONDS, Search
 from ortweld.checking.feeds import GENERATED, Feed, FeedMaker, shapes_of
@@ -19,11 +21,18 @@ from ortweld.checking.randomness import fix_draws
 from ortweld.checking.runners import RunError, Runner, TooSlow
 from ortweld.checking.sides import Condition
 from ortweld.checking.subject import Analysis, repaired_like, target_of
+from ortweld.customops.library import onnxruntime_release
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
 from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_library
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.files import LoadedModel, PathLike, load, other_tools, protos
+from ortweld.rewriter.old_runtimes import (
+    OLDEST_RUNTIME_WITH_OVERLOADS,
+    overloaded_ops,
+    unguarded_ops,
+)
+from ortweld.rewriter.restore import restore
 from ortweld.rewriter.running import Progress
 from ortweld.rewriter.targets import TARGETS
 
@@ -166,8 +175,19 @@ def _load_candidates(result: Verification, model: LoadedModel) -> dict[str, Runn
     """The ways that B has to run, by the words that tell them apart in a problem."""
     ways: dict[str, Callable[..., Runner]] = {"": runners.with_library}
     custom = Counter(n.op_type for n in protos.nodes(model.proto) if n.domain == DOMAIN)
-    if custom and _runs_without_library(model, result.target):
+    can_be_read = custom and not protos.unrepresentable(model.proto)
+    parsed = replace(model, proto=copy.deepcopy(model.proto)).to_ir() if can_be_read else None
+    if custom and _runs_without_library(model, parsed, result.target):
         ways[" without the library"] = runners.on_stock
+        if parsed and _is_refused(parsed):
+            ways[" without the library"] = lambda b, on: runners.on_stock(restore(b), on)
+            result.notes.append(
+                "this ONNX Runtime loads B only with the library, so its definitions were inlined"
+            )
+    if parsed and unguarded_ops(parsed):
+        result.warnings.append(
+            "without the library, ONNX Runtime before 1.27 can run B wrongly: rewrite it again"
+        )
     candidates = {}
     for label, load_on in ways.items():
         try:
@@ -191,17 +211,21 @@ def _load_candidates(result: Verification, model: LoadedModel) -> dict[str, Runn
     return candidates
 
 
-def _runs_without_library(loaded: LoadedModel, target: str) -> bool:
+def _is_refused(model: ir.Model) -> bool:
+    is_old = onnxruntime_release() < OLDEST_RUNTIME_WITH_OVERLOADS
+    return is_old and bool(overloaded_ops(model)) and not lacks_definitions(model)
+
+
+def _runs_without_library(loaded: LoadedModel, model: ir.Model | None, target: str) -> bool:
     """Whether it should. Only imitation takes definitions away on purpose."""
     if any(entry.key == IMITATED_KEY for entry in loaded.proto.metadata_props):
         return False
-    if protos.unrepresentable(loaded.proto):
+    if model is None:
         return True
     if not other_tools.is_rewritten(loaded.proto) and not loaded.proto.functions:
         return False  # written by hand
     if other_tools.has_merged_definitions(loaded.proto):
         return True
-    model = replace(loaded, proto=copy.deepcopy(loaded.proto)).to_ir()
     return lacks_definitions(model) or not needs_library(model, Facts(model), TARGETS[target])
 
 

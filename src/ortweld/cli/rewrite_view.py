@@ -62,8 +62,13 @@ def _show_outcome(report: Report, limit: int | None) -> None:
         say(f"Nothing to gain on {report.target}: no rule applies, so the graph stays as it is.")
     if report.needs_library:
         say("The model runs only with ortweld's library loaded.", "bold")
-    elif report.changed:
+    elif report.needs_library_before_1_27:
+        say("From ONNX Runtime 1.27 on, the model does not need ortweld's library to run, only to")
+        say("run its kernels. Older releases refuse to load it without the library.")
+    elif report.custom_nodes:
         say("The model does not need ortweld's library to run, only to run its kernels.")
+    elif report.changed:
+        say("The model has no custom node, so it does not need ortweld's library.")
     if report.capture_blockers:
         say("It cannot be captured as a CUDA graph. In the way:")
         _show_list([f"  {blocker}" for blocker in report.capture_blockers], limit)
