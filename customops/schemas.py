@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx import FunctionProto
 from onnx_ir import DataType
 
 from ortweld import _native
@@ -9,13 +10,18 @@ from ortweld import _native
 DOMAIN = _native.DOMAIN
 OPSET_VERSION = _native.OPSET_VERSION
 
-# Each op's inputs by name. Fused, Dense and Conditional have one, which stands for any number.
+# Each op's inputs by name. Some have just one, which stands for any number.
 INPUTS = {op: tuple(each.name for each in inputs) for op, inputs in _native.SIGNATURES.items()}
 # The positions that are read on the host.
 HOST_INPUTS = {
     op: tuple(k for k, each in enumerate(inputs) if each.on_host)
     for op, inputs in _native.SIGNATURES.items()
 }
+
+# Without this session setting, a DeviceIf needs its definition, which runs in its place on the CPU.
+KERNELS_ONLY_KEY = "ortweld.kernels_only"
+# The name of each tensor that holds one of a DeviceIf's branches.
+NESTED_MODEL = "ortweld_nested_model"
 
 # The names of types in programs and attributes.
 TYPE_NAMES = {DataType(number): name for number, name in _native.PROGRAM_TYPES.items()}
@@ -24,3 +30,8 @@ TYPE_NAMES = {DataType(number): name for number, name in _native.PROGRAM_TYPES.i
 # input and output to the NumPy name of its real type.
 TARGET_KEY = "ortweld.target"
 IMITATED_KEY = "ortweld.imitated"
+
+
+def is_needed(function: FunctionProto) -> bool:
+    """Whether a model needs this function even with the library."""
+    return function.domain != DOMAIN or function.name == "DeviceIf"

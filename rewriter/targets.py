@@ -14,6 +14,8 @@ class Machine:
     launch: float
     branch: float
     """What a stock If costs: on CUDA, mostly the wait for its condition."""
+    device_branch: float = 0
+    """What a DeviceIf costs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ CPU = Target(
 )
 CUDA = Target(
     name="cuda",
-    machine=Machine(operations=2e8, bytes=2.5e6, launch=5, branch=20),
+    machine=Machine(operations=2e8, bytes=2.5e6, launch=5, branch=20, device_branch=12),
     least_fused=2,
     rough_functions=frozenset(),
     is_device=True,

@@ -102,13 +102,18 @@ def _load_error(editor: Editor, node: ir.Node) -> str | None:
         return int(value.dtype or editor.facts[value].dtype)
 
     attributes = tuple(
-        (name, attr.type, attr.value if attr.type in _NATIVE_ATTRIBUTES else None)
-        for name, attr in node.attributes.items()
+        (name, attr.type, _native_value(attr)) for name, attr in node.attributes.items()
     )
     inputs = tuple(None if value is None else type_of(value) for value in node.inputs)
     # ONNX Runtime has only the declarations to go by for the outputs of a new node.
     declared = (type_of(v) if node in editor.welded_earlier else v.dtype for v in node.outputs)
     return _native_error(node.op_type, attributes, inputs, tuple(int(t or 0) for t in declared))
+
+
+def _native_value(attr: ir.Attr) -> Any:
+    if attr.type == ir.AttributeType.TENSOR and attr.value.dtype == ir.DataType.UINT8:
+        return attr.value.tobytes()
+    return attr.value if attr.type in _NATIVE_ATTRIBUTES else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import ortweld
 from ortweld.customops.library import PROVIDERS, onnxruntime_release, require_cuda
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import DOMAIN, KERNELS_ONLY_KEY, is_needed
 from ortweld.customops.session import WeldedSession
 from ortweld.rewriter.old_runtimes import OLDEST_RUNTIME_WITH_OVERLOADS, overloaded_ops
 
@@ -80,8 +80,9 @@ def session(model, provider="cpu", threads=2, profile=None, **provider_options):
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     del bare.functions[:]
-    bare.functions.extend(f for f in model.functions if f.domain != DOMAIN)
+    bare.functions.extend(f for f in model.functions if is_needed(f))
     options = ort.SessionOptions()
+    options.add_session_config_entry(KERNELS_ONLY_KEY, "1" if provider == "cpu" else "0")
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False  # an arena would hide overruns from the sanitizers

@@ -225,9 +225,10 @@ def test_rendered_products_compile_with_nvrtc(dtype, planned, architecture):
         *("matmul f32[9] %1 %2", "matrix f32[9,2] 3", "matmul f32[2] %3 %4"),
         "store %5 at %0 add from 4",
     )
-    (source,) = _native.render_cuda_rows(program, planned)
-    assert source.count("::multiply(") == 2
-    compile_with_nvrtc(source, architecture)
+    sources = _native.render_cuda_rows(program, planned)
+    assert "".join(sources).count("::multiply(") == 2
+    for source in sources:
+        compile_with_nvrtc(source, architecture)
 
 
 def numbered(*lines):

@@ -177,7 +177,7 @@ def test_too_many_inputs_are_declined():
     model = parse(
         f"(float[N,4] x, int64[E] i, {weights}) => (float[E,4] s40) {{ s0 = Gather(x, i) {sums} }}"
     )
-    assert "one row program cannot hold it" in reasons(model)
+    assert "one kernel cannot hold it" in reasons(model)
 
 
 @pytest.mark.parametrize("pixels", [(30, 30), (1, 30), (30, 1)])

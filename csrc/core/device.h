@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "core/branches.h"
 #include "core/program.h"
 #include "core/scatter_job.h"
 #include "core/stage.h"
@@ -134,6 +135,7 @@ class Device {
   virtual int64_t launch_cost() const = 0;
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
+  virtual std::unique_ptr<IfExecutable> compile(Branches) = 0;
 
   // Sets up what matmul needs, and gives the size of its workspace in bytes.
   virtual int64_t prepare_matmul() = 0;

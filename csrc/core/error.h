@@ -31,13 +31,14 @@ void require(bool condition, const Parts&... parts) {
 }
 
 // A model's text, made short and printable for a message.
-inline std::string excerpt(std::string_view text) {
-  constexpr size_t kLimit = 60;
-  std::string shown(text.substr(0, kLimit));
+inline std::string printable(std::string_view text, size_t limit) {
+  std::string shown(text.substr(0, limit));
   for (char& c : shown) {
     if (c < ' ' || c > '~') c = '?';
   }
-  return "'" + shown + (text.size() > kLimit ? "...'" : "'");
+  return text.size() > limit ? shown + "..." : shown;
 }
+
+inline std::string excerpt(std::string_view text) { return concat('\'', printable(text, 60), '\''); }
 
 }  // namespace ortweld

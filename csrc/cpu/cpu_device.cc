@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/executable.h"
+#include "cpu/if_executable.h"
 #include "cpu/indices.h"
 #include "cpu/matmul.h"
 #include "cpu/scatter.h"
@@ -53,6 +54,10 @@ class CpuDevice final : public Device {
 
   std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
     return cpu::compile(stage);
+  }
+
+  std::unique_ptr<IfExecutable> compile(Branches branches) override {
+    return cpu::compile(std::move(branches), *this);
   }
 
   int64_t prepare_matmul() override { return 0; }

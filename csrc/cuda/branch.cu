@@ -1,13 +1,9 @@
-#include <algorithm>
 #include <cstdlib>
 
 #include "cuda/branch.h"
 
 namespace ortweld::cuda {
 namespace {
-
-// Enough for several shapes on several threads.
-constexpr size_t kMaxRecordings = 64;
 
 // CUDA 13 gave the plain names to these forms, which take the edges' data.
 #if CUDART_VERSION < 13000
@@ -64,32 +60,40 @@ bool has_conditional_nodes() {
   return available;
 }
 
-void Brancher::run(Context& context, const BranchJob& job) {
-  const cudaStream_t stream = stream_of(context);
-  const std::lock_guard lock(mutex_);
-  if (is_capturing(stream)) return capture_node(context, job, stream);
-  check(cudaGraphLaunch(recording(context, job), stream));
+std::recursive_mutex& recording_mutex() {
+  static auto& mutex = *new std::recursive_mutex;
+  return mutex;
 }
 
-cudaGraphExec_t Brancher::recording(Context& context, const BranchJob& job) {
-  const auto found =
-      std::find_if(recordings_.begin(), recordings_.end(),
-                   [&](const Recording& known) { return known.signature == job.signature; });
-  if (found != recordings_.end()) {
-    recordings_.splice(recordings_.begin(), recordings_, found);
-    return found->graph.get();
+bool Brancher::run(Context& context, const BranchJob& job) {
+  const cudaStream_t stream = stream_of(context);
+  const std::lock_guard lock(mutex_);
+  if (is_capturing(stream)) {
+    capture_node(context, job, stream);
+    return true;
   }
+  Recording* found = recordings_.find(job.signature, [&] { return make_recording(context, job); });
+  if (found == nullptr) return false;
+  check(cudaGraphLaunch(found->graph.get(), stream));
+  return found->checks.passed(stream);
+}
+
+std::unique_ptr<Brancher::Recording> Brancher::make_recording(Context& context,
+                                                              const BranchJob& job) {
+  const std::lock_guard lock(recording_mutex());
   const RelaxedCapture relaxed;
   if (!outer_stream_) outer_stream_ = make_stream();
   cudaGraph_t graph;
   check(cudaGraphCreate(&graph, 0));
-  const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
-  record(outer_stream_.get(), graph, [&] { capture_node(context, job, outer_stream_.get()); });
+  const OwnedGraph owner(graph);
+  auto recording = std::make_unique<Recording>();
+  recording->checks.collect([&] {
+    record(outer_stream_.get(), graph, [&] { capture_node(context, job, outer_stream_.get()); });
+  });
   cudaGraphExec_t executable;
   check(cudaGraphInstantiate(&executable, graph));
-  recordings_.push_front({job.signature, decltype(Recording::graph)(executable)});
-  if (recordings_.size() > kMaxRecordings) recordings_.pop_back();
-  return executable;
+  recording->graph.reset(executable);
+  return recording;
 }
 
 void Brancher::capture_node(Context& context, const BranchJob& job, cudaStream_t capturing) {

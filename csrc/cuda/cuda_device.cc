@@ -3,6 +3,7 @@
 #include "cuda/blas.h"
 #include "cuda/branch.h"
 #include "cuda/executable.h"
+#include "cuda/if_executable.h"
 #include "cuda/interpreter.h"
 #include "cuda/kernels.h"
 #include "cuda/stage_executable.h"
@@ -64,6 +65,10 @@ class CudaDevice final : public Device {
     }
   }
 
+  std::unique_ptr<IfExecutable> compile(Branches branches) override {
+    return cuda::compile(std::move(branches), *this);
+  }
+
   int64_t prepare_matmul() override { return cuda::prepare_matmul(); }
   void matmul(Context& context, const MatMulJob& job) override { cuda::matmul(context, job); }
 
@@ -76,7 +81,7 @@ class CudaDevice final : public Device {
   }
 
   void branch(Context& context, const BranchJob& job) override {
-    if (has_conditional_nodes()) return brancher_.run(context, job);
+    if (has_conditional_nodes() && brancher_.run(context, job)) return;
     job.run_side(context, read(context, job.predicate));
   }
 

@@ -1,6 +1,7 @@
 #include "cuda/index_check.h"
 
 #include <mutex>
+#include <utility>
 
 namespace ortweld::cuda {
 namespace {
@@ -39,10 +40,40 @@ Pool& pool() {
   return instance;
 }
 
+thread_local RecordedChecks* collecting = nullptr;
+
 }  // namespace
 
+RecordedChecks::~RecordedChecks() {
+  if (findings_ != nullptr) pool().give_back(findings_);
+}
+
+void RecordedChecks::collect(const std::function<void()>& action) {
+  struct Scope {
+    RecordedChecks* outer;
+    ~Scope() { collecting = outer; }
+  } const scope{std::exchange(collecting, this)};
+  action();
+}
+
+Findings* RecordedChecks::findings() {
+  if (findings_ == nullptr) findings_ = pool().take();
+  return findings_;
+}
+
+bool RecordedChecks::passed(cudaStream_t stream) {
+  if (findings_ == nullptr) return true;
+  check(cudaStreamSynchronize(stream));
+  return std::exchange(*findings_, {}).bad.limit_plus_one == 0;
+}
+
 IndexCheck::IndexCheck(cudaStream_t stream, bool wanted) : stream_(stream) {
-  if (wanted && !is_capturing(stream)) findings_ = pool().take();
+  if (!wanted) return;
+  if (!is_capturing(stream)) {
+    findings_ = pool().take();
+  } else if (collecting != nullptr) {
+    recorded_ = collecting->findings();
+  }
 }
 
 IndexCheck::~IndexCheck() {
@@ -53,10 +84,8 @@ IndexCheck::~IndexCheck() {
 
 void IndexCheck::mark_end() {
   if (findings_ == nullptr) return;
-  cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  end_.reset(event);
-  check(cudaEventRecord(event, stream_));
+  end_ = make_event();
+  check(cudaEventRecord(end_.get(), stream_));
 }
 
 void IndexCheck::finish() {

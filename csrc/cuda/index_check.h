@@ -6,14 +6,32 @@
 
 namespace ortweld::cuda {
 
+// The checks in one of this library's own recordings, which the host reads after each launch.
+class RecordedChecks {
+ public:
+  RecordedChecks() = default;
+  RecordedChecks(const RecordedChecks&) = delete;
+  ~RecordedChecks();
+
+  // Takes in the checks that this thread records during `action`.
+  void collect(const std::function<void()>& action);
+  Findings* findings();
+
+  // Waits for the stream, if there are any.
+  bool passed(cudaStream_t stream);
+
+ private:
+  Findings* findings_ = nullptr;
+};
+
 class IndexCheck {
  public:
-  // Inactive if not wanted, or during graph capture, when the host may not wait.
+  // Inactive if not wanted, or while ORT captures a graph, whose replays the host does not see.
   IndexCheck(cudaStream_t stream, bool wanted);
   IndexCheck(const IndexCheck&) = delete;
   ~IndexCheck();
 
-  Reporter reporter() const { return {findings_}; }
+  Reporter reporter() const { return {findings_ != nullptr ? findings_ : recorded_}; }
 
   // Says that no later kernel reports, so that finish need not wait for those.
   void mark_end();
@@ -25,8 +43,8 @@ class IndexCheck {
 
  private:
   cudaStream_t stream_;
-  Findings* findings_ = nullptr;
-  Owned<cudaEvent_t, cudaEventDestroy> end_;
+  Findings *findings_ = nullptr, *recorded_ = nullptr;
+  OwnedEvent end_;
   bool finished_ = false;
 };
 

@@ -19,11 +19,15 @@ class Node {
   virtual std::optional<int64_t> integer(const char* attribute) const = 0;
   virtual std::optional<float> real(const char* attribute) const = 0;
   virtual std::optional<std::string> text(const char* attribute) const = 0;
+  // The contents of a uint8 tensor.
+  virtual std::optional<std::string> bytes(const char* attribute) const = 0;
   virtual size_t output_count() const = 0;
 
   // None of the inputs from `first` on may be left out.
   virtual std::vector<DType> input_types(size_t first = 0) const = 0;
   virtual std::vector<DType> output_types() const = 0;
+  virtual bool is_constant(size_t input) const = 0;
+  virtual std::shared_ptr<const Runtime> runtime() const = 0;
 
   std::string required_text(const char* attribute) const {
     const std::optional<std::string> value = text(attribute);
@@ -64,9 +68,6 @@ class Call : public Context {
   }
 };
 
-// Gives the tensor for an output of this shape.
-using Allocate = std::function<Tensor(size_t output, const Shape&)>;
-
 class Kernel {
  public:
   virtual ~Kernel() = default;
@@ -99,14 +100,16 @@ struct OpDefinition {
   const char* name;
   std::span<const Input> inputs;
   std::unique_ptr<Kernel> (*create)(const Node&, Device&);
+  // On the CPU no kernel can beat its definition, so that runs instead wherever ORT allows.
+  bool is_for_gpu = false;
 };
 
 extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSegmentSoftmax, kRows,
-    kFused, kDense, kConditional;
+    kFused, kDense, kConditional, kDeviceIf;
 
-inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND,      &kGroup,
-                                               &kAggregate,       &kSegmentSoftmax, &kRows,
-                                               &kFused,           &kDense,          &kConditional};
+inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND, &kGroup, &kAggregate,
+                                               &kSegmentSoftmax,  &kRows,      &kFused, &kDense,
+                                               &kConditional,     &kDeviceIf};
 
 inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
                                            Device& device) {

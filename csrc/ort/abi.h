@@ -16,6 +16,12 @@ struct OrtMemoryInfo;
 struct OrtCustomOpDomain;
 struct OrtSessionOptions;
 struct OrtSyncStream;
+struct OrtEnv;
+struct OrtLogger;
+struct OrtSession;
+struct OrtRunOptions;
+struct OrtIoBinding;
+struct OrtCUDAProviderOptionsV2;
 
 namespace ortweld::abi {
 
@@ -26,8 +32,9 @@ inline constexpr uint32_t kOldestApiVersion = 20, kNewestApiVersion = 28, kCusto
 inline constexpr int kFail = 1, kInvalidArgument = 2;
 inline constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;
 inline constexpr int kDefaultMemory = 0, kHostInputMemory = -2;
-inline constexpr int kAnyElementType = 0, kHostDevice = 0;
-inline constexpr int kCudaResourceVersion = 3, kCudaUseTf32Resource = 10011;
+inline constexpr int kAnyElementType = 0, kHostDevice = 0, kDeviceAllocator = 0, kFatal = 4;
+inline constexpr int kCudaResourceVersion = 3, kCublasResource = 10002,
+                     kCudaUseTf32Resource = 10011;
 
 using Table = void* const*;
 
@@ -77,6 +84,8 @@ using Status = OrtStatus*;
 using Info = const OrtKernelInfo*;
 using Run = const OrtKernelContext*;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
+using Options = OrtSessionOptions*;
+using CudaOptions = OrtCUDAProviderOptionsV2;
 
 // By the version that a function needs. conda-forge's header is too old to check the last group
 // against; the kernels' tests cover it.
@@ -123,6 +132,49 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
                                             void*)                                                \
   X(277, KernelContext_GetScratchBuffer,    Status, Run, const OrtMemoryInfo*, size_t, void**)    \
   X(278, KernelInfoGetAllocator,            Status, Info, int, Allocator**)
+// For inner sessions. Version 20 has them all.
+#define ORTWELD_SESSION_FUNCTIONS(X)                                                              \
+  X(3,   CreateEnv,                         Status, int, const char*, OrtEnv**)                   \
+  X(8,   CreateSessionFromArray,            Status, const OrtEnv*, const void*, size_t,           \
+                                            const OrtSessionOptions*, OrtSession**)               \
+  X(10,  CreateSessionOptions,              Status, Options*)                                     \
+  X(17,  DisableMemPattern,                 Status, Options)                                      \
+  X(22,  SetSessionLogSeverityLevel,        Status, Options, int)                                 \
+  X(24,  SetIntraOpNumThreads,              Status, Options, int)                                 \
+  X(39,  CreateRunOptions,                  Status, OrtRunOptions**)                              \
+  X(41,  RunOptionsSetRunLogSeverityLevel,  Status, OrtRunOptions*, int)                          \
+  X(49,  CreateTensorWithDataAsOrtValue,    Status, const OrtMemoryInfo*, void*, size_t,          \
+                                            const int64_t*, size_t, int, OrtValue**)              \
+  X(68,  CreateMemoryInfo,                  Status, const char*, int, int, int, OrtMemoryInfo**)  \
+  X(78,  GetAllocatorWithDefaultOptions,    Status, Allocator**)                                  \
+  X(92,  ReleaseEnv,                        void, OrtEnv*)                                        \
+  X(94,  ReleaseMemoryInfo,                 void, OrtMemoryInfo*)                                 \
+  X(95,  ReleaseSession,                    void, OrtSession*)                                    \
+  X(96,  ReleaseValue,                      void, OrtValue*)                                      \
+  X(97,  ReleaseRunOptions,                 void, OrtRunOptions*)                                 \
+  X(100, ReleaseSessionOptions,             void, Options)                                        \
+  X(133, RunWithBinding,                    Status, OrtSession*, const OrtRunOptions*,            \
+                                            const OrtIoBinding*)                                  \
+  X(134, CreateIoBinding,                   Status, OrtSession*, OrtIoBinding**)                  \
+  X(135, ReleaseIoBinding,                  void, OrtIoBinding*)                                  \
+  X(136, BindInput,                         Status, OrtIoBinding*, const char*, const OrtValue*)  \
+  X(137, BindOutput,                        Status, OrtIoBinding*, const char*, const OrtValue*)  \
+  X(138, BindOutputToDevice,                Status, OrtIoBinding*, const char*,                   \
+                                            const OrtMemoryInfo*)                                 \
+  X(140, GetBoundOutputValues,              Status, const OrtIoBinding*, Allocator*,              \
+                                            OrtValue***, size_t*)                                 \
+  X(165, AddRunConfigEntry,                 Status, OrtRunOptions*, const char*, const char*)     \
+  X(204, SessionOptionsAppendExecutionProvider_CUDA_V2,                                           \
+                                            Status, Options, const CudaOptions*)                  \
+  X(205, CreateCUDAProviderOptions,         Status, CudaOptions**)                                \
+  X(206, UpdateCUDAProviderOptions,         Status, CudaOptions*, const char* const*,             \
+                                            const char* const*, size_t)                           \
+  X(208, ReleaseCUDAProviderOptions,        void, CudaOptions*)                                   \
+  X(236, KernelInfoGetAttribute_tensor,     Status, Info, const char*, Allocator*, OrtValue**)    \
+  X(245, KernelInfo_GetLogger,              Status, Info, const OrtLogger**)                      \
+  X(249, KernelInfoGetConstantInput_tensor, Status, Info, size_t, int*, const OrtValue**)         \
+  X(263, UpdateCUDAProviderOptionsWithValue,                                                      \
+                                            Status, CudaOptions*, const char*, void*)
 #define ORTWELD_API_24_FUNCTIONS(X)                                                               \
   X(414, GetTensorElementTypeAndShapeDataReference,                                               \
                                             Status, const OrtValue*, int*, const int64_t**, size_t*)
@@ -135,6 +187,7 @@ struct Api {
   Api(Table table, uint32_t version) {
 #define X(slot, name, ...) name = reinterpret_cast<decltype(name)>(table[slot]);
     ORTWELD_API_20_FUNCTIONS(X)
+    ORTWELD_SESSION_FUNCTIONS(X)
     if (version < 24) return;
     ORTWELD_API_24_FUNCTIONS(X)
     if (version < 28) return;
@@ -144,6 +197,7 @@ struct Api {
 
 #define X(slot, name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
   ORTWELD_API_20_FUNCTIONS(X)
+  ORTWELD_SESSION_FUNCTIONS(X)
   ORTWELD_API_24_FUNCTIONS(X)
   ORTWELD_API_28_FUNCTIONS(X)
 #undef X

@@ -12,6 +12,29 @@ void check(const abi::Api& api, OrtStatus* status) {
   fail(api.GetErrorMessage(status));
 }
 
+Tensor view_of(const abi::Api& api, const OrtValue* value) {
+  Tensor tensor;
+  int type;
+  size_t rank;
+  if (api.GetTensorElementTypeAndShapeDataReference != nullptr) {
+    const int64_t* sizes;
+    check(api, api.GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+    tensor.shape.assign(sizes, sizes + rank);
+  } else {
+    abi::ShapeInfo* info;
+    check(api, api.GetTensorTypeAndShape(value, &info));
+    const std::unique_ptr<abi::ShapeInfo, decltype(api.ReleaseTensorTypeAndShapeInfo)> owner(
+        info, api.ReleaseTensorTypeAndShapeInfo);
+    check(api, api.GetTensorElementType(info, &type));
+    check(api, api.GetDimensionsCount(info, &rank));
+    tensor.shape.resize(rank);
+    check(api, api.GetDimensions(info, tensor.shape.data(), rank));
+  }
+  tensor.type = DType(type);
+  check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &tensor.data));
+  return tensor;
+}
+
 bool OrtNode::succeeded(OrtStatus* status) const {
   if (status != nullptr) api_.ReleaseStatus(status);
   return status == nullptr;
@@ -49,6 +72,19 @@ std::optional<std::string> OrtNode::text(const char* attribute) const {
   check(api_, api_.KernelInfoGetAttribute_string(info_, attribute, value.data(), &size));
   value.resize(size - 1);
   return value;
+}
+
+std::optional<std::string> OrtNode::bytes(const char* attribute) const {
+  abi::Allocator* allocator;
+  check(api_, api_.GetAllocatorWithDefaultOptions(&allocator));
+  OrtValue* value;
+  if (!found(attribute, api_.KernelInfoGetAttribute_tensor(info_, attribute, allocator, &value))) {
+    return std::nullopt;
+  }
+  const std::unique_ptr<OrtValue, decltype(api_.ReleaseValue)> owner(value, api_.ReleaseValue);
+  const Tensor tensor = view_of(api_, value);
+  if (tensor.type != DType::u8) fail_on_attribute_type(attribute);
+  return std::string(std::string_view(static_cast<const char*>(tensor.data), tensor.bytes()));
 }
 
 std::string OrtNode::name() const {
@@ -93,34 +129,22 @@ std::vector<DType> OrtNode::types(size_t first, size_t count,
   return result;
 }
 
+bool OrtNode::is_constant(size_t input) const {
+  int answer = 0;
+  const OrtValue* value;
+  check(api_, api_.KernelInfoGetConstantInput_tensor(info_, input, &answer, &value));
+  return answer != 0;
+}
+
+std::shared_ptr<const Runtime> OrtNode::runtime() const {
+  return make_runtime(api_, info_, domains_);
+}
+
 OrtCall::~OrtCall() {
   for (void* buffer : buffers_) {
     if (buffer != nullptr) allocator_->Free(allocator_, buffer);
   }
   if (allocator_ != nullptr) api_.ReleaseAllocator(allocator_);
-}
-
-Tensor OrtCall::view(const OrtValue* value) const {
-  Tensor tensor;
-  int type;
-  size_t rank;
-  if (api_.GetTensorElementTypeAndShapeDataReference != nullptr) {
-    const int64_t* sizes;
-    check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
-    tensor.shape.assign(sizes, sizes + rank);
-  } else {
-    abi::ShapeInfo* info;
-    check(api_, api_.GetTensorTypeAndShape(value, &info));
-    const std::unique_ptr<abi::ShapeInfo, decltype(api_.ReleaseTensorTypeAndShapeInfo)> owner(
-        info, api_.ReleaseTensorTypeAndShapeInfo);
-    check(api_, api_.GetTensorElementType(info, &type));
-    check(api_, api_.GetDimensionsCount(info, &rank));
-    tensor.shape.resize(rank);
-    check(api_, api_.GetDimensions(info, tensor.shape.data(), rank));
-  }
-  tensor.type = DType(type);
-  check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &tensor.data));
-  return tensor;
 }
 
 std::optional<Tensor> OrtCall::optional_input(size_t position) {
@@ -129,7 +153,7 @@ std::optional<Tensor> OrtCall::optional_input(size_t position) {
   const OrtValue* value = nullptr;
   if (position < count) check(api_, api_.KernelContext_GetInput(context_, position, &value));
   if (value == nullptr) return std::nullopt;
-  Tensor tensor = view(value);
+  Tensor tensor = view_of(api_, value);
   if (gpu_ != nullptr && definition_.inputs[0].kind == Input::Kind::shape) {
     const Input& input = definition_.inputs[lesser(position, definition_.inputs.size() - 1)];
     place(tensor, value, input.kind == Input::Kind::shape);
@@ -156,7 +180,7 @@ Tensor OrtCall::output(size_t position, DType type, const Shape& shape) {
   OrtValue* value = nullptr;
   check(api_, api_.KernelContext_GetOutput(context_, position, shape.data(), shape.size(), &value));
   require(value != nullptr, "output ", position, " is missing");
-  Tensor tensor = view(value);
+  Tensor tensor = view_of(api_, value);
   require(stores(tensor.type, type) && tensor.shape == shape, "output ", position,
           " is declared as ", tensor.type, tensor.shape, ", but is ", type, shape);
   return tensor;

@@ -3,22 +3,29 @@
 
 #include "ops/op.h"
 #include "ort/abi.h"
+#include "ort/inner_session.h"
 
 namespace ortweld {
 
 // Throws ORT's message, if the status holds one.
 void check(const abi::Api& api, OrtStatus* status);
 
+Tensor view_of(const abi::Api& api, const OrtValue* value);
+
 class OrtNode final : public Node {
  public:
-  OrtNode(const abi::Api& api, const OrtKernelInfo* info) : api_(api), info_(info) {}
+  OrtNode(const abi::Api& api, const OrtKernelInfo* info, InnerDomains domains)
+      : api_(api), info_(info), domains_(domains) {}
 
   std::optional<int64_t> integer(const char* attribute) const override;
   std::optional<float> real(const char* attribute) const override;
   std::optional<std::string> text(const char* attribute) const override;
+  std::optional<std::string> bytes(const char* attribute) const override;
   size_t output_count() const override;
   std::vector<DType> input_types(size_t first) const override;
   std::vector<DType> output_types() const override;
+  bool is_constant(size_t input) const override;
+  std::shared_ptr<const Runtime> runtime() const override;
 
   std::string name() const;
 
@@ -30,6 +37,7 @@ class OrtNode final : public Node {
 
   const abi::Api& api_;
   const OrtKernelInfo* info_;
+  InnerDomains domains_;
 };
 
 class OrtCall final : public Call {
@@ -49,7 +57,6 @@ class OrtCall final : public Call {
   bool allows_tf32() override;
 
  private:
-  Tensor view(const OrtValue* value) const;
   void place(Tensor& tensor, const OrtValue* value, bool on_host);
   void* allocate_on_stream(int64_t bytes);
 

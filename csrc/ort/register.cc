@@ -43,6 +43,7 @@ struct Registration : abi::CustomOp {
   const abi::Api& api;
   const OpDefinition& definition;
   const Provider& provider;
+  const InnerDomains& inner;
 };
 
 const Registration& self(const abi::CustomOp* op) { return *static_cast<const Registration*>(op); }
@@ -51,7 +52,7 @@ class NodeState {
  public:
   NodeState(const Registration& op, const OrtKernelInfo* info)
       : op_(op), allocator_(nullptr, op.api.ReleaseAllocator) {
-    const OrtNode node(op.api, info);
+    const OrtNode node(op.api, info, op.inner);
     try {
       abi::Allocator* allocator;
       check(op.api, op.api.KernelInfoGetAllocator(info, abi::kDefaultMemory, &allocator));
@@ -133,45 +134,83 @@ abi::CustomOp callbacks(const OpDefinition& definition) {
   return op;
 }
 
-struct Domain {
-  explicit Domain(const abi::Api& functions) : api(functions) {
-    check(api, api.CreateCustomOpDomain(kDomain, &handle));
-    for (const Provider& provider : kProviders) {
-      for (const OpDefinition* definition : kOps) {
-        ops.push_back({callbacks(*definition), api, *definition, provider});
-        check(api, api.CustomOpDomain_Add(handle, &ops.back()));
-      }
-    }
+// From 1.27 on, a provider may claim a call of one overload of a function, and leave the rest to be
+// inlined. But an op that ORT has a schema for is never inlined, and ORT makes the schema from the
+// first registration. So that one is for a version that no model has, and the kernel's has no
+// signature that could disagree with the function's.
+constexpr uint32_t kOldestApiWithOverloads = 27;
+constexpr Provider kNoProvider{"NoExecutionProvider", false, nullptr};
+
+abi::CustomOp without_schema(const OpDefinition& definition, const Provider& provider) {
+  using Op = const abi::CustomOp*;
+  abi::CustomOp op = callbacks(definition);
+  op.GetInputTypeCount = op.GetOutputTypeCount = [](Op) { return size_t(0); };
+  if (&provider == &kNoProvider) op.GetStartVersion = [](Op) { return 999; };
+  return op;
+}
+
+class Domains {
+ public:
+  explicit Domains(const abi::Api& functions) : api(functions) {
+    inner_ = {make(false), make_blas_hook(api)};
+    with_definitions = make(true);
   }
 
-  abi::Api api;
-  OrtCustomOpDomain* handle = nullptr;
-  std::deque<Registration> ops;
+  OrtCustomOpDomain* kernels_only() const { return inner_.ops; }
+
+  const abi::Api api;
+  OrtCustomOpDomain* with_definitions;  // the CPU runs those of the ops that are for the GPU
+
+ private:
+  OrtCustomOpDomain* make(bool uses_definitions) {
+    OrtCustomOpDomain* domain;
+    check(api, api.CreateCustomOpDomain(kDomain, &domain));
+    for (const OpDefinition* op : kOps) {
+      const bool is_claimed = uses_definitions && op->is_for_gpu;
+      for (const Provider& each : kProviders) {
+        const Provider& provider = is_claimed && !each.is_gpu ? kNoProvider : each;
+        const abi::CustomOp custom = is_claimed ? without_schema(*op, provider) : callbacks(*op);
+        ops_.push_back({custom, api, *op, provider, inner_});
+        check(api, api.CustomOpDomain_Add(domain, &ops_.back()));
+      }
+    }
+    return domain;
+  }
+
+  InnerDomains inner_;
+  std::deque<Registration> ops_;
 };
 
 // A process may hold several ONNX Runtimes, each with a table and objects of its own.
-const Domain& domain_for(abi::Table table, const abi::Api& api) {
+const Domains& domains_for(abi::Table table, const abi::Api& api) {
   static std::mutex mutex;
   // Never freed: they must outlive every session, and the library is never unloaded.
-  static auto& domains = *new std::map<abi::Table, Domain>;
+  static auto& domains = *new std::map<abi::Table, Domains>;
   const std::lock_guard lock(mutex);
   return domains.try_emplace(table, api).first->second;
 }
 
-// ORT refuses options that hold a domain twice, and cannot say whether they hold it, so they get a
-// mark. That is their own address, since `get_session_options()` copies entries but no domains.
-void add_once(const Domain& domain, OrtSessionOptions* options) {
-  constexpr const char* kKey = "ortweld.registered";
-  const abi::Api& api = domain.api;
-  const std::string mark = concat(static_cast<void*>(options));
+// A short entry, or nothing.
+std::string setting(const abi::Api& api, const OrtSessionOptions* options, const char* key) {
   char found[32] = "";
   size_t size = sizeof(found);
-  if (OrtStatus* absent = api.GetSessionConfigEntry(options, kKey, found, &size)) {
+  if (OrtStatus* absent = api.GetSessionConfigEntry(options, key, found, &size)) {
     api.ReleaseStatus(absent);
-  } else if (mark == found) {
-    return;
   }
-  check(api, api.AddCustomOpDomain(options, domain.handle));
+  return found;
+}
+
+// ORT refuses options that hold a domain twice, and cannot say whether they hold it, so they get a
+// mark. That is their own address, since `get_session_options()` copies entries but no domains.
+void add_once(const Domains& domains, uint32_t version, OrtSessionOptions* options) {
+  constexpr const char* kKey = "ortweld.registered";
+  const abi::Api& api = domains.api;
+  const std::string mark = concat(static_cast<void*>(options));
+  if (setting(api, options, kKey) == mark) return;
+  const bool kernels_only =
+      version < kOldestApiWithOverloads || setting(api, options, "ortweld.kernels_only") == "1";
+  check(api, api.AddCustomOpDomain(
+                 options, kernels_only ? domains.kernels_only() : domains.with_definitions));
   check(api, api.AddSessionConfigEntry(options, kKey, mark.c_str()));
 }
 
@@ -194,7 +233,7 @@ OrtStatus* register_ops(OrtSessionOptions* options, const abi::ApiBase& base) {
     return create_status(abi::kFail, message.c_str());
   }
   const abi::Api api(table, version);
-  return to_status(api, [&] { add_once(domain_for(table, api), options); });
+  return to_status(api, [&] { add_once(domains_for(table, api), version, options); });
 }
 
 }  // namespace

@@ -46,6 +46,14 @@ std::string signatures() {
   return object(ops);
 }
 
+std::string tensor_types() {
+  Texts numbers;
+  for (int number = 0; number < 64; ++number) {
+    if (size_of(DType(number)) > 0) numbers.push_back(concat(number));
+  }
+  return list(numbers);
+}
+
 std::string opcodes() {
   Texts rows;
   for (const OpcodeInfo& info : kOpcodes) {
@@ -72,6 +80,7 @@ std::string tables_as_json() {
       member("signatures", signatures()),
       member("opcodes", opcodes()),
       member("program_types", program_types()),
+      member("tensor_types", tensor_types()),
       member("domain", text(kDomain)),
       member("opset_version", kOpsetVersion),
       member("program_version", kProgramVersion),
@@ -88,6 +97,8 @@ std::string tables_as_json() {
       member("max_loads", kMaxLoads),
       member("max_segments", kMaxSegments),
       member("max_shape_inputs", kMaxShapeInputs),
+      member("max_nested_depth", NestedModel::kMaxDepth),
+      member("max_nested_models", NestedModel::kMaxModels),
       member("cuda_architectures", text(ORTWELD_CUDA_ARCHITECTURES)),
       member("cuda_version", text(ORTWELD_CUDA_VERSION)),
       member("compiler", text(ORTWELD_COMPILER)),

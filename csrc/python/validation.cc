@@ -21,11 +21,14 @@ class DescribedNode final : public Node {
   std::optional<std::string> text(const char* name) const override {
     return find<std::string>(name);
   }
+  std::optional<std::string> bytes(const char* name) const override { return text(name); }
   size_t output_count() const override { return outputs_.size(); }
   std::vector<DType> input_types(size_t first) const override {
     return {inputs_.begin() + first, inputs_.end()};
   }
   std::vector<DType> output_types() const override { return outputs_; }
+  bool is_constant(size_t) const override { return false; }
+  std::shared_ptr<const Runtime> runtime() const override { return nullptr; }
 
  private:
   template <class T>
@@ -52,6 +55,7 @@ class IdleDevice final : public Device {
     cuda::render(stage);
     return nullptr;
   }
+  std::unique_ptr<IfExecutable> compile(Branches) override { return nullptr; }
   bool prefers_plan(const Workload& workload) override { return workload.has_plan; }
 
   void copy(Context&, DType, const void*, const Layout&, void*) override { refuse(); }

@@ -22,12 +22,16 @@ _HOST_POSITIONS = {
 
 
 def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]:
-    opset = min(model.opset_imports.get("", 0), support.OPSETS[-1])
-    reasons = ((node, _blocks(node, facts, target, opset)) for node in model.graph)
-    return [f"{describe(node)} ({node.op_type}): {reason}" for node, reason in reasons if reason]
+    reasons = ((node, blocker(node, facts, target)) for node in model.graph)
+    return [explained(node, reason) for node, reason in reasons if reason]
 
 
-def _blocks(node: ir.Node, facts: Facts, target: Target, opset: int) -> str | None:
+def explained(node: ir.Node, reason: str) -> str:
+    return f"{describe(node)} ({node.op_type}): {reason}"
+
+
+def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
+    opset = min(facts.opset, support.OPSETS[-1])
     if all(facts[value].foldable for value in node.outputs):
         return None
     if subgraphs(node):

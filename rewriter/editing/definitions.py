@@ -112,7 +112,7 @@ class _Summary:
         for value in node.outputs:
             self._numbers[value] = self._count
             self._count += 1
-        return node.op_type, inputs, details, len(node.outputs)
+        return node.op_type + node.overload, inputs, details, len(node.outputs)
 
     def _value(self, value: ir.Value | None) -> Hashable:
         if value is None or value in self._numbers:
@@ -130,6 +130,7 @@ class _Copier:
         self._copies: dict[ir.Value, ir.Value] = {}
         self._constants: list[ir.Node] = []
         self._count = 0
+        self._domains = {"": None}
 
     def function_body(
         self,
@@ -140,7 +141,7 @@ class _Copier:
         formals = [self._new_value(value) for value in inputs]
         copies = self._copy_nodes(nodes)
         outputs = [self._copies[result] for result in results]
-        opsets = {"": self._editor.opset}
+        opsets = {domain: self._editor.model.opset_imports[domain] for domain in self._domains}
         return ir.Graph(
             formals, outputs, nodes=self._constants + copies, opset_imports=opsets, name="body"
         )
@@ -168,9 +169,24 @@ class _Copier:
         copies = []
         for node in nodes:
             inputs = [self._operand(value) for value in node.inputs]
+            if node.domain == DOMAIN:
+                copies += self._expand(node, inputs)
+                continue
+            self._domains[node.domain] = None
             attributes = [self._copy_attribute(attr) for attr in node.attributes.values()]
             outputs = [self._new_value(value) for value in node.outputs]
-            copies.append(ir.Node("", node.op_type, inputs, attributes, outputs=outputs))
+            copies.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs))
+        return copies
+
+    def _expand(self, call: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Node]:
+        """A custom node gets no types inside a function, so its definition stands in for it."""
+        function = self._editor.model.functions[call.op_identifier()]
+        self._editor.facts.enter(call)
+        pairs = zip(function.inputs, inputs, strict=False)
+        self._copies.update((formal, actual) for formal, actual in pairs if actual is not None)
+        copies = self._copy_nodes(function)
+        results = (self._copies[value] for value in function.outputs)
+        self._copies.update(zip(call.outputs, results, strict=True))
         return copies
 
     def _copy_attribute(self, attr: ir.Attr) -> ir.Attr:

@@ -151,11 +151,12 @@ class Editor:
         self.facts.infer(node)
         return node.outputs[0]
 
-    def declare(self, value: ir.Value) -> None:
+    def declare(self, value: ir.Value, like: ir.Value | None = None) -> None:
         """Write a value's fact into the model, where ONNX Runtime needs it for a custom node."""
-        fact = self.facts[value]
+        like = like or value
+        fact = self.facts[like]
         value.type, value.shape = ir.TensorType(fact.dtype), None
-        if fact.shape is None or value in self.facts.undeclarable:
+        if fact.shape is None or like in self.facts.undeclarable:
             return
         sizes = [dim if isinstance(dim, int) else dims.name_of(dim) for dim in fact.shape]
         value.shape = ir.Shape([None] * len(sizes) if self.facts.misleads_runtime else sizes)

@@ -21,6 +21,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
+from ortweld.customops.schemas import NESTED_MODEL
 from ortweld.errors import OptionError, SetupError
 from ortweld.rewriter.files import protos, weights
 from ortweld.rewriter.files.loading import (
@@ -149,7 +150,8 @@ def _as_text(model: onnx.ModelProto, form: str) -> bytes:
 
 
 def _is_big(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_type != tensor.STRING and byte_size(tensor) > weights.SMALL_TENSOR
+    is_weight = tensor.data_type != tensor.STRING and tensor.name != NESTED_MODEL
+    return is_weight and byte_size(tensor) > weights.SMALL_TENSOR
 
 
 def _write_weights(tensors: list[onnx.TensorProto], model_path: Path) -> Path:

@@ -242,6 +242,7 @@ class Fusability:
             for node in graph
             if (node in self.nodes and node.op_type in ("Where", "If"))
             or (node.domain, node.op_type) == (DOMAIN, "Conditional")
+            or (node.op_type == "If" and self._editor.target.is_device)
         ]
         seen: set[ir.Node] = set()
         while pending:

@@ -2,13 +2,14 @@
 
     Where(c, Relu(Gemm(x, a)), Gelu(Gemm(x, b)))  ->  If(c) {Relu(Gemm(x, a))} {Gelu(Gemm(x, b))}
     either of those                               ->  ortweld.Conditional(c, x, a, b)
+    If(c) {Conv(x, w)} {x}                        ->  left for `device_if`
     If(c) {Softmax(x)} {Neg(x)}                   ->  Where(c, Softmax(x), Neg(x))
     If(c) {Mul(x, 2)} {Neg(x)}                    ->  left for a fused kernel
 
 One cost model prices the forms that are possible, with each side taken half the time:
 
     a fused kernel, a Conditional, or the side known to be taken    half of both sides
-    an If                                                           that, and a wait
+    an If                                                           that, and a wait or a launch
     a Where                                                         both sides
 """
 
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,6 +35,7 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.lowering.chains import ChainBuilder
 from ortweld.rewriter.lowering.fusability import require_fusable
+from ortweld.rewriter.rules.device_if import require_nestable
 from ortweld.rewriter.rules.rule import Finding
 
 NAMES = ("where-to-if", "device-if", "if-to-where", "fuse")
@@ -86,7 +89,7 @@ def _fuses(editor: Editor, choice: Choice) -> bool:
 def _weigh(editor: Editor, costs: Costs, choice: Choice) -> list[Finding]:
     """The forms declined, cheapest first, and then the one taken, if any is."""
     then_us, else_us = map(costs.time, choice.sides)
-    saving, wait = (then_us + else_us) / 2, costs.machine.branch
+    saving, wait = (then_us + else_us) / 2, _cost_of_if(editor, choice)
     current = wait if choice.is_if else saving
     findings: list[Finding] = []
     for form in sorted(_forms(editor, choice, saving, wait), key=lambda form: form.overhead):
@@ -100,6 +103,14 @@ def _weigh(editor: Editor, costs: Costs, choice: Choice) -> list[Finding]:
         except Declined as refusal:
             findings.append(replace(finding, reason=refusal.reason))
     return findings
+
+
+def _cost_of_if(editor: Editor, choice: Choice) -> float:
+    if editor.target.is_device and editor.options.runs("device-if"):
+        with suppress(Declined):
+            require_nestable(editor, choice)
+            return editor.target.machine.device_branch
+    return editor.target.machine.branch
 
 
 def _forms(editor: Editor, choice: Choice, saving: float, wait: float) -> Iterator[_Form]:

@@ -9,6 +9,7 @@ from ortweld.rewriter.rules import (
     choose,
     columns,
     dense,
+    device_if,
     einsum,
     emulate,
     fuse,
@@ -95,6 +96,10 @@ REWRITING = (
     Rule("guard", guards.captured_casts, is_finishing=True),
     Rule("guard", guards.empty_expands, is_finishing=True),
     Rule("guard", opsets.int32_indices, is_finishing=True),
+    Rule("device-if", device_if.search),
+    # Once more, for what now follows a custom node.
+    Rule("guard", guards.quantized_results, is_finishing=True),
+    Rule("guard", guards.clips_after_relus, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),
 )
 

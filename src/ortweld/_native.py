@@ -94,6 +94,7 @@ OPCODES = [
     for name, arity, gives_bool, cost, onnx, types in _tables["opcodes"]
 ]
 PROGRAM_TYPES: dict[int, str] = dict(_tables["program_types"])
+TENSOR_TYPES: frozenset[int] = frozenset(_tables["tensor_types"])
 DOMAIN: str = _tables["domain"]
 OPSET_VERSION: int = _tables["opset_version"]
 PROGRAM_VERSION: int = _tables["program_version"]
@@ -110,6 +111,8 @@ MAX_ROW_RANK: int = _tables["max_row_rank"]
 MAX_LOADS: int = _tables["max_loads"]
 MAX_SEGMENTS: int = _tables["max_segments"]
 MAX_SHAPE_INPUTS: int = _tables["max_shape_inputs"]
+MAX_NESTED_DEPTH: int = _tables["max_nested_depth"]
+MAX_NESTED_MODELS: int = _tables["max_nested_models"]
 CUDA_ARCHITECTURES: str = _tables["cuda_architectures"]
 CUDA_VERSION: str = _tables["cuda_version"]
 COMPILER: str = _tables["compiler"]

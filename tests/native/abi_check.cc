@@ -14,6 +14,7 @@ constexpr size_t arity(Result (*)(Parameters...)) {
   static_assert(offsetof(OrtApi, name) == slot * sizeof(void*)); \
   static_assert(arity(decltype(OrtApi::name){}) == arity(decltype(ours::Api::name){}));
 ORTWELD_API_20_FUNCTIONS(X)
+ORTWELD_SESSION_FUNCTIONS(X)
 ORTWELD_API_24_FUNCTIONS(X)
 #if ORT_API_VERSION >= 28
 ORTWELD_API_28_FUNCTIONS(X)
@@ -52,5 +53,7 @@ static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED &&
               ours::kOptional == INPUT_OUTPUT_OPTIONAL && ours::kVariadic == INPUT_OUTPUT_VARIADIC);
 static_assert(ours::kDefaultMemory == OrtMemTypeDefault &&
               ours::kHostInputMemory == OrtMemTypeCPUInput);
+static_assert(ours::kDeviceAllocator == OrtDeviceAllocator);
+static_assert(ours::kFatal == ORT_LOGGING_LEVEL_FATAL);
 static_assert(ours::kHostDevice == OrtMemoryInfoDeviceType_CPU);
 static_assert(ours::kAnyElementType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);

@@ -72,5 +72,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     Chain::parse(text, 3, [](int) { return "ortweld 1\n%0 = input f32\noutput %0"; });
   } catch (const Error&) {
   }
+  try {
+    NestedModel::parse(std::string(text), 3, 1);
+  } catch (const Error&) {
+  }
+  with_node_names(text, text);
   return 0;
 }

@@ -14,7 +14,7 @@ import onnx
 from ortweld.checking.feeds import Feed
 from ortweld.customops.arrays import FOREIGN_TYPES, to_array, to_ort_value
 from ortweld.customops.library import PROVIDERS, import_onnxruntime
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import is_needed
 from ortweld.customops.session import Provider, WeldedSession
 from ortweld.errors import ModelError, SetupError, first_cause
 from ortweld.rewriter.files.handover import Handover
@@ -100,7 +100,7 @@ def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runne
     """The custom nodes' definitions are taken away, so only their kernels can run them."""
     functions = [copy.deepcopy(function) for function in model.functions]
     del model.functions[:]
-    model.functions.extend(function for function in functions if function.domain != DOMAIN)
+    model.functions.extend(function for function in functions if is_needed(function))
     options = quiet_options(threads)
     # Idle threads would take the cores from the other sessions.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,0 +1,110 @@
+"""What a DeviceIf's nested models take from around an If, and whether CUDA can record them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from ortweld.customops.schemas import DOMAIN
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.capture import blocker, explained
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.opcodes import has_alike_branches
+from ortweld.rewriter.analysis.safety import cannot_fail
+from ortweld.rewriter.analysis.type_rules import CONTRIB_DOMAIN
+from ortweld.rewriter.targets import Target
+
+_MOST_FLOAT_SETTINGS = 8
+
+
+def is_setting(fact: Fact) -> bool:
+    """A few numbers that ONNX Runtime wants on the host, or has to see in order to merge nodes.
+
+    A nested model holds these, or computes them itself. All else is an input of the node."""
+    if fact.on_host or not fact.foldable:
+        return fact.on_host
+    if fact.is_single or not fact.dtype.is_floating_point():
+        return fact.is_single or fact.is_short
+    return fact.is_short and (fact.short_length or 0) <= _MOST_FLOAT_SETTINGS
+
+
+def with_settings(facts: Facts, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """The nodes, after those from around them that compute their settings."""
+
+    def is_given(value: ir.Value) -> bool:
+        return facts[value].constant is not None or not is_setting(facts[value])
+
+    return [*graphs.nodes_between(graphs.outer_reads(nodes), is_given), *nodes]
+
+
+def foldable_nodes(facts: Facts, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those that may run before the If, where ONNX Runtime folds them once for all sessions."""
+    left: set[ir.Node | None] = set(nodes)
+    found = []
+    for node in nodes:
+        result = facts[node.outputs[0]]
+        if result.foldable and left.isdisjoint(value.producer() for value in graphs.reads(node)):
+            is_filled = graphs.op_of(node) in ("ConstantOfShape", "Expand") and _is_fixed(result)
+            if is_filled or cannot_fail(facts, node):
+                left.remove(node)
+                found.append(node)
+    return found
+
+
+def _is_fixed(fact: Fact) -> bool:
+    return fact.shape is not None and all(isinstance(n, int) and n >= 0 for n in fact.shape)
+
+
+def source_of(result: ir.Value, nodes: Iterable[ir.Node]) -> ir.Value:
+    """The value that a branch's result is a copy of."""
+    own = set(nodes)
+    while (node := graphs.made_by(result, "Identity")) and node in own:
+        result = graphs.operands(node)[0]
+    return result
+
+
+def require_alike(facts: Facts, node: ir.Node) -> None:
+    """The kernel checks this too, so declarations may vouch for what is not proven."""
+    pairs = zip(*(branch.outputs for branch in graphs.branches(node)), strict=True)
+    is_declared = all(
+        None in (facts[a].shape, facts[b].shape) and a.shape is not None and a.shape == b.shape
+        for a, b in pairs
+    )
+    require(is_declared or has_alike_branches(facts, node), "its branches may differ in shape")
+
+
+def require_recordable(
+    facts: Facts, target: Target, nodes: Sequence[ir.Node], results: Sequence[ir.Value]
+) -> None:
+    """Declines a side, by naming the node at fault. An If in it is taken to become a DeviceIf."""
+    for node in with_settings(facts, nodes):
+        if graphs.op_of(node) != "If":
+            if reason := _obstacle(facts, target, node):
+                raise Declined(f"a CUDA graph cannot hold {explained(node, reason)}")
+            continue
+        try:
+            require(not facts[node.inputs[0]].on_host, "its condition is on the host")
+            require_alike(facts, node)
+        except Declined as refusal:
+            raise Declined(f"a CUDA graph cannot hold {explained(node, refusal.reason)}") from None
+        for branch in graphs.branches(node):
+            require_recordable(facts, target, list(branch), branch.outputs)
+    inside = set(nodes).difference(foldable_nodes(facts, nodes))
+    for result in results:
+        fact, node = facts[result], source_of(result, nodes).producer()
+        is_on_host = node in inside if fact.foldable else fact.on_host
+        require(not is_on_host, "a branch gives a result that ONNX Runtime makes on the host")
+
+
+def _obstacle(facts: Facts, target: Target, node: ir.Node) -> str | None:
+    if node.domain not in ("", DOMAIN, CONTRIB_DOMAIN):
+        return "it is not one of ONNX Runtime's own ops"
+    if any(not facts[value].dtype for value in graphs.operands(node)):
+        return "an operand is no tensor of a known type"
+    op = graphs.op_of(node)
+    if op in graphs.RANDOM_OPS and (op != "Dropout" or facts[node.inputs[-1]].truth):
+        return "every replay would draw the same numbers"
+    return blocker(node, facts, target)

@@ -1,0 +1,87 @@
+"""Any If that is left is decided on the device, and ONNX Runtime still runs its branches.
+
+    If(c) {Relu(Conv(x, w))} {x}   ->   ortweld.DeviceIf<then_model, else_model>(c, x, w)
+
+This comes after the other rules, which cannot see into a nested model.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import onnx_ir as ir
+
+from ortweld import _native
+from ortweld.customops.schemas import DOMAIN
+from ortweld.rewriter.analysis import graphs, nesting
+from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.editing import branching, moving
+from ortweld.rewriter.editing.branching import Choice
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.nested_models import NestedModel
+from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
+from ortweld.rewriter.rules.rule import Finding, each
+
+_MOST_NODES = 50_000
+"""With their attributes, this many are well within the bytes that a nested model may have."""
+
+
+def require_nestable(editor: Editor, choice: Choice) -> None:
+    """Declines unless the choice, written as an If, can become a DeviceIf."""
+    facts, node = editor.facts, choice.node
+    require(not facts[choice.condition].on_host, "its condition is already on the host")
+    require(not facts[choice.condition].foldable, "its condition is a constant")
+    require(facts[choice.condition].dtype == ir.DataType.BOOL, "its condition's type is unknown")
+    require(not editor.imitated, "it needs a definition, which --imitate would remove")
+    require_weldable(editor, node)
+    if choice.is_if:
+        nesting.require_alike(facts, node)
+    for nodes, results in zip(choice.sides, choice.results, strict=True):
+        nesting.require_recordable(facts, editor.target, nodes, results)
+        taken_in = nesting.with_settings(facts, nodes)
+        for value in (*graphs.outer_reads(taken_in), *results):
+            dtype = facts[value].dtype
+            require(dtype in _native.TENSOR_TYPES, f"a kernel cannot pass on a {dtype.name} value")
+
+
+def _match(editor: Editor, node: ir.Node) -> Finding | None:
+    choice = branching.choice_at(editor, node)
+    if choice is None or not editor.target.is_device:
+        return None
+    require_nestable(editor, choice)
+    children = [child for side in choice.sides for child in side]
+    for child in children:
+        name = graphs.describe(child)
+        require(not graphs.subgraphs(child), f"the If {name} in it is decided on the host")
+        is_defined = child.domain != DOMAIN or child.op_identifier() in editor.model.functions
+        require(is_defined, f"the node {name} in it has no definition")
+    definitions = (editor.model.functions.get(child.op_identifier()) for child in children)
+    size = len(children) + sum(len(list(each.all_nodes())) for each in definitions if each)
+    require(size <= _MOST_NODES, f"its branches have more than {_MOST_NODES} nodes")
+    depth, count = _nested_models(editor, children)
+    require(depth < _native.MAX_NESTED_DEPTH, f"it holds Ifs that are {depth} deep")
+    require(count < _native.MAX_NESTED_MODELS, f"it holds {count // 2} other Ifs")
+    reason = "decides on the device, and ONNX Runtime runs only the branch taken"
+    return Finding(node, reason, partial(_rewrite, editor, choice))
+
+
+def _nested_models(editor: Editor, nodes: list[ir.Node]) -> tuple[int, int]:
+    """How deep the nodes' models are nested, and how many there are. Each If in the definition
+    of a DeviceIf stands for at most two."""
+    calls = (node for node in nodes if (node.domain, node.op_type) == (DOMAIN, "DeviceIf"))
+    bodies = [editor.model.functions[node.op_identifier()].graph for node in calls]
+    count = sum(len(graphs.subgraphs(node)) for body in bodies for node in graphs.all_nodes(body))
+    return max(map(graphs.nesting_depth, bodies), default=0), count
+
+
+def _rewrite(editor: Editor, choice: Choice) -> None:
+    node = choice.node
+    for branch in graphs.branches(node):
+        moving.hoist_nodes(editor, branch, nesting.foldable_nodes(editor.facts, list(branch)), node)
+    yes, no = (NestedModel(editor, branch) for branch in graphs.branches(node))
+    inputs = list(dict.fromkeys([choice.condition, *yes.inputs, *no.inputs]))
+    attributes = yes.attributes("then", inputs) | no.attributes("else", inputs)
+    weld_in_place(editor, node, "DeviceIf", inputs, node.outputs, attributes)
+
+
+search = each("If", match=_match, backwards=True)

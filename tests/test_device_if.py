@@ -1,0 +1,309 @@
+"""DeviceIf: any If decided on the GPU. On the CPU its kernel runs the same nested models."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from harness import (
+    CapturedRun,
+    assert_all_same,
+    custom_ops,
+    floats,
+    indices,
+    parse,
+    reasons,
+    run_kernels,
+    run_profiled,
+    session,
+    skip_before,
+    standard_ops,
+    stock,
+    weld,
+)
+
+import ortweld
+from ortweld.customops.session import WeldedSession
+
+pytestmark = pytest.mark.kernel
+IMAGE = "float[?,12,8,8]"
+WEIGHTS = {
+    "kernel": floats(12, 12, 3, 3) / 8,
+    "bias": floats(12, seed=1),
+    "scale": 1 + floats(12, seed=2) ** 2,
+    "qkv": floats(192, 64, seed=3) / 8,
+    "gain": floats(64, seed=4),
+}
+CONV = "t = Conv<pads = [1,1,1,1]>(x, kernel, bias) u = Add(t, x) a = Relu(u)"
+ATTENTION = """
+    to = Constant<value_ints = [0, 0, 64]>() rows = Reshape(x, to)
+    n = LayerNormalization(rows, gain) w = Transpose(qkv) p = MatMul(n, w)
+    q, k, v = Split<axis = -1, num_outputs = 3>(p) kt = Transpose<perm = [0,2,1]>(k)
+    s = MatMul(q, kt) e = Softmax(s) o = MatMul(e, v) a = Reshape<allowzero = 1>(o, sizes)"""
+SIDES = {
+    "conv": (CONV, "b = Identity(x)"),
+    "attention": (ATTENTION, "b = Identity(x)"),
+    "both": (
+        CONV,
+        """h = BatchNormalization(x, scale, bias, bias, scale)
+           b = MaxPool<kernel_shape = [3,3], pads = [1,1,1,1]>(h)""",
+    ),
+    "uneven_concat": (
+        f"""{CONV.replace("a =", "r =")} cut = Constant<value_ints = [5, 7]>()
+            lo, hi = Split<axis = 1>(r, cut) a = Concat<axis = 1>(hi, lo)""",
+        "b = Neg(x)",
+    ),
+    "own_ops": (
+        CONV.replace("a =", "r =") + " big = Less(r, x) e = Sqrt(r) a = Where(big, e, t)",
+        "b = Identity(x)",
+    ),
+    "nested": (
+        f"""top = ReduceMax<keepdims = 0>(x) five = Constant<value_float = 5.0>()
+            d = Greater(top, five)
+            a = If(d) <then_branch = g () => ({IMAGE} r) {{ {CONV.replace("a =", "r =")} }},
+                       else_branch = h () => ({IMAGE} z) {{
+                           z = Conv<pads = [1,1,1,1]>(x, kernel) }}>""",
+        "b = Identity(x)",
+    ),
+}
+
+
+def with_weights(graph, opset=20):
+    model = parse(graph, opset)
+    for name, array in WEIGHTS.items():
+        if f" {name}" in graph or f"({name}" in graph:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def gated(sides, spelling="If"):
+    yes, no = SIDES.get(sides, sides)
+    choice = f"{yes} {no} y = Where(c, a, b)"
+    if spelling == "If":
+        choice = f"""y = If(c) <then_branch = yes () => ({IMAGE} a) {{ {yes} }},
+                                else_branch = no () => ({IMAGE} b) {{ {no} }}>"""
+    return with_weights(
+        f"""(float[B,12,8,8] x) => ({IMAGE} y) <float zero = {{0}}> {{
+            sizes = Shape(x) m = ReduceSum<keepdims = 0>(x) c = Greater(m, zero) {choice} }}"""
+    )
+
+
+def on_device(model, **options):
+    welded = weld(model, "cuda", skip=["if-to-where"], **options)
+    assert "DeviceIf" in custom_ops(welded)
+    assert "If" not in standard_ops(welded)
+    return welded
+
+
+def feeds(batches=(2, 2, 2, 2, 1, 5, 5, 3, 4, 6, 7, 2)):
+    for seed, batch in enumerate(batches):
+        yield {"x": floats(batch, 12, 8, 8, seed=seed) + (1, -1, 4, -1)[seed % 4]}
+
+
+@pytest.mark.parametrize("sides", SIDES)
+def test_follows_changing_shapes_and_conditions(provider, sides):
+    model = gated(sides)
+    welded = on_device(model)
+    onnx.checker.check_model(welded, full_check=True)
+    runner = session(welded, provider)
+    for feed in feeds():
+        assert_all_same(runner.run(None, feed), stock(model, feed), 2e-4)
+    for feed in feeds([2, 2]):
+        expected = stock(model, feed)
+        assert_all_same(run_kernels(welded, feed, provider), expected, 2e-4)
+        assert_all_same(stock(welded, feed), expected, 2e-4)
+        assert_all_same(stock(ortweld.restore(welded), feed), expected, 2e-4)
+
+
+@pytest.mark.parametrize("sides", SIDES)
+def test_cuda_graph_replays_follow_the_condition(cuda, sides):
+    model, all_feeds = gated(sides), list(feeds([3] * 9))
+    assert ortweld.rewrite(model, cuda).report.capture_blockers == []
+    replay = CapturedRun(on_device(model), all_feeds[0], [all_feeds[0]["x"]])
+    for feed in all_feeds:
+        assert_all_same(replay(feed), stock(model, feed), 2e-4)
+
+
+def test_a_where_runs_one_side_only(provider):
+    model = gated("both", "Where")
+    welded = on_device(model, dims={"B": 100_000})
+    assert "Conv" not in standard_ops(welded)
+    for feed in feeds([2, 2]):
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
+
+
+def test_several_outputs_of_every_origin(provider):
+    outputs = f"{IMAGE} {{0}}0, {IMAGE} {{0}}1, float[2,40] {{0}}2, int64[1] {{0}}3".format
+    model = with_weights(
+        f"""(bool c, float[B,12,8,8] x, float[2,40] z, int64[1] n) => ({outputs("y")}) {{
+            y0, y1, y2, y3 = If(c) <
+                then_branch = yes () => ({outputs("a")}) {{
+                    {CONV} a0 = Identity(a) a1 = Identity(a) a2 = Identity(z)
+                    a3 = Constant<value_ints = [7]>() }},
+                else_branch = no () => ({outputs("b")}) {{
+                    b0 = Identity(x) b1 = Identity(x) to = Constant<value_ints = [2, 40]>()
+                    b2 = ConstantOfShape(to) b3 = Neg(n) }}> }}"""
+    )
+    welded, feed = on_device(model), {**next(feeds()), "z": floats(2, 40), "n": indices(9, 1)}
+    all_feeds = [{**feed, "c": np.array(k % 2 == 0)} for k in range(5)]
+    for each in all_feeds[:2]:
+        assert_all_same(run_kernels(welded, each, provider), stock(model, each), 2e-4)
+        assert_all_same(stock(welded, each), stock(model, each), 2e-4)
+    if provider == "cuda":
+        replay = CapturedRun(welded, all_feeds[0], stock(model, all_feeds[0]))
+        for each in all_feeds:
+            assert_all_same(replay(each), stock(model, each), 2e-4)
+
+
+def test_an_empty_batch(provider):
+    model, feed = gated("attention"), {"x": floats(0, 12, 8, 8)}
+    assert_all_same(run_kernels(on_device(model), feed, provider), stock(model, feed))
+
+
+def test_concurrent_runs(provider):
+    model = gated("nested")
+    runner, all_feeds = session(on_device(model), provider), list(feeds())
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda feed: runner.run(None, feed), all_feeds * 20))
+    expected = [stock(model, feed) for feed in all_feeds] * 20
+    for pair in zip(results, expected, strict=True):
+        assert_all_same(*pair, 2e-4)
+
+
+def test_a_shape_that_has_become_common_pushes_out_one_that_has_not(cuda):
+    model = gated("uneven_concat")
+    runner = session(on_device(model), cuda)
+    for feed in feeds([1, 2, 3, 4] + [9] * 200 + [1, 2, 3, 4]):
+        assert_all_same(runner.run(None, feed), stock(model, feed), 2e-4)
+
+
+def test_only_the_branch_taken_can_fail_and_it_names_its_node(provider):
+    model = parse(
+        """(bool c, float[B,K] x, float[K,4] w, float[K,4] v) => (float[B,4] y) {
+            y = If(c) <then_branch = t () => (float[B,4] a) { p = MatMul(x, w) a = Softmax(p) },
+                else_branch = e () => (float[B,4] b) {
+                    n = Neg(x) [second_head] q = MatMul(n, v) b = Softmax(q) }> }"""
+    )
+    feed = {"c": np.array(True), "x": floats(2, 3), "w": floats(3, 4), "v": floats(5, 4)}
+    runner = session(on_device(model), provider)
+    for _ in range(2):
+        assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)
+        with pytest.raises(Exception, match=r"second_head.*dimension mismatch"):
+            runner.run(None, feed | {"c": np.array(False)})
+
+
+def test_a_bad_index_fails_the_run_only_where_it_is_used(provider):
+    model = parse(
+        """(bool c, float[N,16] x, int64[E,1] i, float[E,16] u) => (float[N,16] y) {
+            y = If(c) <then_branch = t () => (float[N,16] a) {
+                    [pool] s = ScatterND<reduction = "add">(x, i, u) a = Softmax(s) },
+                else_branch = e () => (float[N,16] b) { b = Identity(x) }> }"""
+    )
+    good = {"c": np.array(True), "x": floats(9, 16), "i": indices(9, 30, 1), "u": floats(30, 16)}
+    bad, runner = good | {"i": good["i"] + 5}, session(on_device(model), provider)
+    for _ in range(3):
+        assert_all_same(runner.run(None, good), stock(model, good), 1e-5)
+        assert_all_same(runner.run(None, bad | {"c": np.array(False)}), [good["x"]])
+        with pytest.raises(Exception, match=r"pool.*index"):
+            runner.run(None, bad)
+
+
+def test_tf32_follows_the_provider(cuda):
+    model = parse(
+        """(bool c, float[512,512] x) => (float[512,512] y) {
+            y = If(c) <then_branch = t () => (float[512,512] a) {
+                    p = MatMul(x, x) a = Trilu(p) },
+                else_branch = e () => (float[512,512] b) { b = Identity(x) }> }"""
+    )
+    feed = {"c": np.array(True), "x": floats(512, 512)}
+    welded, (exact,) = on_device(model), stock(model, feed)
+    full, rough = (
+        np.abs(session(welded, cuda, use_tf32=flag).run(None, feed)[0] - exact).max()
+        for flag in (0, 1)
+    )
+    assert full < 5e-4 < 5e-3 < rough
+
+
+def test_on_the_cpu_it_is_the_stock_if(tmp_path):
+    skip_before(1, 27)
+    model, feed = gated("own_ops"), next(feeds())
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    options.log_severity_level = 4
+    runner = WeldedSession(on_device(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)
+    ops = [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node]
+    assert "If" in ops
+    assert "DeviceIf" not in ops
+
+
+def test_weights_are_stored_once_and_may_stay_in_their_file(provider, tmp_path):
+    model, feed = gated("nested"), next(feeds())
+    expected = stock(model, feed)
+    assert on_device(model).SerializeToString().count(WEIGHTS["kernel"].tobytes()) == 1
+    onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True, size_threshold=1000)
+    ortweld.rewrite_file(tmp_path / "in.onnx", tmp_path / "out.onnx", "cuda")
+    assert WEIGHTS["kernel"].tobytes() not in (tmp_path / "out.onnx").read_bytes()
+    welded = onnx.load(tmp_path / "out.onnx")
+    assert "DeviceIf" in custom_ops(welded)
+    assert_all_same(run_kernels(welded, feed, provider), expected, 2e-4)
+
+
+def test_equal_layers_carry_equal_models_with_their_own_names():
+    layer = """{y} = If(c) <then_branch = t{y} () => (float[?,12,8,8] a{y}) {{
+            [conv_{y}] a{y} = Conv<pads = [1,1,1,1]>({x}, {w}) }},
+        else_branch = e{y} () => (float[?,12,8,8] b{y}) {{ b{y} = Identity({x}) }}>""".format
+    model = parse(
+        f"""(bool c, float[2,12,8,8] x, float[12,12,3,3] v, float[12,12,3,3] w) => ({IMAGE} z) {{
+            {layer(x="x", y="y", w="v")} {layer(x="y", y="z", w="w")} }}"""
+    )
+    first, second = ({a.name: a for a in n.attribute} for n in on_device(model).graph.node)
+    assert first["then_model"] == second["then_model"]
+    assert (first["then_names"].s, second["then_names"].s) == (b"conv_y", b"conv_z")
+
+
+OBSTACLES = {
+    "every replay would draw": "[cause] r = RandomNormalLike(x) a = Add(r, x)",
+    "depends on the data": """[cause] k = NonZero(x) f = Cast<to = 1>(k)
+        s = ReduceSum<keepdims = 0>(f) a = Add(x, s)""",
+    "no kernel on the device": """to = Constant<value_ints = [-1, 8, 8]>() r = Reshape(x, to)
+        [cause] d = Det(r) s = ReduceSum<keepdims = 0>(d) a = Add(x, s)""",
+    "control flow": f"""two = Constant<value_int = 2>()
+        [cause] l = Loop(two, c, x) <body = g (int64 i, bool go, {IMAGE} v)
+            => (bool on, {IMAGE} w) {{ on = Identity(go) w = Softmax(v) }}>
+        a = Reshape(l, sizes)""",
+}
+
+
+@pytest.mark.parametrize("why", OBSTACLES)
+def test_what_cannot_be_recorded_stays_an_if_and_the_cause_is_named(why):
+    model = gated((OBSTACLES[why], "b = Identity(x)"))
+    found = reasons(model, "cuda")
+    assert "a CUDA graph cannot hold cause" in found
+    assert why in found
+    assert "If" in standard_ops(ortweld.rewrite(model, "cuda").model)
+
+
+def test_ifs_nested_past_the_limit_stay_ifs(provider):
+    inner = "r20 = Softmax(x)"
+    for k in reversed(range(20)):
+        inner = f"""r{k} = If(c) <then_branch = t{k} () => (float[2,4] r{k + 1}) {{ {inner} }},
+            else_branch = e{k} () => (float[2,4] s{k}) {{ s{k} = Identity(x) }}>"""
+    model = parse(f"(bool c, float[2,4] x) => (float[2,4] r0) {{ {inner} }}")
+    welded = weld(model, "cuda", {"DeviceIf": 1}, only=["device-if"])
+    assert standard_ops(welded)["If"] == 4
+    feed = {"c": np.array(True), "x": floats(2, 4)}
+    outputs, ran = run_profiled(welded, feed, provider)
+    assert "DeviceIf" in dict(ran)
+    assert_all_same(outputs, stock(model, feed), 1e-6)
+
+
+def test_without_conditional_nodes_the_condition_is_read_back(cuda, monkeypatch):
+    monkeypatch.setenv("ORTWELD_CONDITIONAL_NODES", "0")
+    test = f"{Path(__file__)}::test_follows_changing_shapes_and_conditions[cuda-nested]"
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", test], capture_output=True)
+    assert b"1 passed" in done.stdout, done.stdout
