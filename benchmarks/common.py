@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import json
 import os
 import platform
 import statistics
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +23,11 @@ import torch
 
 import ortweld
 from ortweld.customops.library import PROVIDERS
+from ortweld.customops.schemas import is_needed
 from ortweld.customops.session import WeldedSession
 
 MODELS = Path(__file__).parents[1] / "models"
+EXPORTS = Path(__file__).parents[1] / "build" / "exports"
 sys.path.append(str(MODELS))
 THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
 # ONNX Runtime runs without CUDA graphs beside torch.compile, and so its peer does too.
@@ -65,6 +69,24 @@ def parse(graph: str, **weights: np.ndarray) -> onnx.ModelProto:
     return model
 
 
+def exported(
+    name: str,
+    build: Callable[[], torch.nn.Module],
+    feed: Callable[[float], Any],
+    defined_by: Callable[..., Any] | None = None,
+) -> onnx.ModelProto:
+    """An export takes long, so it is kept until the file that defines the model changes."""
+    from export import save_export
+
+    source = Path(inspect.getfile(defined_by or build)).read_bytes()
+    path = EXPORTS / f"{name}-{zlib.crc32(source):08x}.onnx"
+    if not path.exists():
+        EXPORTS.mkdir(parents=True, exist_ok=True)
+        torch.manual_seed(0)
+        save_export(build().eval(), feed(0.01), path, dynamo=True)
+    return onnx.load(path)
+
+
 def open_session(
     model: onnx.ModelProto | Path, device: str, profile: str = "", **options: Any
 ) -> WeldedSession:
@@ -99,7 +121,7 @@ def on_ort(model: onnx.ModelProto | Path, feed: Feed, device: str, **options: An
 def rewritten(model: onnx.ModelProto, device: str, **options: Any) -> onnx.ModelProto:
     """Without its definitions, so that it is the kernels that are timed."""
     result = ortweld.rewrite(model, device, **options).model
-    kept = [function for function in result.functions if function.domain != "ai.ortweld"]
+    kept = [function for function in result.functions if is_needed(function)]
     del result.functions[:]
     result.functions.extend(kept)
     return result
@@ -154,6 +176,12 @@ def race(
                 contender.run()
                 samples[name].append(time.perf_counter() - start)
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
+
+
+def copies_to_host(run: Callable[[], Any]) -> int:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    return sum("DtoH" in event.name for event in profile.events())
 
 
 def memory_floor(size: float, device: str) -> float:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-from common import Table, arguments, normal, on_ort, parse, race, rewritten
+from common import Table, arguments, copies_to_host, normal, on_ort, parse, race, rewritten
 
 # width -> (batch, microseconds, microseconds as a CUDA graph)
 CASES = {"16": (64, 40, 25), "1024": (64, 50, 33), "4096": (4096, 490, 490)}
@@ -25,12 +24,6 @@ def model_of(width: int, spelling: str):
         **{name: normal(width, width, seed=k) / width**0.5 for k, name in enumerate(("wa", "wb"))},
         **{name: normal(width, seed=k) for k, name in enumerate(("ba", "bb"))},
     )
-
-
-def copies_to_host(run) -> int:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-    return sum("DtoH" in event.name for event in profile.events())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,17 @@ from pathlib import Path
 import onnx
 import rows
 import scatter
-from common import MODELS, THREADS, Feed, arguments, normal, power_law_graph, rewritten, verdicts
+from common import (
+    MODELS,
+    THREADS,
+    Feed,
+    arguments,
+    exported,
+    normal,
+    power_law_graph,
+    rewritten,
+    verdicts,
+)
 
 from ortweld.checking.measuring import measure
 
@@ -36,9 +46,9 @@ def case(name: str) -> tuple[onnx.ModelProto, Feed]:
         return scatter.model_of(64), scatter.feed_of(EDGES, 64, NODES)
     if name == "interaction":
         wide = {"x": normal(NODES, 128), "edge_attr": normal(EDGES, 128)}
-        return rows.exported(name), power_law_graph(NODES, EDGES) | wide
+        return exported(name, *rows.MODELS[name]), power_law_graph(NODES, EDGES) | wide
     if name in rows.MODELS:
-        return rows.exported(name), power_law_graph(NODES, EDGES)
+        return exported(name, *rows.MODELS[name]), power_law_graph(NODES, EDGES)
     return onnx.load(MODELS / f"{name}.onnx"), power_law_graph(NODES, EDGES)
 
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 import multiprocessing
 import os
 import statistics
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from threading import Barrier, Lock
 
 import edge_models
-import onnx
 import row_models
 import torch
 from common import (
@@ -20,12 +17,12 @@ from common import (
     Table,
     arguments,
     compiled,
+    exported,
     on_ort,
     race,
     rewritten,
     verdicts,
 )
-from export import save_export
 
 MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD
 SCALES = {"cpu": 1, "cuda": 8}
@@ -41,12 +38,6 @@ def build(name: str) -> torch.nn.Module:
     return MODELS[name][0]().eval()
 
 
-def exported(name: str) -> onnx.ModelProto:
-    with tempfile.TemporaryDirectory() as folder:
-        save_export(build(name), MODELS[name][1](0.01), path := Path(folder, "m.onnx"), dynamo=True)
-        return onnx.load(path)
-
-
 def feed_of(name: str, scale: float) -> Feed:
     return {key: x.numpy() for key, (x, _) in MODELS[name][1](scale).items()}
 
@@ -54,7 +45,7 @@ def feed_of(name: str, scale: float) -> Feed:
 def measure(name: str, device: str, compiles: bool, ready: Barrier, turn: Lock) -> dict[str, float]:
     """Exports and compilers are slow, so they run side by side. The timing then takes turns."""
     try:
-        model, feed = exported(name), feed_of(name, SCALES[device])
+        model, feed = exported(name, *MODELS[name]), feed_of(name, SCALES[device])
         welded = rewritten(model, device)
         on_ort(welded, feed, device).run()
         peers = compiled(build(name).to(device), feed, device) if compiles else {}

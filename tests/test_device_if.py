@@ -266,6 +266,21 @@ def test_equal_layers_carry_equal_models_with_their_own_names():
     assert (first["then_names"].s, second["then_names"].s) == (b"conv_y", b"conv_z")
 
 
+def test_the_last_steps_of_a_gate_are_one_kernel(provider):
+    model = with_weights(
+        f"""(float[2,12,8,8] x, float[1] score) => ({IMAGE} y)
+            <float zero = {{0}}, float[1] shift = {{0.5}}, int64 first = {{0}}> {{
+            shifted = Add(score, shift) m = Gather(shifted, first) c = Greater(m, zero)
+            y = If(c) <then_branch = yes () => ({IMAGE} a) {{ {CONV} }},
+                       else_branch = no () => ({IMAGE} b) {{ b = Identity(x) }}> }}"""
+    )
+    welded = weld(model, "cuda", {"Fused": 1, "DeviceIf": 1})
+    assert not standard_ops(welded)
+    for score in (-0.4, -0.6):
+        feed = {**next(feeds()), "score": np.float32([score])}
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
+
+
 OBSTACLES = {
     "every replay would draw": "[cause] r = RandomNormalLike(x) a = Add(r, x)",
     "depends on the data": """[cause] k = NonZero(x) f = Cast<to = 1>(k)

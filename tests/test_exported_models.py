@@ -11,6 +11,7 @@ from harness import (
     all_nodes,
     assert_all_same,
     check_parity,
+    custom_ops,
     floats,
     indices,
     run_kernels,
@@ -23,20 +24,20 @@ from harness import (
 import ortweld
 
 FAMILIES = {
-    "gcn_dynamo gcn_legacy": {"Group": 1, "Aggregate": 3, "Fused": 1, "Rows": 1},
+    "gcn_dynamo gcn_legacy": {"Group": 1, "Aggregate": 3, "Fused": 1, "Rows": 2},
     "sage_mean_dynamo sage_mean_legacy sage_max_dynamo sage_max_legacy": {
         "Group": 1,
         "Aggregate": 2,
-    },
-    "gat_legacy gat_noloops_dynamo gat_noloops_legacy transformerconv_dynamo": {
-        "Group": 1,
         "Rows": 2,
     },
-    "fixed_tiny_dynamo fixed_tiny_legacy gine_dynamo index_add_dynamo": {"Aggregate": 1},
+    "gat_legacy gat_noloops_dynamo gat_noloops_legacy": {"Group": 1, "Rows": 3},
+    "fixed_tiny_dynamo fixed_tiny_legacy gine_dynamo": {"Aggregate": 1, "Rows": 1},
+    "index_add_dynamo": {"Aggregate": 1},
     "index_add_legacy reduce_mean_self_dynamo": {"ScatterElements": 1},
     "where_sqrt_dynamo huber_dynamo softplus_dynamo srgb_dynamo": {"Fused": 1},
     "cond_elementwise_dynamo select_elementwise_dynamo select_elementwise_legacy": {"Fused": 1},
-    "select_linear16_dynamo select_linear16_legacy": None,  # it depends on the provider
+    # These depend on the provider.
+    "select_linear16_dynamo select_linear16_legacy transformerconv_dynamo": None,
 }
 EXPECTED_OPS = {name: ops for names, ops in FAMILIES.items() for name in names.split()}
 EXPORTER_BUGS = {
@@ -62,12 +63,19 @@ def feed_for(model):
 @pytest.mark.parametrize("name", EXPECTED_OPS)
 def test_export_gives_stock_results(provider, name):
     model = onnx.load(MODELS / f"{name}.onnx")
-    exact = provider == "cpu" and name.startswith(("sage", "gcn", "gine", "index_add", "huber"))
+    exact = provider == "cpu" and name.startswith(("index_add", "huber"))
     welded = check_parity(
         model, feed_for(model), provider, EXPECTED_OPS[name], tolerance=0 if exact else 2e-5
     )
     assert not standard_ops(welded).keys() & {"ScatterElements", "ScatterND", "If"}
     onnx.checker.check_model(welded, full_check=True)
+
+
+@pytest.mark.parametrize("name", ["gcn_dynamo", "sage_mean_legacy", "gine_dynamo"])
+def test_without_its_products_a_graph_network_gives_the_same_bits_on_the_cpu(name):
+    model = onnx.load(MODELS / f"{name}.onnx")
+    welded = check_parity(model, feed_for(model), "cpu", None, skip=["algebra", "fuse"])
+    assert "Aggregate" in custom_ops(welded)
 
 
 @pytest.mark.parametrize("name", EXPECTED_OPS)

@@ -12,6 +12,7 @@ from harness import (
     CapturedRun,
     assert_all_same,
     check_parity,
+    custom_ops,
     floats,
     parse,
     reasons,
@@ -172,7 +173,7 @@ def test_conditional_where_keeps_the_broadcast_shape(provider):
     model = branching(sides, "Where")
     for feed in feeds(batches=[5, 5]):
         welded = check_parity(model, feed, provider, None, tolerance=1e-5, dims={"B": 10**6})
-    assert standard_ops(welded)["If"] == 1
+    assert {**standard_ops(welded), **custom_ops(welded)}["If" if provider == "cpu" else "DeviceIf"]
 
 
 def test_nodes_that_both_sides_need_stay_outside():
@@ -212,6 +213,6 @@ def test_if_on_a_rank_is_inlined(provider, rank):
             z = Add(u, tmp)
         }}"""
     )
-    welded = check_parity(model, {"x": floats(2, 3)}, provider, {}, tolerance=1e-6)
+    welded = check_parity(model, {"x": floats(2, 3)}, provider, None, tolerance=1e-6)
     assert not standard_ops(welded).keys() & {"If", "Shape"}
     onnx.checker.check_model(welded, full_check=True)

@@ -65,9 +65,11 @@ def test_it_can_name_no_file(where, tmp_path, monkeypatch):
         (branch(inputs="float[2] x1, float[2] x2"), "no input for its model's 'x2'"),
         (branch(output="float[2] y0, float[2] x1"), "has 2 outputs, but the node has 1"),
         (branch("z = Neg(x1)", output="float[2] z"), "no input for its model's 'z'"),
+        (branch("y0 = Cast<to = 8>(x1)", output="string[2] y0"), "output 0 is not f32"),
+        (branch("", output="bool x0"), "output 0 is not f32"),
         (branch().SerializeToString()[:-1], "malformed"),
-        (branch().SerializeToString() * 2, "must have one graph"),
-        (b"", "must have one graph"),
+        (branch().SerializeToString() * 2, "model must have field 7 once"),
+        (b"", "model must have field 7 once"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -92,12 +94,11 @@ def test_depth_count_and_size_are_limited():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (branch("y0 = Cast<to = 3>(x1)", output="int8[2] y0"), "declared as f32, but is i8"),
-        (branch("y0 = Cast<to = 8>(x1)", output="string[2] y0"), "declared as f32|string"),
-        (branch("", output="bool x0"), "declared as f32, but is bool"),
+        (branch("y0 = Cast<to = 8>(x1)"), "string"),
+        (branch(inputs="int8[2] x1", body="y0 = Cast<to = 1>(x1)"), "int8"),
         (branch("y0 = Unheard(x1)"), "Unheard"),
     ],
-    ids=["type", "string", "repeated", "op"],
+    ids=["output", "input", "op"],
 )
 def test_a_fault_that_only_running_shows_fails_only_that_side(provider, model, message):
     outer = device_if(model)
@@ -123,7 +124,7 @@ def test_damaged_bytes_are_refused_or_parse_as_protobuf_does(data):
         _native.validate_node("DeviceIf", sides, [BOOL, FLOAT], [FLOAT])
         model = onnx.load_from_string(bytes(damaged))
     except Exception as error:
-        assert type(error).__name__ in ("ProgramError", "DecodeError")  # noqa: PT017
+        assert type(error).__name__ in ("ProgramError", "DecodeError")
         return
     assert len(model.graph.output) == 1
     assert {node.domain for node in model.graph.node} <= {"", DOMAIN}

@@ -76,7 +76,7 @@ def test_a_product_with_few_rows_stays():
 )
 def test_exported_assignment(provider, exporter, case, cuts):
     model, feed, expected = exported(f"assign_{case}_{exporter}")
-    welded = weld(model, provider, {"ScatterElements": cuts})
+    welded = weld(model, provider, {"ScatterElements": cuts}, skip=["fuse"])
     assert "ScatterND" not in standard_ops(welded)
     assert "Transpose" not in standard_ops(welded) or case == "plane"  # two that cancel
     assert_same(*run_kernels(welded, feed, provider), expected)

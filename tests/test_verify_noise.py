@@ -153,6 +153,9 @@ def broken_copies(model):
 )
 def test_every_broken_kernel_is_caught(name):
     original = onnx.load(MODELS / f"{name}.onnx")
+    for tensor in original.graph.initializer:  # adding a bias of 0 is the same as subtracting it
+        if "bias" in tensor.name and not (bias := onnx.numpy_helper.to_array(tensor)).any():
+            tensor.raw_data = np.full_like(bias, 0.25).tobytes()
     rewritten = ortweld.rewrite(original).model
     assert verify(original, rewritten).passed
     verdicts = {fault: verify(original, b).passed for fault, b in broken_copies(rewritten)}

@@ -1,6 +1,7 @@
 #include "core/nested_model.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/lines.h"
 
@@ -12,7 +13,8 @@ using Bytes = std::string_view;
 // One protobuf message, which may have the listed fields and no others.
 class Message {
  public:
-  Message(Bytes bytes, std::string_view what, std::initializer_list<uint64_t> allowed) {
+  Message(Bytes bytes, std::string_view what, std::initializer_list<uint64_t> allowed)
+      : what_(what) {
     while (!bytes.empty()) {
       const uint64_t tag = varint(bytes), number = tag >> 3;
       require(std::ranges::count(allowed, number) != 0, "a nested ", what, " may not have field ",
@@ -20,7 +22,7 @@ class Message {
       enum { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
       switch (tag & 7) {
         case kVarint:
-          varint(bytes);
+          numbers_[number] = varint(bytes);
           break;
         case kFixed64:
           take(bytes, 8);
@@ -51,6 +53,17 @@ class Message {
     return found.empty() ? Bytes() : found.back();
   }
 
+  // For a message, since protobuf would merge two.
+  Bytes only(uint64_t number) const {
+    const std::vector<Bytes> found = all(number);
+    require(found.size() == 1, "a nested ", what_, " must have field ", number, " once");
+    return found[0];
+  }
+
+  uint64_t number(uint64_t field) const {
+    return numbers_.contains(field) ? numbers_.at(field) : 0;
+  }
+
  private:
   [[noreturn]] static void malformed() { fail("a nested model is malformed"); }
 
@@ -71,7 +84,9 @@ class Message {
     malformed();
   }
 
+  std::string_view what_;
   std::vector<std::pair<uint64_t, Bytes>> fields_;
+  std::map<uint64_t, uint64_t> numbers_;
 };
 
 // The numbers are those of onnx.proto.
@@ -84,11 +99,10 @@ class Inspection {
     require(++models_ <= NestedModel::kMaxModels, "more than ", NestedModel::kMaxModels,
             " models are nested");
     enum { kIrVersion = 1, kGraph = 7, kOpset = 8 };
-    const std::vector<Bytes> graphs =
-        Message(bytes, "model", {kIrVersion, kGraph, kOpset}).all(kGraph);
-    require(graphs.size() == 1, "a nested model must have one graph");
+    const Message model(bytes, "model", {kIrVersion, kGraph, kOpset});
     enum { kNode = 1, kName = 2, kInitializer = 5, kValueInfo = 13 };
-    Message graph(graphs[0], "graph", {kNode, kName, kInitializer, kInput, kOutput, kValueInfo});
+    Message graph(model.only(kGraph), "graph",
+                  {kNode, kName, kInitializer, kInput, kOutput, kValueInfo});
     for (Bytes each : graph.all(kInitializer)) tensor(each);
     for (Bytes each : graph.all(kNode)) node(each, depth);
     return graph;
@@ -112,12 +126,10 @@ class Inspection {
     const Message attribute(
         bytes, "attribute",
         {kName, kReal, kInteger, kText, kTensor, kReals, kIntegers, kTexts, kType});
-    const std::vector<Bytes> tensors = attribute.all(kTensor);
-    for (Bytes each : tensors) tensor(each);
+    for (Bytes each : attribute.all(kTensor)) tensor(each);
     const Bytes name = attribute.last(kName);
     if (name != "then_model" && name != "else_model") return;
-    require(tensors.size() == 1, "a nested model must be one tensor");
-    model(tensor(tensors[0]), depth + 1);
+    model(tensor(attribute.only(kTensor)), depth + 1);
   }
 
   // Gives its data, which must be raw, and so not in a file.
@@ -129,9 +141,16 @@ class Inspection {
   size_t models_ = 0;
 };
 
-Bytes name_of_value(Bytes value_info) {
-  enum { kName = 1, kType = 2 };
-  return Message(value_info, "value", {kName, kType}).last(kName);
+enum ValueField { kValueName = 1, kValueType = 2 };
+
+Message value_of(Bytes bytes) { return Message(bytes, "value", {kValueName, kValueType}); }
+
+// ORT holds a model to this. Asked for strings on a GPU, it would construct them in device memory.
+bool is_declared_as(const Message& value, DType type) {
+  enum { kTensorType = 1, kElementType = 1, kShape = 2 };
+  const Message declared(value.only(kValueType), "type", {kTensorType});
+  const Message tensor(declared.only(kTensorType), "type", {kElementType, kShape});
+  return tensor.number(kElementType) == uint64_t(type);
 }
 
 int input_position(Bytes name, size_t input_count) {
@@ -142,20 +161,25 @@ int input_position(Bytes name, size_t input_count) {
 
 }  // namespace
 
-NestedModel NestedModel::parse(std::string bytes, size_t input_count, size_t output_count) {
+NestedModel NestedModel::parse(std::string bytes, std::span<const DType> inputs,
+                               std::span<const DType> outputs) {
   require(bytes.size() <= kMaxBytes, "a nested model has more than ", kMaxBytes, " bytes");
   NestedModel nested{std::move(bytes)};
   const Message graph = Inspection().model(nested.bytes, 1);
   for (Bytes input : graph.all(Inspection::kInput)) {
-    nested.inputs.push_back(input_position(name_of_value(input), input_count));
+    nested.inputs.push_back(input_position(value_of(input).last(kValueName), inputs.size()));
   }
-  for (Bytes output : graph.all(Inspection::kOutput)) {
-    const Bytes name = name_of_value(output);
-    const bool is_computed = name == concat('y', nested.sources.size());
-    nested.sources.push_back(is_computed ? kComputed : input_position(name, input_count));
+  const std::vector<Bytes> results = graph.all(Inspection::kOutput);
+  require(results.size() == outputs.size(), "a nested model has ", results.size(),
+          " outputs, but the node has ", outputs.size());
+  for (size_t k = 0; k < results.size(); ++k) {
+    const Message result = value_of(results[k]);
+    const Bytes name = result.last(kValueName);
+    const int source = name == concat('y', k) ? kComputed : input_position(name, inputs.size());
+    require(source == kComputed ? is_declared_as(result, outputs[k]) : inputs[source] == outputs[k],
+            "a nested model's output ", k, " is not ", outputs[k]);
+    nested.sources.push_back(source);
   }
-  require(nested.sources.size() == output_count, "a nested model has ", nested.sources.size(),
-          " outputs, but the node has ", output_count);
   return nested;
 }
 

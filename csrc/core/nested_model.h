@@ -2,9 +2,11 @@
 // it.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/error.h"
 
 namespace ortweld {
@@ -15,7 +17,8 @@ struct NestedModel {
 
   // Refuses a model past the limits, and one with more than a flat graph: a subgraph, a function,
   // an op of a foreign domain, or anything that can name a file.
-  static NestedModel parse(std::string bytes, size_t input_count, size_t output_count);
+  static NestedModel parse(std::string bytes, std::span<const DType> inputs,
+                           std::span<const DType> outputs);
 
   std::string bytes;
   // The positions k of the node's inputs that it reads, as `x<k>`.

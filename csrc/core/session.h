@@ -30,6 +30,7 @@ struct GpuSettings {
   bool allows_tf32;
   // Given the session's cuBLAS handle in each run, before or after the model's nodes.
   void (*prepare_blas)(void* handle);
+  void (*wait)(void* stream);
   bool has_fixed_shapes;
   // The model does not load if it needs a copy between the host and the device.
   bool refuses_copies;

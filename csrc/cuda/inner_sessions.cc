@@ -1,6 +1,7 @@
 #include "cuda/inner_sessions.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <algorithm>
 #include <utility>
@@ -19,9 +20,15 @@ thread_local const std::shared_ptr<void>* current_workspace = nullptr;
 
 // Without a workspace, cuBLAS records allocations, which a conditional node's body cannot hold.
 void give_workspace(void* handle) {
-  // The handle is from the cuBLAS that the provider was linked with.
+  // The handle is from the cuBLAS that the provider was linked with. A process may hold two.
   static const auto set_workspace = [] {
-    void* provider = dlopen("libonnxruntime_providers_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    std::string path;
+    const auto find = [](dl_phdr_info* object, size_t, void* found) -> int {
+      const std::string& name = *static_cast<std::string*>(found) = object->dlpi_name;
+      return name.ends_with("libonnxruntime_providers_cuda.so");
+    };
+    void* provider =
+        dl_iterate_phdr(find, &path) ? dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD) : nullptr;
     void* function = provider ? dlsym(provider, "cublasSetWorkspace_v2") : nullptr;
     return reinterpret_cast<int (*)(void*, void*, size_t)>(function);
   }();
@@ -29,6 +36,8 @@ void give_workspace(void* handle) {
     set_workspace(handle, current_workspace->get(), kBlasWorkspaceBytes);
   }
 }
+
+void wait_for(void* stream) { cudaStreamSynchronize(static_cast<cudaStream_t>(stream)); }
 
 cudaMemoryType memory_type(const void* pointer) {
   cudaPointerAttributes attributes;
@@ -152,8 +161,9 @@ std::shared_ptr<InnerSessions::Body> InnerSessions::shared(const Key& key,
 std::unique_ptr<Session> InnerSessions::open(Context& context, const NestedModel& model,
                                              bool has_fixed_shapes, bool refuses_copies) {
   const std::lock_guard lock(recording_mutex());
-  const GpuSettings settings{current_device(), stream_.get(),    context.allows_tf32(),
-                             give_workspace,   has_fixed_shapes, refuses_copies};
+  const GpuSettings settings{current_device(), stream_.get(), context.allows_tf32(),
+                             give_workspace,   wait_for,      has_fixed_shapes,
+                             refuses_copies};
   return runtime_->open(model, &settings);
 }
 

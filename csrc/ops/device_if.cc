@@ -31,7 +31,7 @@ class DeviceIf : public Kernel {
   Branch branch(const Node& node, const std::string& side) const {
     std::optional<std::string> bytes = node.bytes((side + "_model").c_str());
     require(bytes.has_value(), "the attribute '", side, "_model' is missing");
-    return {NestedModel::parse(std::move(*bytes), input_types_.size(), output_types_.size()),
+    return {NestedModel::parse(std::move(*bytes), input_types_, output_types_),
             node.text((side + "_names").c_str()).value_or("")};
   }
 

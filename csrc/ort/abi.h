@@ -31,7 +31,7 @@ inline constexpr uint32_t kOldestApiVersion = 20, kNewestApiVersion = 28, kCusto
 // Values of ORT's enums.
 inline constexpr int kFail = 1, kInvalidArgument = 2;
 inline constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;
-inline constexpr int kDefaultMemory = 0, kHostInputMemory = -2;
+inline constexpr int kDefaultMemory = 0, kHostInputMemory = -2, kHostOutputMemory = -1;
 inline constexpr int kAnyElementType = 0, kHostDevice = 0, kDeviceAllocator = 0, kFatal = 4;
 inline constexpr int kCudaResourceVersion = 3, kCublasResource = 10002,
                      kCudaUseTf32Resource = 10011;
@@ -153,6 +153,8 @@ using CudaOptions = OrtCUDAProviderOptionsV2;
   X(96,  ReleaseValue,                      void, OrtValue*)                                      \
   X(97,  ReleaseRunOptions,                 void, OrtRunOptions*)                                 \
   X(100, ReleaseSessionOptions,             void, Options)                                        \
+  X(131, CreateAllocator,                   Status, const OrtSession*, const OrtMemoryInfo*,      \
+                                            Allocator**)                                          \
   X(133, RunWithBinding,                    Status, OrtSession*, const OrtRunOptions*,            \
                                             const OrtIoBinding*)                                  \
   X(134, CreateIoBinding,                   Status, OrtSession*, OrtIoBinding**)                  \

@@ -17,13 +17,22 @@ struct BlasHook : abi::CustomOp {
   const abi::Api& api;
 };
 
-// Protobuf merges two messages that follow each other, so this adds the node to any model.
-std::string hook_node() {
+std::string name(char letter, size_t position) {
+  return std::to_string(position).insert(0, 1, letter);
+}
+
+// Protobuf merges two messages that follow each other, so this adds the node to any model. It reads
+// every input, since ORT copies one that no node reads to the host.
+std::string hook_node(std::span<const int> inputs) {
   const auto field = [](char number, const std::string& bytes) {
-    return std::string{char(number << 3 | 2), char(bytes.size())} + bytes;
+    std::string head(1, char(number << 3 | 2));
+    size_t size = bytes.size();
+    for (; size >= 0x80; size >>= 7) head += char(size | 0x80);
+    return head + char(size) + bytes;
   };
   const std::string version_1 = "\x10\x01";
-  const std::string node = field(2, kHookDomain) + field(4, kHookOp) + field(7, kHookDomain);
+  std::string node = field(2, kHookDomain) + field(4, kHookOp) + field(7, kHookDomain);
+  for (int k : inputs) node += field(1, name('x', k));
   return field(7, field(1, node)) + field(8, field(1, kHookDomain) + version_1);
 }
 
@@ -44,7 +53,7 @@ class InnerSession final : public Session {
                const GpuSettings* gpu)
       : api_(api),
         inputs_(model.inputs),
-        prepare_blas_(gpu ? gpu->prepare_blas : nullptr),
+        gpu_(gpu ? *gpu : GpuSettings{}),
         // There is one in a process, so this is the outer session's.
         environment_(make(api, api.CreateEnv, api.ReleaseEnv, abi::kFatal, "ortweld")),
         memory_(make(api, api.CreateMemoryInfo, api.ReleaseMemoryInfo, gpu ? "Cuda" : "Cpu",
@@ -55,6 +64,21 @@ class InnerSession final : public Session {
     for (size_t k = 0; k < model.sources.size(); ++k) {
       if (model.sources[k] == NestedModel::kComputed) outputs_.push_back(k);
     }
+  }
+
+  // ORT has CUDA's own thread give back what runs have left in pinned memory. If that thread held
+  // the last reference to the allocator, it would end the process.
+  ~InnerSession() override {
+    if (gpu_.wait == nullptr) return;
+    OrtMemoryInfo* pinned = nullptr;
+    abi::Allocator* allocator = nullptr;
+    api_.ReleaseStatus(api_.CreateMemoryInfo("CudaPinned", abi::kDeviceAllocator, gpu_.device,
+                                             abi::kHostOutputMemory, &pinned));
+    if (pinned) api_.ReleaseStatus(api_.CreateAllocator(session_.get(), pinned, &allocator));
+    session_.reset();
+    gpu_.wait(gpu_.stream);
+    api_.ReleaseAllocator(allocator);
+    api_.ReleaseMemoryInfo(pinned);
   }
 
   void run(std::span<const Tensor> inputs, bool waits, const Receive& receive) override {
@@ -83,10 +107,6 @@ class InnerSession final : public Session {
   }
 
  private:
-  static std::string name(char letter, size_t position) {
-    return std::to_string(position).insert(0, 1, letter);
-  }
-
   Owner<OrtSession> open(InnerDomains domains, const NestedModel& model, const GpuSettings* gpu) {
     const auto owner = make(api_, api_.CreateSessionOptions, api_.ReleaseSessionOptions);
     OrtSessionOptions* options = owner.get();
@@ -102,7 +122,7 @@ class InnerSession final : public Session {
       check(api_, api_.DisableMemPattern(options));
       check(api_, api_.AddCustomOpDomain(options, domains.blas_hook));
       add_cuda(options, *gpu);
-      bytes += hook_node();
+      bytes += hook_node(model.inputs);
     }
     return make(api_, api_.CreateSessionFromArray, api_.ReleaseSession, environment_.get(),
                 bytes.data(), bytes.size(), options);
@@ -144,7 +164,7 @@ class InnerSession final : public Session {
   }
 
   void execute(const OrtIoBinding& binding, bool waits) {
-    const auto outer = std::exchange(prepare_blas, prepare_blas_);
+    const auto outer = std::exchange(prepare_blas, gpu_.prepare_blas);
     OrtStatus* status =
         api_.RunWithBinding(session_.get(), (waits ? waiting_ : not_waiting_).get(), &binding);
     prepare_blas = outer;
@@ -154,11 +174,11 @@ class InnerSession final : public Session {
   const abi::Api& api_;
   const std::vector<int> inputs_;
   std::vector<size_t> outputs_;
-  void (*const prepare_blas_)(void*);
+  const GpuSettings gpu_;
   const Owner<OrtEnv> environment_;
   const Owner<OrtMemoryInfo> memory_;
   const Owner<OrtRunOptions> waiting_, not_waiting_;
-  const Owner<OrtSession> session_;
+  Owner<OrtSession> session_;
 };
 
 class OrtRuntime final : public Runtime {
@@ -189,8 +209,11 @@ OrtCustomOpDomain* make_blas_hook(const abi::Api& api) {
   op.GetName = [](Op) { return kHookOp; };
   op.GetExecutionProviderType = [](Op) { return "CUDAExecutionProvider"; };
   op.GetStartVersion = [](Op) { return 1; };
-  op.GetInputTypeCount = [](Op) { return size_t(0); };
-  op.GetOutputTypeCount = [](Op) { return size_t(1); };
+  op.GetInputTypeCount = op.GetOutputTypeCount = [](Op) { return size_t(1); };
+  op.GetInputType = [](Op, size_t) { return abi::kAnyElementType; };
+  op.GetInputCharacteristic = [](Op, size_t) { return abi::kVariadic; };
+  op.GetInputMemoryType = [](Op, size_t) { return abi::kDefaultMemory; };
+  op.GetVariadicInputMinArity = op.GetVariadicInputHomogeneity = [](Op) { return 0; };
   op.GetOutputType = [](Op, size_t) { return int(DType::f32); };
   op.GetOutputCharacteristic = [](Op, size_t) { return abi::kRequired; };
   op.CreateKernelV2 = [](Op o, abi::Table, const OrtKernelInfo*, void** state) -> OrtStatus* {

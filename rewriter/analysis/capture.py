@@ -7,7 +7,15 @@ import onnx_ir as ir
 from ortweld.customops.schemas import DOMAIN, HOST_INPUTS
 from ortweld.rewriter.analysis import support
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import describe, op_of, subgraphs
+from ortweld.rewriter.analysis.graphs import (
+    RANDOM_OPS,
+    attribute,
+    describe,
+    op_of,
+    operands,
+    optional_input,
+    subgraphs,
+)
 from ortweld.rewriter.analysis.signatures import schema_of
 from ortweld.rewriter.targets import Target
 
@@ -23,7 +31,9 @@ _HOST_POSITIONS = {
 
 def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]:
     reasons = ((node, blocker(node, facts, target)) for node in model.graph)
-    return [explained(node, reason) for node, reason in reasons if reason]
+    found = [explained(node, reason) for node, reason in reasons if reason]
+    on_host = (v for v in model.graph.outputs if facts[v].on_host or facts[v].foldable)
+    return found + [f"the output {value.name}: it is made on the host" for value in on_host]
 
 
 def explained(node: ir.Node, reason: str) -> str:
@@ -32,16 +42,22 @@ def explained(node: ir.Node, reason: str) -> str:
 
 def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
     opset = min(facts.opset, support.OPSETS[-1])
+    if subgraphs(node) and not all(facts[value].foldable for value in operands(node)):
+        return "control flow runs on the host"
     if all(facts[value].foldable for value in node.outputs):
         return None
     if subgraphs(node):
         return "control flow runs on the host"
+    if op_of(node) in RANDOM_OPS and (op_of(node) != "Dropout" or _may_train(node, facts)):
+        return "every replay would draw the same numbers"
     if op_of(node) in _DATA_DEPENDENT_SHAPE_OPS:
         return "its result's shape depends on the data"
     if all(facts[value].on_host for value in node.outputs):
         return None
     if not _has_kernel(node, support.kernel_type(facts, node), target, opset):
         return "it has no kernel on the device, so it runs on the host"
+    if op_of(node) == "Mod" and _checks_divisor(node, facts):
+        return "the host waits to learn whether its divisor is zero"
     for position, value in enumerate(node.inputs):
         fact, wanted_on_host = facts[value], _reads_on_host(node, position)
         if value is not None and not fact.foldable and fact.on_host != wanted_on_host:
@@ -49,10 +65,22 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
     return None
 
 
+def _may_train(dropout: ir.Node, facts: Facts) -> bool:
+    mode = optional_input(dropout, 2)
+    return mode is not None and facts[mode].truth is not False
+
+
+def _checks_divisor(node: ir.Node, facts: Facts) -> bool:
+    divisor = facts[node.inputs[1]]
+    return not (divisor.dtype.is_floating_point() or divisor.foldable)
+
+
 def _has_kernel(node: ir.Node, dtype: ir.DataType, target: Target, opset: int) -> bool:
     """True of what the table cannot judge: an op that ONNX does not define."""
     if node.domain != "" or schema_of(node.op_type, opset) is None:
         return True
+    if attribute(node, "select_last_index") or node.op_type.startswith("Optional"):
+        return False
     if dtype in support.WHOLLY_PROBED and node.op_type in support.table()["cpu"]["FLOAT"]:
         return support.is_listed(target, node.op_type, dtype, opset)
     return any(support.is_listed(target, node.op_type, t, opset) for t in support.WHOLLY_PROBED)

@@ -104,7 +104,4 @@ def _obstacle(facts: Facts, target: Target, node: ir.Node) -> str | None:
         return "it is not one of ONNX Runtime's own ops"
     if any(not facts[value].dtype for value in graphs.operands(node)):
         return "an operand is no tensor of a known type"
-    op = graphs.op_of(node)
-    if op in graphs.RANDOM_OPS and (op != "Dropout" or facts[node.inputs[-1]].truth):
-        return "every replay would draw the same numbers"
     return blocker(node, facts, target)

@@ -74,6 +74,8 @@ def is_predicate_step(facts: Facts, node: ir.Node) -> bool:
         return source.dtype in FLOATS
     if op == "ReduceSum":
         return source.dtype != ir.DataType.BOOL
+    if op == "Gather":
+        return source.is_single and facts[inputs[1]].integers in ([0], [-1])
     return op in REDUCTIONS or (op in graphs.VIEW_OPS and source.is_single)
 
 

@@ -224,7 +224,7 @@ def _product(lowering: Lowering, node: ir.Node) -> int:
 
 
 _SPELLINGS: dict[str, Spelling] = {
-    **dict.fromkeys(VIEW_OPS, _view),
+    **dict.fromkeys((*VIEW_OPS, "Gather"), _view),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(("MatMul", "Gemm"), _product),
     **{

@@ -141,7 +141,8 @@ def is_worth_fusing(editor: Editor, nodes: Sequence[ir.Node]) -> bool:
         for node in nodes
         if node.op_type not in graphs.VIEW_OPS and not does_nothing(editor.facts, node)
     ]
-    if any(node.op_type in opcodes.REDUCTIONS for node in nodes):
+    is_gate = editor.target.is_device and all(editor.facts[n.outputs[0]].is_single for n in nodes)
+    if is_gate or any(node.op_type in opcodes.REDUCTIONS for node in nodes):
         return len(working) > 1
     values = [value for node in working for value in (*operands(node), *node.outputs)]
     types = {editor.facts[value].dtype for value in values} & NARROW

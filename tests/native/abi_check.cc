@@ -54,6 +54,7 @@ static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED &&
 static_assert(ours::kDefaultMemory == OrtMemTypeDefault &&
               ours::kHostInputMemory == OrtMemTypeCPUInput);
 static_assert(ours::kDeviceAllocator == OrtDeviceAllocator);
+static_assert(ours::kHostOutputMemory == OrtMemTypeCPUOutput);
 static_assert(ours::kFatal == ORT_LOGGING_LEVEL_FATAL);
 static_assert(ours::kHostDevice == OrtMemoryInfoDeviceType_CPU);
 static_assert(ours::kAnyElementType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);

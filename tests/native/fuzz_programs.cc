@@ -73,7 +73,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   } catch (const Error&) {
   }
   try {
-    NestedModel::parse(std::string(text), 3, 1);
+    const DType types[] = {DType::f32, DType::f32};
+    NestedModel::parse(std::string(text), types, std::span(types, 1));
   } catch (const Error&) {
   }
   with_node_names(text, text);

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from contextlib import contextmanager, suppress
 
+import harness
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -39,6 +40,10 @@ def unoptimized(model):
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with runners.running():
         session = ort.InferenceSession(model.SerializeToString(), options, [PROVIDERS["cpu"]])
+    return by_name(session)
+
+
+def by_name(session):
     names = [output.name for output in session.get_outputs()]
 
     def run(feed):
@@ -70,7 +75,7 @@ def answers(case, provider):
             return []
     # What stock makes of a stale or loose declaration is not known without it.
     ranks = [len(value.type.tensor_type.shape.dim) for value in case.model.graph.input]
-    feeds = [feed for feed in case.feeds if [x.ndim for x in feed.values()] == ranks]
+    feeds = [feed for feed in safe_feeds(case) if [x.ndim for x in feed.values()] == ranks]
     if provider == "cuda":
         feeds = [feed for feed in feeds if not fails_on_stock_cuda(case, feed)]
     run, found = reference.runner(case.model), []
@@ -78,6 +83,13 @@ def answers(case, provider):
         with suppress(RunError):
             found.append((feed, run(feed)))
     return found
+
+
+def safe_feeds(case):
+    """Stock's Einsum can divide by an empty size, which ends the process."""
+    if all(node.op_type != "Einsum" for node in protos.nodes(case.model)):
+        return case.feeds
+    return [feed for feed in case.feeds if all(x.size for x in feed.values())]
 
 
 def fails_on_stock_cuda(case, feed):
@@ -92,7 +104,7 @@ def fails_on_stock_cuda(case, feed):
 def stock_answers(case, provider):
     """Stock's optimizer has faults of its own, and trusts some stale declarations."""
     plain, optimized, found = unoptimized(case.model), runners.on_stock(case.model, provider), []
-    for feed in case.feeds:
+    for feed in safe_feeds(case):
         try:
             expected = plain(feed)
             if not mismatch(case, expected, optimized(feed)):
@@ -130,6 +142,18 @@ def compare(name, case, known, load):
             raise Failure(f"{name}, result", f"{problem} on {shapes}")
 
 
+def check_capture(case, model, known):
+    """On one data set, of arrays that NumPy has a type for and that have an address."""
+    for feed, expected in known:
+        if all(x.size and x.dtype.kind in "biuf" for x in (*feed.values(), *expected.values())):
+            with stage("capturing"):
+                replay = harness.CapturedRun(model, feed, list(expected.values()))
+                results = [replay(feed) for _ in range(4)][-1]
+            if problem := mismatch(case, expected, dict(zip(expected, results, strict=True))):
+                raise Failure("captured, result", problem)
+            return
+
+
 def check(recipe, provider):
     """Raises Failure, or gives what the test covered."""
     case = generate(recipe, provider)
@@ -156,6 +180,10 @@ def check(recipe, provider):
         again = ortweld.rewrite(model, **case.options)
         assert again.model == model, again.report.applied
     custom = [node.op_type for node in protos.nodes(model) if node.domain == DOMAIN]
+    if "DeviceIf" in custom and provider == "cpu":
+        compare("nested models", case, known, lambda: by_name(harness.session(model, threads=1)))
+    if provider == "cuda" and report.capture_blockers == []:
+        check_capture(case, model, known)
     if "imitate" in case.options:
         if not report.needs_library:
             with stage("fallback, loading"):

@@ -1,0 +1,80 @@
+"""Ifs around convolution blocks and transformer layers, rewritten for CUDA."""
+
+from __future__ import annotations
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import onnx
+import torch
+from common import (
+    Feed,
+    Table,
+    arguments,
+    copies_to_host,
+    exported,
+    normal,
+    on_ort,
+    race,
+    rewritten,
+    verdicts,
+)
+from gated_models import MODELS
+
+# The issue is the wait, so the mark is a CUDA graph of the same choices, gates included, in µs.
+AS_ONE_GRAPH = {"gated_resnet": 128, "skipping_encoder": 172}
+
+
+def case(name: str) -> tuple[onnx.ModelProto, onnx.ModelProto, Feed]:
+    """The model, the blocks that it runs with no gates, and an input."""
+    build, feed = MODELS[name]
+    ungated = exported(f"{name}_ungated", lambda: build(is_decided=True), feed, build)
+    return exported(name, build, feed), ungated, {"x": normal(*feed(1)["x"][0].shape)}
+
+
+def megabytes(model: onnx.ModelProto, feed: Feed) -> tuple[float, float]:
+    """All of the device's memory that is in use after a few runs, and after 10,000 more."""
+    run, found = on_ort(model, feed, "cuda").run, []
+    for count in (10, 10_000):
+        for _ in range(count):
+            run()
+        free, total = torch.cuda.mem_get_info()
+        found.append((total - free) / 1e6)
+    return found[0], found[1]
+
+
+def compare_memory(name: str) -> None:
+    model, _, feed = case(name)
+    figures = []
+    for form in (model, rewritten(model, "cuda")):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+            figures.append(fresh_process.submit(megabytes, form, feed).result())
+    (stock, _), (early, late) = figures
+    targets = verdicts({"<= 1.2x stock's": late <= 1.2 * stock, "flat": late <= early})
+    print(f"{name} [MB]: stock {stock:.0f}, ortweld {early:.0f} to {late:.0f}", *targets, sep=" | ")
+
+
+if __name__ == "__main__":
+    settings = arguments(__doc__, *MODELS, "memory")
+    device, table, watched = settings.device, Table(settings.save), {}
+    # First, while this process holds nothing on the device.
+    for name in MODELS if "memory" in settings.cases and device == "cuda" else ():
+        compare_memory(name)
+    for name in (name for name in settings.cases if name in MODELS):
+        model, ungated, feed = case(name)
+        welded = rewritten(model, "cuda")
+        contenders = {"stock": on_ort(model, feed, device), "ortweld": on_ort(welded, feed, device)}
+        if device == "cpu":
+            times = race(contenders)
+            table.add(name, times, {"as fast as stock": times["ortweld"] <= 1.05 * times["stock"]})
+            continue
+        watched |= {f"{name}, {key}": contender for key, contender in contenders.items()}
+        for key, form in {"as a CUDA graph": welded, "with no gates": ungated}.items():
+            contenders[key] = on_ort(form, feed, device, enable_cuda_graph=1)
+        times, limit = race(contenders, tolerance=2e-3), 1.25 * AS_ONE_GRAPH[name]
+        targets = {">= 1.3x stock": times["stock"] >= 1.3 * times["ortweld"]}
+        table.add(
+            name, times, targets | {f"graph <= {limit:.0f}": times["as a CUDA graph"] <= limit}
+        )
+    for name, contender in watched.items():  # last, because the profiler slows every later launch
+        print(f"device-to-host copies in one run, {name}: {copies_to_host(contender.run)}")

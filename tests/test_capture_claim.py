@@ -1,0 +1,84 @@
+"""What `explain` says can be captured as a CUDA graph, ONNX Runtime captures and replays."""
+
+import numpy as np
+import onnx
+import op_probes
+import pytest
+from harness import CapturedRun, assert_all_same, custom_ops, session
+from onnx import helper, numpy_helper
+
+import ortweld
+
+PARTS = 12
+PLAIN = {np.dtype(name) for name in ("float32", "float16", "int32", "int64", "bool", "uint8")}
+
+
+def is_plain(case):
+    inputs, outputs = case.data_sets[0]
+    return len(inputs) > 0 and all(
+        isinstance(x, np.ndarray | np.generic) and x.dtype in PLAIN and x.size
+        for x in (*inputs, *outputs)
+    )
+
+
+def plain_cases():
+    """Two of ONNX's own tests for each op, at a version that the runtime has."""
+    newest = op_probes.newest_opset()
+    for op, cases in sorted(op_probes.one_node_tests().items()):
+        usable = list(filter(is_plain, cases))
+        for case in {case.name: case for case in usable[:1] + usable[-1:]}.values():
+            yield op, case, min(case.model.opset_import[0].version, newest)
+
+
+def spellings(case, opset):
+    """Alone and in an If, with its small operands as inputs and as constants."""
+    graph, arrays = case.model.graph, list(map(np.asarray, case.data_sets[0][0]))
+    given = dict(zip((value.name for value in graph.input), arrays, strict=True))
+    small = [name for name in list(given)[1:] if given[name].size <= 8]
+    for constants in [[], small] if small else [[]]:
+        feed = {name: x for name, x in given.items() if name not in constants}
+        inputs = [value for value in graph.input if value.name in feed]
+        weights = [numpy_helper.from_array(given[name], name) for name in constants]
+        yield model_of(graph.node, inputs, graph.output, weights, opset), feed
+        side = helper.make_graph(graph.node, "side", [], graph.output)
+        outputs = [onnx.ValueInfoProto(name=f"if_{y.name}", type=y.type) for y in graph.output]
+        names = [y.name for y in outputs]
+        node = helper.make_node("If", ["taken"], names, then_branch=side, else_branch=side)
+        inputs.append(helper.make_tensor_value_info("taken", onnx.TensorProto.BOOL, [1]))
+        yield model_of([node], inputs, outputs, weights, opset), feed | {"taken": np.array([True])}
+
+
+def model_of(nodes, inputs, outputs, weights, opset):
+    graph = helper.make_graph(nodes, "g", inputs, outputs, weights)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def check_claim(model, feed):
+    """Gives the custom ops of a model that was captured, or None."""
+    try:
+        expected = session(model, "cuda").run(None, feed)
+    except Exception:  # stock cannot run it at all
+        return None
+    result = ortweld.rewrite(model, "cuda", only=["device-if"])
+    if result.report.capture_blockers:
+        return None
+    blank = {name: np.zeros_like(x) for name, x in feed.items()}
+    replay = CapturedRun(result.model, feed, expected)
+    for _ in range(3):
+        replay(feed)
+    replay(blank)
+    assert_all_same(replay(feed), expected, 1e-3)
+    return custom_ops(result.model)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_op_that_is_said_to_be_capturable_is(cuda, part):
+    captured = []
+    for op, case, opset in list(plain_cases())[part::PARTS]:
+        for model, feed in spellings(case, opset):
+            try:
+                captured.append(check_claim(model, feed))
+            except Exception as error:
+                raise AssertionError(f"{op}: {onnx.printer.to_text(model)}") from error
+    assert {} in captured
+    assert {"DeviceIf": 1} in captured
