@@ -21,7 +21,7 @@ from common import (
 )
 from gated_models import MODELS
 
-# The issue is the wait, so the mark is a CUDA graph of the same choices, gates included, in µs.
+# What the same choices take on an H100 as one CUDA graph, in µs.
 AS_ONE_GRAPH = {"gated_resnet": 128, "skipping_encoder": 172}
 
 
@@ -32,10 +32,10 @@ def case(name: str) -> tuple[onnx.ModelProto, onnx.ModelProto, Feed]:
     return exported(name, build, feed), ungated, {"x": normal(*feed(1)["x"][0].shape)}
 
 
-def megabytes(model: onnx.ModelProto, feed: Feed) -> tuple[float, float]:
-    """All of the device's memory that is in use after a few runs, and after 10,000 more."""
+def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, float]:
+    """All of the device's memory that is in use after a few runs, and after more."""
     run, found = on_ort(model, feed, "cuda").run, []
-    for count in (10, 10_000):
+    for count in (10, runs):
         for _ in range(count):
             run()
         free, total = torch.cuda.mem_get_info()
@@ -46,9 +46,9 @@ def megabytes(model: onnx.ModelProto, feed: Feed) -> tuple[float, float]:
 def compare_memory(name: str) -> None:
     model, _, feed = case(name)
     figures = []
-    for form in (model, rewritten(model, "cuda")):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-            figures.append(fresh_process.submit(megabytes, form, feed).result())
+    for form, runs in ((model, 0), (rewritten(model, "cuda"), 10_000)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh_process:
+            figures.append(fresh_process.submit(megabytes, form, feed, runs).result())
     (stock, _), (early, late) = figures
     targets = verdicts({"<= 1.2x stock's": late <= 1.2 * stock, "flat": late <= early})
     print(f"{name} [MB]: stock {stock:.0f}, ortweld {early:.0f} to {late:.0f}", *targets, sep=" | ")
@@ -57,6 +57,7 @@ def compare_memory(name: str) -> None:
 if __name__ == "__main__":
     settings = arguments(__doc__, *MODELS, "memory")
     device, table, watched = settings.device, Table(settings.save), {}
+    multiprocessing.set_forkserver_preload(["common"])
     # First, while this process holds nothing on the device.
     for name in MODELS if "memory" in settings.cases and device == "cuda" else ():
         compare_memory(name)

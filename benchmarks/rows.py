@@ -55,7 +55,10 @@ def measure(name: str, device: str, compiles: bool, ready: Barrier, turn: Lock) 
     with turn:
         forms = {"ortweld": welded, "ortweld again": welded, "stock": model}
         contenders = {key: on_ort(form, feed, device) for key, form in forms.items()}
-        times = race(contenders | peers, tolerance=5e-3 if device == "cuda" else 1e-4)
+        # Stock's ScatterND loses updates on several threads.
+        loses = device == "cpu" and any(node.op_type == "ScatterND" for node in model.graph.node)
+        tolerance = 5e-3 if device == "cuda" else 1e-4
+        times = race(contenders | peers, tolerance, inexact=["stock"] * loses)
         del contenders, peers
         torch.cuda.empty_cache()
         return times

@@ -95,7 +95,7 @@ def require_recordable(
     inside = set(nodes).difference(foldable_nodes(facts, nodes))
     for result in results:
         fact, node = facts[result], source_of(result, nodes).producer()
-        is_on_host = node in inside if fact.foldable else fact.on_host
+        is_on_host = (fact.on_host and fact.constant is None) or (fact.foldable and node in inside)
         require(not is_on_host, "a branch gives a result that ONNX Runtime makes on the host")
 
 

@@ -77,6 +77,7 @@ def _nested_models(editor: Editor, nodes: list[ir.Node]) -> tuple[int, int]:
 def _rewrite(editor: Editor, choice: Choice) -> None:
     node = choice.node
     for branch in graphs.branches(node):
+        graphs.sort(branch)
         moving.hoist_nodes(editor, branch, nesting.foldable_nodes(editor.facts, list(branch)), node)
     yes, no = (NestedModel(editor, branch) for branch in graphs.branches(node))
     inputs = list(dict.fromkeys([choice.condition, *yes.inputs, *no.inputs]))
