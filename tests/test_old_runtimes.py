@@ -53,6 +53,16 @@ def test_without_the_library_a_file_is_right_or_does_not_load_as_the_report_says
     assert (checked.problems, checked.warnings, checked.fallback) == ([], [], True)
 
 
+def test_a_rewritten_file_with_external_data_can_be_the_original(tmp_path):
+    model, path = two_scatters("add"), tmp_path / "model.onnx"
+    model.graph.input.pop(0)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(floats(999), "d"))
+    onnx.save(model, path, save_as_external_data=True)
+    assert ortweld.rewrite_file(path, path).needs_library_before_1_27
+    checked = ortweld.verify(path, path)
+    assert checked.passed and checked.fallback and checked.oracle.startswith("stock")
+
+
 def test_a_file_without_the_guard_is_noticed_and_gets_it():
     model = two_scatters("add")
     guarded, bare = weld(model, "cpu"), weld(model, "cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -11,8 +12,10 @@ import onnx
 from ortweld.checking import runners
 from ortweld.checking.feeds import Feed
 from ortweld.checking.runners import RunError, Runner
-from ortweld.customops.schemas import IMITATED_KEY
+from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
+from ortweld.errors import ModelError
 from ortweld.rewriter.files import protos
+from ortweld.rewriter.restore import restore
 
 STOCK = "stock ONNX Runtime on one thread"
 REFERENCE = "onnx.reference"
@@ -28,6 +31,9 @@ def _on_reference(model: onnx.ModelProto, keeps_nan: bool) -> Runner:
 class Oracle:
     def __init__(self, model: onnx.ModelProto, pinned: Feed | None = None) -> None:
         self._pinned = pinned or {}
+        if any(function.domain == DOMAIN for function in model.functions):
+            with suppress(ModelError):  # the reference and old runtimes ignore overloads
+                model = restore(model)
         self._reference: Callable[[bool], Runner] = cache(partial(_on_reference, model))
         self._erases_nan = any(
             attribute.name == "reduction" and attribute.s in (b"max", b"min")
