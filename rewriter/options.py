@@ -19,6 +19,8 @@ RULES = (
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
     *("bags", "one-hot"),
 )
+_CUSTOM_RULES = ("segment-softmax", "message-passing", "plan", "device-if", "dense", "fuse")
+"""These write nothing but custom nodes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class Options:
     """Mend the exporter bugs that the report warns of. Results change, to what PyTorch gave."""
     repair_nodes: Collection[str] = ()
     """Also mend these overwrites, of which the graph cannot tell whether a sum was meant."""
+    standard_ops: bool = False
+    """Write no custom node, for runtimes that cannot load the library."""
 
     def __post_init__(self) -> None:
         _check_choices("target", [self.target], TARGETS)
@@ -68,6 +72,10 @@ class Options:
         nodes = (self.repair_nodes,) if isinstance(self.repair_nodes, str) else self.repair_nodes
         object.__setattr__(self, "repair_nodes", tuple(nodes))
         object.__setattr__(self, "repair", bool(self.repair or nodes))
+        if self.standard_ops and self.imitate:
+            raise OptionError("imitating a type needs custom nodes, which standard ops rule out")
+        if lost := [rule for rule in self.only if self.standard_ops and rule in _CUSTOM_RULES]:
+            raise OptionError(f"the rule {lost[0]} writes custom nodes, so not standard ops")
         if self.imitate and not (self.runs("emulate") and self.runs("fuse")):
             raise OptionError("imitating a type needs the rules emulate and fuse")
 
@@ -77,6 +85,8 @@ class Options:
         return bool(self.imitate or self.pin or self.shapes or self.repair)
 
     def runs(self, rule: str) -> bool:
+        if self.standard_ops and rule in _CUSTOM_RULES:
+            return False
         return rule not in self.skip and (not self.only or rule in self.only)
 
 

@@ -18,6 +18,7 @@ from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_libra
 from ortweld.rewriter.analysis.exporter_bugs import SUSPECTS, describe_bugs, find_bugs
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
+from ortweld.rewriter.editing.inlining import inline_definitions
 from ortweld.rewriter.finishing import finish
 from ortweld.rewriter.fixed_inputs import FixedInputs
 from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
@@ -27,7 +28,7 @@ from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
 from ortweld.rewriter.repairs import repair
 from ortweld.rewriter.report import Decision, Report
-from ortweld.rewriter.rules import table
+from ortweld.rewriter.rules import standard_scatter, table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
 from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
 
@@ -48,10 +49,12 @@ def rewrite_ir(
 ) -> Result[ir.Model]:
     """A copy, rewritten if any rule applies, which shares its weights with the original."""
     asked = Report(options.target)
+    if options.standard_ops:
+        original = _without_custom_nodes(original, asked)
     original = _as_asked(original, options, asked)
     last = _recovering(original, options, progress)
     report = last.report
-    for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report) else ():
+    for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report, options) else ():
         if not last.report.applied:
             break
         last = _recovering(last.model, options, progress)
@@ -74,7 +77,19 @@ def _guard_old_runtimes(model: ir.Model, report: Report) -> None:
         report.applied.append(Decision("guard", model.graph.name or "", "Graph", reason))
     add_refusals(model)
     report.needs_library_before_1_27 = report.needs_library or bool(overloaded_ops(model))
-    report.custom_nodes = sum(node.domain == DOMAIN for node in graphs.all_nodes(model.graph))
+    report.custom_nodes = _count_custom_nodes(model)
+
+
+def _without_custom_nodes(original: ir.Model, report: Report) -> ir.Model:
+    if not (count := _count_custom_nodes(original)):
+        return original
+    reason = f"replaced custom nodes by their definitions: {count}"
+    report.applied.append(Decision("restore", original.graph.name or "", "Graph", reason))
+    return inline_definitions(original.clone())
+
+
+def _count_custom_nodes(model: ir.Model) -> int:
+    return sum(node.domain == DOMAIN for node in graphs.all_nodes(model.graph))
 
 
 def _as_asked(original: ir.Model, options: Options, report: Report) -> ir.Model:
@@ -92,7 +107,7 @@ def _as_asked(original: ir.Model, options: Options, report: Report) -> ir.Model:
     return model if report.changed else original
 
 
-def _may_have_cleared_the_way(report: Report) -> bool:
+def _may_have_cleared_the_way(report: Report, options: Options) -> bool:
     """Widening a type, raising the opset or dropping a branch can remove an earlier rule's reason
     to decline. The rules then run again, so that a second rewrite has nothing left to do."""
     declined = (
@@ -100,6 +115,8 @@ def _may_have_cleared_the_way(report: Report) -> bool:
         for each in report.declined
     )
     applied = report.counts().keys()
+    if options.standard_ops and not applied.isdisjoint(("bags", "scatter")):
+        return True  # their standard spellings show sizes that were hidden
     if applied and any(each.reason == ADDS_ROUNDING for each in report.declined):
         return True  # the neighbour in question may be a kernel by now
     # A widened side costs more than it did when it was weighed.
@@ -156,6 +173,7 @@ def _attempt(
         report.exporter_bugs = describe_bugs(bugs)
         runner.run(table.PREPARING)
         runner.run(table.REWRITING)
+        report.warnings += standard_scatter.races_left(editor)
     elif editor.opset:
         report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")
     if editor.target.is_device:

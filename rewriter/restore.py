@@ -46,11 +46,7 @@ def _restore_loaded(loaded: LoadedModel) -> onnx.ModelProto:
     marked = any(entry.key in (TARGET_KEY, IMITATED_KEY) for entry in proto.metadata_props)
     if not marked and all(opset.domain != DOMAIN for opset in proto.opset_import):
         return proto
-    if other_tools.has_merged_definitions(proto):
-        raise ModelError(
-            f"the custom nodes of {loaded.label} no longer each have their own definition: "
-            "go back to the original"
-        )
+    other_tools.require_definitions(proto, loaded.label)
     try:
         return ir.to_proto(inline_definitions(loaded.to_ir()))
     except ir.serde.SerdeError as error:

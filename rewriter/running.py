@@ -66,6 +66,8 @@ class RuleRunner:
 
     def _is_wanted(self, rule: Rule) -> bool:
         options = self.editor.options
+        if rule.standard_ops not in (None, bool(options.standard_ops)):
+            return False
         if rule.is_finishing:
             return self.has_gained
         if rule.summary and rule.name in options.skip:

@@ -14,6 +14,8 @@ class Machine:
     launch: float
     branch: float
     """What a stock If costs: on CUDA, mostly the wait for its condition."""
+    scattered_bytes: float
+    """The updates that stock's ScatterElements applies."""
     device_branch: float = 0
     """What a DeviceIf costs."""
 
@@ -47,7 +49,7 @@ class Target:
 
 CPU = Target(
     name="cpu",
-    machine=Machine(operations=1e5, bytes=2e4, launch=0.5, branch=4),
+    machine=Machine(operations=1e5, bytes=2e4, launch=0.5, branch=4, scattered_bytes=400),
     least_fused=1024,
     rough_functions=frozenset({"Exp", "Sigmoid", "Tanh", "Erf", "Gelu"}),
     is_device=False,
@@ -61,7 +63,9 @@ CPU = Target(
 )
 CUDA = Target(
     name="cuda",
-    machine=Machine(operations=2e8, bytes=2.5e6, launch=5, branch=20, device_branch=12),
+    machine=Machine(
+        operations=2e8, bytes=2.5e6, launch=5, branch=20, scattered_bytes=4e5, device_branch=12
+    ),
     least_fused=2,
     rough_functions=frozenset(),
     is_device=True,

@@ -18,6 +18,7 @@ from ortweld.rewriter.editing.editor import Editor, inherit
 
 def require_weldable(editor: Editor, node: ir.Node) -> None:
     """Declines unless a custom node may stand where this one does."""
+    require(not editor.options.standard_ops, "it would take a custom node")
     for owner in editor.owners(node):
         require(
             graphs.op_of(owner) in ("If", "Loop", "Scan"),
@@ -33,6 +34,13 @@ def require_weldable(editor: Editor, node: ir.Node) -> None:
             shows_ranks or owner.op_type != "Scan",
             "its rank is unknown, and the Scan around it needs that",
         )
+
+
+def require_fast_scatter(editor: Editor, node: ir.Node) -> None:
+    """For a rule that writes a standard scatter, and counts on a later one to speed it up."""
+    if not editor.options.standard_ops:
+        require(editor.options.runs("message-passing"), "it pays only with message-passing")
+        require_weldable(editor, node)
 
 
 def require_loadable(

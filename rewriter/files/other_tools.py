@@ -7,6 +7,7 @@ from collections import Counter
 import onnx
 
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY, TARGET_KEY
+from ortweld.errors import ModelError
 from ortweld.rewriter.files import protos
 from ortweld.rewriter.files.outline import Buffer, metadata_keys
 
@@ -45,6 +46,14 @@ def has_merged_definitions(model: onnx.ModelProto) -> bool:
     nodes = (node for node in protos.nodes(model) if node.domain == DOMAIN and not node.overload)
     counts = Counter(node.op_type for node in nodes)
     return is_rewritten(model) and any(counts[op_type] > 1 for op_type in defined)
+
+
+def require_definitions(model: onnx.ModelProto, label: str) -> None:
+    if has_merged_definitions(model):
+        raise ModelError(
+            f"the custom nodes of {label} no longer each have their own definition: "
+            "go back to the original"
+        )
 
 
 def add_advice(error: Exception) -> None:

@@ -37,6 +37,8 @@ def rewrite_loaded(
     if not options.changes_meaning and (what := protos.unrepresentable(loaded.proto)):
         warning = f"the model holds {what}, which the rewriter would lose, so no rule ran"
         return Result(loaded.proto, Report(options.target, warnings=[warning]))
+    if options.standard_ops:
+        other_tools.require_definitions(loaded.proto, loaded.label)
     names = [(tensor, tensor.name) for tensor in protos.tensors(loaded.proto)]
     try:
         result = rewrite_ir(loaded.to_ir(), options, progress)

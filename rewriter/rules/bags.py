@@ -22,10 +22,10 @@ from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import made_by, operands
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor, inherit
-from ortweld.rewriter.editing.welding import require_weldable
+from ortweld.rewriter.editing.welding import require_fast_scatter
 from ortweld.rewriter.narrow_types import FLOATS, is_float8, wide
 from ortweld.rewriter.rules.opsets import raise_to_16
-from ortweld.rewriter.rules.plan import add_group
+from ortweld.rewriter.rules.plan import add_group, define_plan
 from ortweld.rewriter.rules.rule import Finding, each
 
 _OPSET_NEEDED = {"add": 13, "mean": 13, "max": 18, "min": 18}
@@ -49,8 +49,7 @@ def _match(editor: Editor, node: ir.Node, indices: _Indices) -> Finding | None:
     require(editor.opset >= needed, f"a {found.reduction} scatter needs opset {needed} or newer")
     require(rows.dtype in FLOATS and not is_float8(rows.dtype), "its rows are not floats")
     require(rows.shape is not None and 0 not in rows.shape, "its rows' shape is unknown or empty")
-    require(editor.options.runs("message-passing"), "it pays only with message-passing")
-    require_weldable(editor, node)
+    require_fast_scatter(editor, node)
     name = {"add": "sum"}.get(found.reduction, found.reduction)
     reason = f"takes the {name} of all bags in one scatter"
     if editor.opset < _OPSET_WITH_SUMS:
@@ -116,7 +115,10 @@ def _bag_of_each_row(
         bounds = add("Cast", bounds, to=DataType.INT64)
     count = add("Gather", add("Shape", rows), [0])
     past_the_end = add("Add", count, [1])
-    counts = add_group(editor, node, past_the_end, bounds, {"check": 0}).outputs[0]
+    if editor.options.standard_ops:
+        counts = define_plan(editor, node, past_the_end, bounds)[0]
+    else:
+        counts = add_group(editor, node, past_the_end, bounds, {"check": 0}).outputs[0]
     index = add("Slice", counts, [1], past_the_end)
     editor.facts[index] = Fact(DataType.INT32, (editor.facts[rows].shape or ())[:1])
 

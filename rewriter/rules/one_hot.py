@@ -23,7 +23,7 @@ from ortweld.rewriter.analysis.ranges import counts_to
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor, inherit
-from ortweld.rewriter.editing.welding import require_weldable
+from ortweld.rewriter.editing.welding import require_fast_scatter
 from ortweld.rewriter.narrow_types import FLOATS
 from ortweld.rewriter.rules.rule import Finding, each
 
@@ -78,10 +78,9 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     require(facts[updates].rank == 2, "it does not multiply a matrix")
     require(result.dtype in REDUCIBLE_TYPES & FLOATS, "it is not in a float type of the scatters")
     require(editor.opset >= _OPSET_WITH_SUMS, f"a scatter needs opset {_OPSET_WITH_SUMS} to add")
-    require(editor.options.runs("message-passing"), "it pays only with message-passing")
     sizes = (*(facts[matrix].shape or ()), *(result.shape or ()))
     require(0 not in sizes and dims.product(sizes[1:2]) != 1, "it is empty, or has one update")
-    require_weldable(editor, node)
+    require_fast_scatter(editor, node)
 
     machine = editor.target.machine
     costs, saved, reader = Costs(facts, machine, editor.options.dims), [node], node
@@ -92,6 +91,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     wait = machine.branch if editor.target.is_device and editor.options.index_check else 0
     traffic = costs.bytes_of(updates) + 3 * costs.bytes_of(node.outputs[0])
     scatter = _LAUNCHES * machine.launch + wait + 2 * traffic / machine.bytes
+    if editor.options.standard_ops:
+        scatter += costs.bytes_of(updates) / machine.scattered_bytes
     figures = {"product_us": round(costs.time(saved), 1), "scatter_us": round(scatter, 1)}
     if figures["product_us"] <= scatter:
         raise Declined("at these sizes the product is faster than a scatter", figures)

@@ -113,13 +113,13 @@ def _share_plan(editor: Editor, uses: Sequence[IndexUse]) -> None:
 def add_group(
     editor: Editor, anchor: ir.Node, shape: ir.Value, index: ir.Value, attributes: dict[str, int]
 ) -> ir.Node:
-    results = _define_plan(editor, anchor, shape, index)
+    results = define_plan(editor, anchor, shape, index)
     for result in results:  # a plan that would not pay is empty
         editor.facts[result] = Fact(DataType.INT32, (dims.fresh(),))
     return weld(editor, anchor, "Group", [shape, index], results, attributes)
 
 
-def _define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value) -> list[ir.Value]:
+def define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value) -> list[ir.Value]:
     add = editor.add
     rows = add(node, "Gather", shape, [0])
     flat = add(node, "Cast", add(node, "Reshape", index, [-1]), to=DataType.INT64)

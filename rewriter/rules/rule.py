@@ -40,6 +40,8 @@ class Rule:
     """For a rule that only prepares for others: what it does, reported once with a count."""
     is_finishing: bool = False
     """It runs whenever another rule has changed the model, and only then."""
+    standard_ops: bool | None = None
+    """If set, it runs only when the option of that name has this value."""
 
 
 def each(*op_types: str, match: Matcher, backwards: bool = False) -> Search:

@@ -81,13 +81,13 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
     assert inputs["data"] is not None
     data = expanded(editor, node, inputs["data"], inputs["data_shape"])
     if reduction == "mean":
-        definition = _mean(editor, node, data, indices, updates, attributes)
+        definition = spelled_mean(editor, node, data, indices, updates, attributes)
     else:
         definition = editor.add(node, node.op_type, data, indices, updates, **attributes)
     weld_scatter(editor, node, node.op_type, inputs, definition, attributes | crop)
 
 
-def _mean(
+def spelled_mean(
     editor: Editor,
     node: ir.Node,
     data: ir.Value,

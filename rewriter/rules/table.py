@@ -30,6 +30,7 @@ from ortweld.rewriter.rules import (
     scatter,
     segment_softmax,
     slices,
+    standard_scatter,
     sums,
     tidy,
 )
@@ -71,9 +72,9 @@ REWRITING = (
     Rule("message-passing", message_passing.search),
     Rule("fuse", rows.positions),
     Rule("message-passing", message_passing.gathers_left),
-    Rule("scatter", columns.search),
-    Rule("scatter", slices.search),
-    Rule("scatter", scatter.search),
+    Rule("scatter", columns.search, standard_ops=False),
+    Rule("scatter", slices.search, standard_ops=False),
+    Rule("scatter", scatter.search, standard_ops=False),
     Rule("plan", plan.search),
     Rule("choose", choose.search, serves=choose.NAMES),
     # From here on, no node moves into or out of a branch.
@@ -84,6 +85,7 @@ REWRITING = (
     Rule("emulate", quantization.search),
     Rule("emulate", emulate.sequences),
     Rule("emulate", emulate.narrow_types),
+    Rule("scatter", standard_scatter.search, standard_ops=True),
     Rule("tidy", tidy.filled_sides, serves=("fuse",), summary="shrank Where's filled operands"),
     Rule("fuse", fuse.search),
     Rule("fuse", fuse.chains),

@@ -105,7 +105,7 @@ def _prepare(
     source: PathLike | bytes, options: Options, sess_options: SessionOptions | None
 ) -> tuple[Handover | None, Report | None]:
     """No handover means that ONNX Runtime can take the source as it is."""
-    is_asked = bool(options.pin or options.shapes or options.repair)
+    is_asked = bool(options.pin or options.shapes or options.repair or options.standard_ops)
     if not is_asked and _is_final(source):
         return None, None
     loaded = _load(source, sess_options and weights_folder_of(sess_options))

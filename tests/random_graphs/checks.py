@@ -184,6 +184,8 @@ def check(recipe, provider):
         compare("nested models", case, known, lambda: by_name(harness.session(model, threads=1)))
     if provider == "cuda" and report.capture_blockers == []:
         check_capture(case, model, known)
+    if custom and "standard_ops" in case.options:
+        raise Failure("standard ops", f"the model has {custom}")
     if "imitate" in case.options:
         if not report.needs_library:
             with stage("fallback, loading"):

@@ -172,6 +172,8 @@ def options_for(random, types):
         options["imitate"] = "bf16"
     elif random.random() < 0.2:
         options["skip"] = [r for r in ortweld.RULES if r != "emulate" and random.random() < 0.25]
+    if "imitate" not in options and random.random() < 0.12:
+        options["standard_ops"] = True
     return options
 
 

@@ -71,6 +71,7 @@ def rewrite(
     shape: p.Shapes = None,
     repair: p.Repair = False,
     repair_node: p.RepairNodes = None,
+    standard_ops: p.StandardOps = False,
     verify: p.Verify = False,
     inputs: p.Inputs = None,
     tolerance: p.Tolerance = None,
@@ -83,7 +84,7 @@ def rewrite(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
-            repair=repair, repair_nodes=repair_node,
+            repair=repair, repair_nodes=repair_node, standard_ops=standard_ops,
         )  # fmt: skip
         if not verify and (inputs or tolerance is not None):
             raise OptionError("--inputs and --tolerance are for --verify")
@@ -132,6 +133,7 @@ def explain(
     shape: p.Shapes = None,
     repair: p.Repair = False,
     repair_node: p.RepairNodes = None,
+    standard_ops: p.StandardOps = False,
     strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
@@ -141,7 +143,7 @@ def explain(
             no_index_check, dim, target=target, only=only, skip=skip,
             deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
             pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
-            repair=repair, repair_nodes=repair_node,
+            repair=repair, repair_nodes=repair_node, standard_ops=standard_ops,
         )  # fmt: skip
         with progress_line() as progress:
             report = rewrite_loaded(load(source), options, progress).report

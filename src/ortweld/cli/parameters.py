@@ -50,6 +50,9 @@ Repair = Annotated[bool, _option("--repair", "Mend exporter bugs, so that result
 RepairNodes = Annotated[
     list[str] | None, _option("--repair-node", "Confirm that this overwrite is a sum.", "NAME")
 ]
+StandardOps = Annotated[
+    bool, _option("--standard-ops", "Write no custom node: for the web, mobile and Node.")
+]
 Verify = Annotated[bool, _option("--verify", "Write the output only if it gives the same results.")]
 
 RunTarget = Annotated[
