@@ -13,7 +13,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter csrc/%,$
 INSTALLED := .venv/installed
 DEMO := build/demo/bin/ortweld
 
-.PHONY: demo test soak lint format sanitize sanitize-cuda fuzz abi packages aarch64 wheel
+.PHONY: demo test soak lint format sanitize sanitize-cuda fuzz abi web packages aarch64 wheel
 
 $(INSTALLED): $(BUILD_INPUTS)
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -96,6 +96,13 @@ abi: $(INSTALLED)
 	ln -sf $(CURDIR)/.venv/lib/python*/site-packages/onnxruntime/capi/libonnxruntime.so.1.* build/libonnxruntime.so.1
 	$(CC) $(ORT_FLAGS) tests/native/c_api.c build/libonnxruntime.so.1 -Wl,-rpath,$(CURDIR)/build -o build/c_api
 	build/c_api tests/frozen/aggregate_sum.onnx "$$(python -c 'import ortweld; print(ortweld.library_path())')"
+
+# Needs Node.
+build/web/node_modules:
+	npm install --silent --ignore-scripts --prefix build/web onnxruntime-web
+
+web: $(INSTALLED) build/web/node_modules
+	pytest -q tests/check_web.py
 
 # These three need micromamba too, for compilers, other Pythons and QEMU.
 packages: $(INSTALLED)
