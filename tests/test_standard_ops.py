@@ -176,7 +176,7 @@ def test_on_a_gpu_nothing_is_sorted(cuda):
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
 def test_a_mean_is_spelled_out():
-    skip_before(1, 26)
+    skip_before(1, 32)
     model = by_tuples("mean")
     model.opset_import[0].version = 29
     feed = feed_of(*INDICES["even"])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
+from ortweld.customops.library import onnxruntime_release
 from ortweld.rewriter.files import weights
 from ortweld.rewriter.files.saving import save, serialize_within_limit
 
@@ -20,20 +21,23 @@ if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+_OLDEST_WITH_FOLDER_KEY = (1, 21)
 
 
 @dataclass(frozen=True)
 class Handover:
-    """A serialized model, or one too big for that, and the folder that its locations start at."""
+    """A serialized model and the folder that its locations start at, or one that must be a file."""
 
     content: bytes | onnx.ModelProto
     folder: str | None
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Handover:
-        """Leaves the model as it was, and unless it is over 2 GB keeps no hold on it."""
+        """Leaves the model as it was, and unless it must be a file keeps no hold on it."""
         extents = [(t, weights.Extent.of(t)) for t in weights.external_tensors(model)]
         folder = os.path.commonpath([e.file.parent for _, e in extents]) if extents else None
+        if extents and onnxruntime_release() < _OLDEST_WITH_FOLDER_KEY:
+            return Handover(model, None)
         for tensor, extent in extents:
             replace(extent, file=extent.file.relative_to(folder or "")).assign_to(tensor)
         data = serialize_within_limit(model)
