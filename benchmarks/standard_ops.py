@@ -1,0 +1,82 @@
+"""What `--standard-ops` gains on stock ONNX Runtime, or in onnxruntime-web after `make web`."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import bags
+import numpy as np
+import onnx
+import rows
+import torch
+from common import MODELS, Feed, Table, arguments, on_ort, power_law_graph, race, rewritten
+from export import save_export
+
+sys.path.append(str(MODELS.parent / "tests"))
+from web import run_on_web
+
+NODES, EDGES = 5_000, 50_000
+
+
+def graph_network(name: str) -> tuple[onnx.ModelProto, Feed]:
+    return onnx.load(MODELS / f"{name}.onnx"), power_law_graph(NODES, EDGES)
+
+
+def edge_network(name: str) -> tuple[onnx.ModelProto, Feed]:
+    return rows.exported(name), rows.feed_of(name, 0.25)
+
+
+def recommender() -> tuple[onnx.ModelProto, Feed]:
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        save_export(bags.recommender("sum").eval(), bags.inputs(6, False), path, dynamo=True)
+        model = onnx.load(path)
+    return model, {key: x.numpy() for key, (x, _) in bags.inputs(bags.BAGS, False).items()}
+
+
+CASES: dict[str, Callable[[], tuple[onnx.ModelProto, Feed]]] = {
+    **{
+        name: partial(graph_network, name)
+        for name in ("gcn_dynamo", "sage_mean_dynamo", "sage_max_dynamo", "gat_legacy")
+    },
+    **{name: partial(edge_network, name) for name in ("interaction", "tensor_product")},
+    "bags": recommender,
+}
+
+
+def race_on_web(models: dict[str, onnx.ModelProto], feed: Feed) -> dict[str, float]:
+    """On one thread, which is all that a page gets unless it is cross-origin isolated."""
+    runs = {name: run_on_web(model, feed, threads=1, seconds=2) for name, model in models.items()}
+    expected = runs["stock"].outputs[0]
+    for name, run in runs.items():
+        if not np.linalg.norm(run.outputs[0] - expected) <= 1e-4 * np.linalg.norm(expected):
+            sys.exit(f"{name} is wrong")
+    return {name: statistics.median(run.microseconds) for name, run in runs.items()}
+
+
+def main() -> None:
+    settings = arguments(__doc__, *CASES, devices=("cpu", "web"))
+    logging.disable(logging.WARNING)
+    table = Table(settings.save)
+    for name in settings.cases:
+        model, feed = CASES[name]()
+        models = {"stock": model, "ortweld": rewritten(model, "cpu", standard_ops=True)}
+        if settings.device == "web":
+            times = race_on_web(models, feed)
+        else:
+            contenders = {key: on_ort(each, feed, "cpu") for key, each in models.items()}
+            contenders["with the library"] = on_ort(rewritten(model, "cpu"), feed, "cpu")
+            # Where the exporter wrote a ScatterND, stock loses updates.
+            times = race(dict(reversed(contenders.items())), inexact=["stock"])
+        table.add(name, times, {"no slower (5%)": times["ortweld"] <= 1.05 * times["stock"]})
+
+
+if __name__ == "__main__":
+    main()
