@@ -229,3 +229,17 @@ def test_the_search_ends_in_time(monkeypatch):
 def test_comparison(a, b, problem):
     found = compare(np.array(a), np.array(b), 1e-4).problem
     assert found is None if problem is None else problem in found
+
+
+@pytest.mark.parametrize("dims", [{}, {"T": 1, "P": 30}])
+def test_a_decoders_mask_covers_its_cache_and_the_new_tokens(dims):
+    decoder = parse(
+        """g (float[B, T, 4] x, float[B, S] attention_mask, float[B, P, 4] past) => (float[B, S] y)
+        <int64[1] last = {2}> {
+            keys = Concat<axis = 1>(past, x)  scores = ReduceSum<keepdims = 0>(keys, last)
+            y = Mul(scores, attention_mask) }"""
+    ).SerializeToString()
+    result = ortweld.verify(decoder, decoder, dims=dims)
+    assert result.passed and len(result.data_sets) >= 3
+    for shapes in result.data_sets:
+        assert shapes["attention_mask"][1] == shapes["past"][1] + shapes["x"][1]

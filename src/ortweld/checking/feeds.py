@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,7 @@ _MAX_SIZING_INTEGER = 256
 _SMALL_INTEGERS = 8
 _MAX_ELEMENTS = 2**31
 _MAX_THRESHOLDS = 6
+_CACHE = re.compile("past|cache")
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,20 @@ class FeedMaker:
         choices = {kind: itertools.cycle(row[column]) for kind, row in table.items()}
         sizes = {key: next(choices[kind]) for key, kind in self._free.items()}
         sizes.update(self._dims.items())
-        return sizes
+        return sizes | self._mask_lengths(sizes)
+
+    def _mask_lengths(self, sizes: Mapping[str | Dim, int]) -> dict[str | Dim, int]:
+        """A decoder's mask covers its cache and the new tokens, under a dimension of its own."""
+        shapes = {name.lower(): self._facts[v].shape or () for name, v in self._inputs.items()}
+        masks = [shape[-1] for name, shape in shapes.items() if "mask" in name and shape]
+        others = {name: shape for name, shape in shapes.items() if "mask" not in name}
+        cached = [s[-2] for name, s in others.items() if _CACHE.search(name) and len(s) > 2]
+        new = [s[1] for name, s in others.items() if not _CACHE.search(name) and len(s) > 1]
+        if not (cached and new):
+            return {}
+        total = sum(_evaluate(dim, sizes) or 0 for dim in (cached[0], new[0]))
+        taken = {_key(dim) for shape in others.values() for dim in shape} | self._dims.keys()
+        return {key: total for key in map(_key, masks) if key in self._free and key not in taken}
 
     def _indices(self, shape: tuple[int, ...], limit: int) -> Array:
         """They repeat, reach both ends of the range, and miss some rows."""
