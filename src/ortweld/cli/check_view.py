@@ -87,7 +87,9 @@ def _sides(condition: Condition) -> str:
 
 
 def _shapes(shapes: Mapping[str, list[int]]) -> str:
-    return ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "no inputs"
+    shown = [f"{name} {shape}" for name, shape in shapes.items()][:_SHORT_LIST]
+    others = f" and {len(shapes) - len(shown):,} more" if len(shapes) > len(shown) else ""
+    return ", ".join(shown) + others or "no inputs"
 
 
 def _show_some(lines: list[str], style: str = "") -> None:
