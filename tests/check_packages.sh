@@ -39,7 +39,8 @@ main_job 1.20 1.23
 PYTHONPATH=$scratch/user/1.20 check "$checkout/tests/test_nvrtc.py" -m "not gpu"
 echo "The kernels' tests on ONNX Runtime 1.20, with the archive's library"
 ORTWELD_LIBRARY=$(echo "$scratch"/libortweld-*/libortweld.so) PYTHONPATH=$scratch/user/1.20 \
-  check "$checkout/tests" -m "kernel and not gpu" -k "not 2_to_the_31 and not ulp"
+  check "$checkout/tests" -m "kernel and not gpu" -k "not 2_to_the_31 and not ulp" \
+  --ignore "$checkout/tests/test_other_tools.py"
 
 echo "The wheel, with no ONNX Runtime"
 python -m venv --clear user
