@@ -111,6 +111,7 @@ def test_bad_inputs(tmp_path):
     model, x = parse(MESSAGES).SerializeToString(), FEED["x"]
     for name in ("text.npz", "text.npy", "text.pb"):
         (tmp_path / name).write_text("not an array")
+    (tmp_path / "text.csv").write_text("1,2")
     (tmp_path / "empty").mkdir()
     elsewhere = onnx.TensorProto(name="x", data_type=1, dims=[1], data_location=1)
     (tmp_path / "elsewhere.pb").write_bytes(elsewhere.SerializeToString())
@@ -120,6 +121,7 @@ def test_bad_inputs(tmp_path):
             for name in ("text.npz", "text.npy", "text.pb", "no.npz")
         ),
         ("empty", "holds no"),
+        ("text.csv", "is not an .npz, .npy or .pb file"),
         ("elsewhere.pb", "in another file"),
         (save("pickle.npy", np.array([None])), "cannot read"),
         (save("a.npy", x), "Write NAME=a.npy"),

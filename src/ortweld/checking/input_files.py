@@ -128,6 +128,8 @@ class _Reader:
         self._loose[name] = content
 
     def _read_archive(self, path: Path) -> dict[str, Any]:
+        if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+            raise OptionError(f"{str(path)!r} is not an .npz, .npy or .pb file, or a folder")
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
             names = {key: self._input_for(key) for key in archive}
             if len(names) == len(self._required) == 1:
