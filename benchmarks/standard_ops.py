@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import rows
 import torch
-from common import MODELS, Feed, Table, arguments, on_ort, power_law_graph, race, rewritten
+from common import MODELS, Feed, Table, arguments, normal, on_ort, power_law_graph, race, rewritten
 from export import save_export
 
 sys.path.append(str(MODELS.parent / "tests"))
@@ -30,6 +30,14 @@ def graph_network(name: str) -> tuple[onnx.ModelProto, Feed]:
 
 def edge_network(name: str) -> tuple[onnx.ModelProto, Feed]:
     return rows.exported(name), rows.feed_of(name, 0.25)
+
+
+def index_add() -> tuple[onnx.ModelProto, Feed]:
+    """A ScatterND, which pays for being made right."""
+    index = power_law_graph(NODES, EDGES)["edge_index"][1]
+    model = onnx.load(MODELS / "index_add_dynamo.onnx")
+    arrays = (normal(NODES, 64), index, normal(EDGES, 64))
+    return model, {value.name: x for value, x in zip(model.graph.input, arrays, strict=True)}
 
 
 def recommender() -> tuple[onnx.ModelProto, Feed]:
@@ -48,6 +56,7 @@ CASES: dict[str, Callable[[], tuple[onnx.ModelProto, Feed]]] = {
     },
     **{name: partial(edge_network, name) for name in ("interaction", "tensor_product")},
     "bags": recommender,
+    "index_add": index_add,
 }
 
 
@@ -75,7 +84,8 @@ def main() -> None:
             contenders["with the library"] = on_ort(rewritten(model, "cpu"), feed, "cpu")
             # Where the exporter wrote a ScatterND, stock loses updates.
             times = race(dict(reversed(contenders.items())), inexact=["stock"])
-        table.add(name, times, {"no slower (5%)": times["ortweld"] <= 1.05 * times["stock"]})
+        target = {"no slower (5%)": times["ortweld"] <= 1.05 * times["stock"]}
+        table.add(name, times, {} if name == "index_add" else target)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """`standard_ops`: no custom node, and the gains that plain ONNX can hold."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -25,8 +23,10 @@ from harness import (
 )
 from spellings import exported
 from test_exported_models import feed_for
+from typer.testing import CliRunner
 
 import ortweld
+from ortweld.cli.commands import app
 
 STANDARD = {"standard_ops": True}
 
@@ -230,14 +230,21 @@ def test_a_bf16_model_runs_on_stock():
 def test_a_rewritten_file_loses_its_custom_nodes(tmp_path):
     original, welded, output = MODELS / "gcn_dynamo.onnx", tmp_path / "a.onnx", tmp_path / "b.onnx"
     ortweld.rewrite_file(original, welded)
-    words = ["rewrite", welded, "-o", output, "--standard-ops", "--verify", "--json"]
-    run = subprocess.run([sys.executable, "-m", "ortweld", *words], capture_output=True, check=True)
-    report = json.loads(run.stdout)
+    words = ["rewrite", str(welded), "-o", str(output), "--standard-ops", "--verify", "--json"]
+    report = json.loads(CliRunner().invoke(app, words).stdout)
     assert (report["custom_nodes"], report["needs_library_before_1_27"]) == (0, False)
     assert b"ai.ortweld" not in output.read_bytes()
     model, standard = onnx.load(original), onnx.load(output)
     assert standard_ops(standard)["TopK"]
     assert_all_same(stock(standard, feed_for(model)), stock(model, feed_for(model)), 1e-4)
+
+
+def test_the_price_of_a_right_scatter_is_said_and_can_be_declined(tmp_path):
+    words = ["rewrite", str(MODELS / "index_add_dynamo.onnx"), "-o", str(tmp_path / "b.onnx")]
+    words += ["--standard-ops", "--strict"]
+    assert "slower spelling" in CliRunner().invoke(app, words).output
+    kept = CliRunner().invoke(app, [*words, "--skip", "scatter"])
+    assert kept.exit_code == 0 and "Nothing to gain" in kept.output
 
 
 @pytest.mark.parametrize("options", [{"imitate": "bf16"}, {"only": ["fuse"]}])

@@ -37,6 +37,7 @@ from ortweld.rewriter.rules.scatter import spelled_mean
 
 # Sorting costs what ScatterElements takes for some 30 elements a row, and 40 small nodes.
 _LEAST_WIDTH, _LEAST_ELEMENTS = 48, 2**15
+SLOWER = "slower, but it no longer loses updates on several threads"
 _IDEMPOTENT = ("none", "max", "min")
 _Shared = dict[Hashable, Runs]
 """Scatters by one index into as many rows are sorted once."""
@@ -57,7 +58,8 @@ def search(editor: Editor) -> Iterator[Finding]:
 
 def races_left(editor: Editor) -> Iterator[str]:
     """A warning, if a standard model keeps a scatter that is right only on one thread."""
-    nodes = editor.nodes("ScatterND") if editor.options.standard_ops else ()
+    is_promised = editor.options.standard_ops and editor.options.runs("scatter")
+    nodes = editor.nodes("ScatterND") if is_promised else ()
     names = [describe(node) for node in nodes if _can_lose_updates(editor.facts, node)]
     if names and not editor.target.is_device:
         others = f" and {len(names) - 1} more" * (len(names) > 1)
@@ -221,7 +223,7 @@ def _match_nd(editor: Editor, node: ir.Node, shared: _Shared) -> Finding | None:
 
     if editor.target.is_device:
         return Finding(node, "ScatterElements is faster on a GPU", rewrite)
-    return Finding(node, "slower, but it no longer loses updates on several threads", rewrite)
+    return Finding(node, SLOWER, rewrite)
 
 
 def _as_rows(editor: Editor, node: ir.Node, depth: int) -> tuple[ir.Value, ir.Value, ir.Value]:

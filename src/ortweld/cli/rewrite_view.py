@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ortweld.cli.terminal import count, say, show_table
 from ortweld.rewriter import Decision, Report
+from ortweld.rewriter.rules.standard_scatter import SLOWER
 
 _SHORT_LIST = 5
 
@@ -69,6 +70,9 @@ def _show_outcome(report: Report, limit: int | None) -> None:
         say("The model does not need ortweld's library to run, only to run its kernels.")
     elif report.changed:
         say("The model has no custom node, so it does not need ortweld's library.")
+    if any(decision.reason == SLOWER for decision in report.applied):
+        say("ScatterND loses updates on several threads, so it was given a slower spelling.")
+        say("If the model will run on one thread, --skip scatter keeps it.")
     if report.capture_blockers:
         say("It cannot be captured as a CUDA graph. In the way:")
         _show_list([f"  {blocker}" for blocker in report.capture_blockers], limit)
