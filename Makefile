@@ -70,11 +70,12 @@ SANITIZER_WORKERS ?= 4
 SANITIZER := compute-sanitizer --target-processes all --launch-timeout 600 \
   --show-backtrace device --report-api-errors no --error-exitcode 1
 GPU_TESTS := pytest -q -m "kernel and gpu"
+CONDITIONAL_TESTS := heavy_branches or device_if or capture_claim
 IN_PARALLEL := -n $(SANITIZER_WORKERS) --dist worksteal
 sanitize-cuda: $(INSTALLED)
-	$(SANITIZER) --tool memcheck $(GPU_TESTS) -k heavy_branches
+	$(SANITIZER) --tool memcheck $(GPU_TESTS) -k "$(CONDITIONAL_TESTS)"
 	ORTWELD_CONDITIONAL_NODES=0 $(SANITIZER) --tool memcheck $(GPU_TESTS) $(IN_PARALLEL) \
-	  -k "not heavy_branches and not support_table"
+	  -k "not ($(CONDITIONAL_TESTS) or support_table)"
 	$(SANITIZER) --tool racecheck $(GPU_TESTS) $(IN_PARALLEL) -k "strategy or reduc or plan"
 
 # Needs clang with libFuzzer. The arithmetic joins conditions with & and |, so that it vectorizes.
