@@ -1,6 +1,28 @@
 #include "render/body.h"
 
+#include <algorithm>
+
 namespace ortweld::cuda {
+
+std::string BodyText::per_lane(const LaneMap& map, int lanes) {
+  if (map.is_constant()) return concat(map[0]);
+  const LaneMap steps = map.map([&](int number) { return number - map[0]; });
+  std::string& name = lane_members[steps];
+  if (name.empty()) {
+    name = new_name('m');
+    const int run =
+        int(std::ranges::find_if(steps, [](int step) { return step != 0; }) - steps.begin());
+    if (steps == LaneMap::of(lanes, [&](int lane) { return lane / run * steps[run]; })) {
+      members.add("const int ", name, " = int(unsigned(lane) / ", run, ") * ", steps[run], ";");
+    } else {
+      tables.add("__device__ const short table_", name, "[] = {");
+      for (int step : steps) tables.text += concat(step, ",");
+      tables.add("};");
+      members.add("const int ", name, " = table_", name, "[lane];");
+    }
+  }
+  return concat("(", name, " + ", map[0], ")");
+}
 
 std::string assemble(const Stage& stage, const BodyText& body, const RenderedStage& shape) {
   const bool is_planned = stage.walk != kInOrder;

@@ -82,38 +82,16 @@ class StageRenderer {
     while (count > 1 && registers(count) > kLightRegisters) count /= 2;
     return is_planned() ? count : lesser(count, lanes_);
   }
-  std::string new_name(char prefix) { return concat(prefix, names_++); }
 
   template <class... Parts>
   std::string define(int id, const Parts&... expression) {
-    require(names_ < kMaxNames, "the program is too long for rows this wide");
-    const std::string name = new_name('v');
+    require(text_.names < kMaxNames, "the program is too long for rows this wide");
+    const std::string name = text_.new_name('v');
     text_.run.add("const ", wide(id), " ", name, " = ", expression..., ";");
     return name;
   }
 
-  // An expression that gives each lane its number. Maps that differ by a constant share a member.
-  std::string per_lane(const LaneMap& map) {
-    if (map.is_constant()) return concat(map[0]);
-    const LaneMap steps = map.map([&](int number) { return number - map[0]; });
-    std::string& name = lane_members_[steps];
-    if (name.empty()) {
-      name = new_name('m');
-      const int run =
-          int(std::ranges::find_if(steps, [](int step) { return step != 0; }) - steps.begin());
-      if (steps == LaneMap::of(lanes_, [&](int lane) { return lane / run * steps[run]; })) {
-        text_.members.add("const int ", name, " = int(unsigned(lane) / ", run, ") * ", steps[run],
-                          ";");
-      } else {
-        text_.tables.add("__device__ const short table_", name, "[] = {");
-        for (int step : steps) text_.tables.text += concat(step, ",");
-        text_.tables.add("};");
-        text_.members.add("const int ", name, " = table_", name, "[lane];");
-      }
-    }
-    return concat("(", name, " + ", map[0], ")");
-  }
-
+  std::string per_lane(const LaneMap& map) { return text_.per_lane(map, lanes_); }
   std::string in_lanes(const LaneMap& flags) { return concat("(", per_lane(flags), " != 0)"); }
 
   // The register in which each lane has its element of a value.
@@ -279,7 +257,7 @@ class StageRenderer {
     const int depth = int(body_[matrix].shape[0]), width = int(body_[matrix].shape[1]);
     const int blocks = int(ceil_div(width, kProductBlock)), step = width <= depth ? blocks : 2;
     const int first = block / step * step, count = lesser(step, blocks - first);
-    const std::string sums = new_name('s'), &type = products_.types.at(id);
+    const std::string sums = text_.new_name('s'), &type = products_.types.at(id);
     const std::string source = concat("a.sources[", body_[matrix].number, "]");
     if (shared_.insert(type + source).second)
       text_.share.add(type, "::share<kThreads>(", source, ");");
@@ -296,7 +274,7 @@ class StageRenderer {
           operands += concat(in_lanes(is_inside), " ? ", operand, " : 0.0f,");
         }
       }
-      names_ += 8 * count;
+      text_.names += 8 * count;
       text_.run.add(type, "::multiply(", source, ", ", sums, ", ", first, ", ", d, ", {", operands,
                     "});");
     }
@@ -353,7 +331,7 @@ class StageRenderer {
   }
 
   std::string load_pack(const RowInstruction& row, int length, const LaneMap& firsts) {
-    const std::string source = concat("a.sources[", row.number, "]"), name = new_name('p');
+    const std::string source = concat("a.sources[", row.number, "]"), name = text_.new_name('p');
     const std::string form = concat("<", type_name(row.type), ", ", length, ">");
     const std::string which = row_of(row.at, source), column = per_lane(firsts);
     const std::string call =
@@ -410,7 +388,7 @@ class StageRenderer {
 
   std::string declare_total(size_t k, const std::string& reduction, const Slice& slice) {
     const Store& store = body_.stores[k];
-    const std::string name = new_name('t');
+    const std::string name = text_.new_name('t');
     const std::string column = per_lane(slice.firsts), writes = in_lanes(slice.owns);
     text_.members.add("Total<", type_name(store.type), ", ", slice.length, ", ", reduction,
                       ", Reduction::", kReductionNames[int(store.scatter.reset)], ", ",
@@ -431,14 +409,12 @@ class StageRenderer {
   BodyText text_;
   Lines stores_[2];  // by position in hand
   int hand_ = 0;     // which of those is being rendered
-  size_t names_ = 0;
   int held_registers_ = 0, early_registers_ = 0, other_registers_ = 0;
 
   std::map<std::tuple<int, int, LaneMap>, std::string> registers_;
   std::map<std::tuple<int, int, int, LaneMap>, std::string> packs_;
   std::set<std::array<int, 3>> multiplied_;
   std::set<std::string> shared_, prefetched_;
-  std::map<LaneMap, std::string> lane_members_;
   std::map<std::string, std::string> lookups_;  // by tensor
   std::map<int, std::vector<int>> viewed_;
   std::map<int, FoldLayout> fold_layouts_;
