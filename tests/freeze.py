@@ -8,6 +8,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
+import test_algebra as algebra
+import test_chains as chains
+import test_device_if as gates
 import test_fusion as fusion
 import test_heavy_branches as heavy
 import test_message_passing as passing
@@ -46,6 +49,9 @@ def originals():
         "segment_softmax": (passing.layer(graph, passing.SOFTMAX, "float[E,2,1] y"), graph, {}),
         "rows_attention": (row_rule.layer(row_rule.ATTENTION), row_rule.feed_of(edges=60), {}),
         "rows_planned": (row_rule.two_layers(), row_rule.feed_of(edges=60), {}),
+        "rows_products": (algebra.interaction(), algebra.graph_feed(edges=60), {}),
+        "rows_norm": (chains.model_of(chains.NORMS["rms"]), {"x": floats(2, 3, chains.C)}, {}),
+        "device_if": (gates.gated("nested"), next(gates.feeds()), {"target": "cuda"}),
         "fused_where": (parse(fusion.NESTED), pair, {}),
         "fused_if": (fusion.reduced_condition("If", keepdims=1), condition, {}),
         "conditional": (
