@@ -86,6 +86,7 @@ using Run = const OrtKernelContext*;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
 using Options = OrtSessionOptions*;
 using CudaOptions = OrtCUDAProviderOptionsV2;
+using Log = void (*)(void*, int, const char*, const char*, const char*, const char*);
 
 // By the version that a function needs. conda-forge's header is too old to check the last group
 // against; the kernels' tests cover it.
@@ -176,7 +177,8 @@ using CudaOptions = OrtCUDAProviderOptionsV2;
   X(245, KernelInfo_GetLogger,              Status, Info, const OrtLogger**)                      \
   X(249, KernelInfoGetConstantInput_tensor, Status, Info, size_t, int*, const OrtValue**)         \
   X(263, UpdateCUDAProviderOptionsWithValue,                                                      \
-                                            Status, CudaOptions*, const char*, void*)
+                                            Status, CudaOptions*, const char*, void*)             \
+  X(266, SetUserLoggingFunction,            Status, Options, Log, void*)
 #define ORTWELD_API_24_FUNCTIONS(X)                                                               \
   X(414, GetTensorElementTypeAndShapeDataReference,                                               \
                                             Status, const OrtValue*, int*, const int64_t**, size_t*)
@@ -186,7 +188,7 @@ using CudaOptions = OrtCUDAProviderOptionsV2;
 
 // A function that is newer than the runtime is null.
 struct Api {
-  Api(Table table, uint32_t version) {
+  Api(Table table, uint32_t version) : version(version) {
 #define X(slot, name, ...) name = reinterpret_cast<decltype(name)>(table[slot]);
     ORTWELD_API_20_FUNCTIONS(X)
     ORTWELD_SESSION_FUNCTIONS(X)
@@ -197,6 +199,7 @@ struct Api {
 #undef X
   }
 
+  uint32_t version;
 #define X(slot, name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
   ORTWELD_API_20_FUNCTIONS(X)
   ORTWELD_SESSION_FUNCTIONS(X)

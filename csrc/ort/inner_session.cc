@@ -47,6 +47,22 @@ Owner<T> make(const abi::Api& api, Create create, void (*release)(T*), Arguments
   return {made, release};
 }
 
+// A process has one environment, so CreateEnv gives the outer session's. But before 1.23 ORT's
+// Python module hides its own from the C API, which then refuses to make a second. In those three
+// releases an OrtEnv is one pointer, to a logger, thread pools and allocators that a session may
+// share. All may be absent, so zeros stand in for them.
+Owner<OrtEnv> environment(const abi::Api& api) {
+  constexpr uint32_t kOldestApiWithOneEnvironment = 23;
+  try {
+    return make(api, api.CreateEnv, api.ReleaseEnv, abi::kFatal, "ortweld");
+  } catch (const std::exception&) {
+    if (api.version >= kOldestApiWithOneEnvironment) throw;
+  }
+  static void* nothing_shared[64] = {};
+  static void* empty = nothing_shared;
+  return {reinterpret_cast<OrtEnv*>(&empty), [](OrtEnv*) {}};
+}
+
 class InnerSession final : public Session {
  public:
   InnerSession(const abi::Api& api, InnerDomains domains, const NestedModel& model,
@@ -54,8 +70,7 @@ class InnerSession final : public Session {
       : api_(api),
         inputs_(model.inputs),
         gpu_(gpu ? *gpu : GpuSettings{}),
-        // There is one in a process, so this is the outer session's.
-        environment_(make(api, api.CreateEnv, api.ReleaseEnv, abi::kFatal, "ortweld")),
+        environment_(environment(api)),
         memory_(make(api, api.CreateMemoryInfo, api.ReleaseMemoryInfo, gpu ? "Cuda" : "Cpu",
                      abi::kDeviceAllocator, gpu ? gpu->device : 0, abi::kDefaultMemory)),
         waiting_(run_options("0")),
@@ -112,6 +127,9 @@ class InnerSession final : public Session {
     OrtSessionOptions* options = owner.get();
     // Errors reach the caller, and those of the side not taken concern nobody.
     check(api_, api_.SetSessionLogSeverityLevel(options, abi::kFatal));
+    // A logger of its own, since the environment may have none.
+    const abi::Log discard = [](void*, int, const char*, const char*, const char*, const char*) {};
+    check(api_, api_.SetUserLoggingFunction(options, discard, nullptr));
     check(api_, api_.AddSessionConfigEntry(options, "session.load_model_format", "ONNX"));
     check(api_, api_.AddSessionConfigEntry(options, "session.intra_op.allow_spinning", "0"));
     check(api_, api_.AddCustomOpDomain(options, domains.ops));
