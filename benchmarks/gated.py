@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from common import (
+    Contender,
     Feed,
     Table,
     arguments,
@@ -15,6 +19,7 @@ from common import (
     exported,
     normal,
     on_ort,
+    open_session,
     race,
     rewritten,
     verdicts,
@@ -30,6 +35,25 @@ def case(name: str) -> tuple[onnx.ModelProto, onnx.ModelProto, Feed]:
     build, feed = MODELS[name]
     ungated = exported(f"{name}_ungated", lambda: build(is_decided=True), feed, build)
     return exported(name, build, feed), ungated, {"x": normal(*feed(1)["x"][0].shape)}
+
+
+def changing_shapes(lengths: range) -> dict[str, float]:
+    """A run at each length in turn, with inputs and outputs on the host."""
+    build = MODELS["skipping_encoder"][0]
+    model = exported(
+        "encoder_of_any_length", build, lambda _: {"x": (torch.randn(1, 9, 256), {1: "T"})}
+    )
+    feeds, contenders = [{"x": normal(1, length, 256)} for length in lengths], {}
+    for name, form in {"stock": model, "ortweld": rewritten(model, "cuda")}.items():
+        session, start = open_session(form, "cuda"), time.perf_counter()
+
+        def run(session: Any = session) -> list[np.ndarray]:
+            return [session.run(None, feed)[0] for feed in feeds]
+
+        run()
+        print(f"{name}, first run at {len(feeds)} lengths: {time.perf_counter() - start:.2f} s")
+        contenders[name] = Contender(run, lambda run=run: np.concatenate(run(), axis=1))
+    return {name: us / len(feeds) for name, us in race(contenders, tolerance=2e-3).items()}
 
 
 def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, float]:
@@ -55,7 +79,7 @@ def compare_memory(name: str) -> None:
 
 
 if __name__ == "__main__":
-    settings = arguments(__doc__, *MODELS, "memory")
+    settings = arguments(__doc__, *MODELS, "memory", "shapes")
     device, table, watched = settings.device, Table(settings.save), {}
     multiprocessing.set_forkserver_preload(["common"])
     # First, while this process holds nothing on the device.
@@ -76,6 +100,11 @@ if __name__ == "__main__":
         targets = {">= 1.3x stock": times["stock"] >= 1.3 * times["ortweld"]}
         table.add(
             name, times, targets | {f"graph <= {limit:.0f}": times["as a CUDA graph"] <= limit}
+        )
+    for count in (3, 32) if "shapes" in settings.cases and device == "cuda" else ():
+        times = changing_shapes(range(96, 96 + count))
+        table.add(
+            f"{count} lengths", times, {"no slower": times["ortweld"] <= 1.1 * times["stock"]}
         )
     for name, contender in watched.items():  # last, because the profiler slows every later launch
         print(f"device-to-host copies in one run, {name}: {copies_to_host(contender.run)}")

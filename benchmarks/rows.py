@@ -57,7 +57,7 @@ def measure(name: str, device: str, compiles: bool, ready: Barrier, turn: Lock) 
         contenders = {key: on_ort(form, feed, device) for key, form in forms.items()}
         # Stock's ScatterND loses updates on several threads.
         loses = device == "cpu" and any(node.op_type == "ScatterND" for node in model.graph.node)
-        tolerance = 5e-3 if device == "cuda" else 1e-4
+        tolerance = 1e-2 if device == "cuda" else 1e-4  # each rounds to TF32 in its own places
         times = race(contenders | peers, tolerance, inexact=["stock"] * loses)
         del contenders, peers
         torch.cuda.empty_cache()
