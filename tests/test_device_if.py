@@ -281,6 +281,27 @@ def test_the_last_steps_of_a_gate_are_one_kernel(provider):
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        "v = Unsqueeze(pooled, first) w = Unsqueeze(scale, first) s = Gemm<transB=1>(v, w, shift)",
+        "w = Unsqueeze(scale, last) p = MatMul(pooled, w) s = Add(p, shift)",
+    ],
+)
+def test_a_gate_s_product_joins_its_kernel(provider, head):
+    model = with_weights(
+        f"""(float[2,12,8,8] x) => ({IMAGE} y) <float zero = {{0}}, float[1] shift = {{0.5}},
+                int64[1] first = {{0}}, int64[1] last = {{1}}, int64[3] axes = {{0, 2, 3}}> {{
+            pooled = ReduceMean<keepdims = 0>(x, axes) {head} c = Greater(s, zero)
+            y = If(c) <then_branch = yes () => ({IMAGE} a) {{ {CONV} }},
+                       else_branch = no () => ({IMAGE} b) {{ b = Identity(x) }}> }}"""
+    )
+    welded = weld(model, "cuda", {"Fused": 1, "DeviceIf": 1})
+    assert not {"Gemm", "MatMul", "Mul", "ReduceSum"} & set(standard_ops(welded))
+    for feed in feeds([2, 2]):
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
+
+
 OBSTACLES = {
     "every replay would draw": "[cause] r = RandomNormalLike(x) a = Add(r, x)",
     "depends on the data": """[cause] k = NonZero(x) f = Cast<to = 1>(k)

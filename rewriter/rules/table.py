@@ -13,6 +13,7 @@ from ortweld.rewriter.rules import (
     einsum,
     emulate,
     fuse,
+    gates,
     gather,
     gather_nd,
     guards,
@@ -76,6 +77,7 @@ REWRITING = (
     Rule("scatter", slices.search, standard_ops=False),
     Rule("scatter", scatter.search, standard_ops=False),
     Rule("plan", plan.search),
+    Rule("fuse", gates.search),
     Rule("choose", choose.search, serves=choose.NAMES),
     # From here on, no node moves into or out of a branch.
     Rule("gather-nd", gather_nd.search),
