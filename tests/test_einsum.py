@@ -16,6 +16,8 @@ from harness import (
     weld,
 )
 
+import ortweld
+
 Z = 37
 
 
@@ -87,3 +89,26 @@ def test_a_tensor_product_on_edges_is_one_kernel(provider):
     feed = {"x": floats(9, 8, 3), "harmonics": floats(Z, 5), "weights": floats(Z, 8)}
     feed |= {"src": indices(9, Z), "c": floats(3, 5, 7)}
     check_parity(model, feed, provider, {"Rows": 1}, tolerance=2e-5)
+
+
+def products_per_edge(width):
+    model = parse(
+        f"""(float[N,{width},{width}] frames, float[N,1,{width}] x, int64[E] src, int64[E] dst)
+        => (float[?,1,{width}] y) {{
+            a = Gather(x, src) b = Gather(frames, dst) y = MatMul(a, b)
+        }}"""
+    )
+    feed = {"frames": floats(9, width, width), "x": floats(9, 1, width, seed=1)}
+    return model, feed | {"src": indices(9, Z), "dst": indices(9, Z, seed=1)}
+
+
+@pytest.mark.kernel
+def test_a_small_matrix_for_each_edge_joins_the_kernel(provider):
+    welded = check_parity(*products_per_edge(3), provider, {"Rows": 1}, tolerance=2e-5)
+    assert "MatMul" not in standard_ops(welded)
+
+
+@pytest.mark.parametrize(("width", "options"), [(32, {}), (3, {"skip": ["fuse"]})])
+def test_a_batched_product_that_would_not_gain_stays(width, options):
+    model, _ = products_per_edge(width)
+    assert "MatMul" in standard_ops(ortweld.rewrite(model, **options).model)

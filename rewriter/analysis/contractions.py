@@ -16,6 +16,7 @@ from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, operands
 
 _MAX_OPERANDS = 8
+_MATMUL = "...ij,...jk->...ik"
 # Above this many multiplications, ONNX Runtime's call to the BLAS for each batch entry pays off.
 _SMALL = 256
 # A size that is not fixed counts as this when orders are compared.
@@ -56,7 +57,8 @@ def _spelled_out(term: str, rank: int) -> Labels:
 
 
 def _read(facts: Facts, node: ir.Node) -> tuple[list[Labels], Labels, list[dims.Shape]]:
-    left, arrow, right = str(attribute(node, "equation")).replace(" ", "").partition("->")
+    equation = _MATMUL if node.op_type == "MatMul" else str(attribute(node, "equation"))
+    left, arrow, right = equation.replace(" ", "").partition("->")
     shapes = [shape for value in operands(node) if (shape := facts[value].shape) is not None]
     require(len(shapes) == len(node.inputs) == left.count(",") + 1, "its shapes are unknown")
     require(len(shapes) <= _MAX_OPERANDS, f"it has more than {_MAX_OPERANDS} operands")

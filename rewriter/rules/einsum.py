@@ -3,6 +3,8 @@
 Einsum<"zui,zj->zuij">(a, b)   ->   Mul(a[Z,U,I,1], b[Z,1,1,J])
 Einsum<"zui,zi->zu">(a, b)     ->   ReduceSum(Mul(a, b[Z,1,I]))
 Einsum<"zup,pk->zuk">(a, w)    ->   MatMul(a, w)
+
+A MatMul with two small matrices for each edge is such an Einsum.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis.contractions import Contraction, Labels, Step, plan
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.rowwise import length_of, row_of
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.narrow_types import FLOATS, wide
 from ortweld.rewriter.rules.rule import Finding, each
@@ -101,9 +104,20 @@ class _Speller:
         return _Term(product, (*rows, *columns))
 
 
+def _is_product_per_row(editor: Editor, node: ir.Node) -> bool:
+    """Whether a MatMul has two matrices for each edge or node. It gains only in a row program."""
+    given = [editor.facts[value] for value in operands(node)]
+    if not editor.options.runs("fuse") or given[0].rank != given[1].rank:
+        return False
+    is_batched = all(len(row_of(fact) or ()) >= 2 and not fact.foldable for fact in given)
+    return is_batched and all(editor.sizes.is_of_graph(length_of(fact)) for fact in given)
+
+
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
     result = editor.facts[node.outputs[0]]
     if result.foldable or result.on_host:
+        return None
+    if node.op_type == "MatMul" and not _is_product_per_row(editor, node):
         return None
     require(result.dtype in FLOATS, "it is not of floats")
     require(
@@ -116,4 +130,4 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, reason, _Speller(editor, node, contraction).rewrite)
 
 
-search = each("Einsum", match=_match)
+search = each("Einsum", "MatMul", match=_match)

@@ -42,6 +42,8 @@ PATTERNS = {
     networks.edge_network: 6,
     networks.neighbours: 3,
     networks.einsum: 3,
+    networks.product_per_edge: 1,
+    networks.gate: 1,
     scatters.element_scatter: 2,
     scatters.scatter_by_tuples: 1,
     scatters.masked_columns: 1,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from random_graphs import arithmetic, rows, scatters
-from random_graphs.builder import F32, FLOATS, I64, broadcast
+from random_graphs.builder import BOOL, F32, FLOATS, I64, broadcast
 
 
 def weights(s, depth, width):
@@ -136,6 +136,32 @@ def neighbours(s):
         y = s.with_axes(f"Reduce{op}", m, shape, [along], 13 if op == "Sum" else 18, keepdims=keeps)
         m = replace(y, bound=6 * m.bound, exact=m.exact and op != "Mean")
     s.keep(m)
+
+
+def product_per_edge(s):
+    dtype, heads = s.data(types=FLOATS).dtype, s.choice((), (), (2,))
+    height, depth, width = (s.choice(1, 2, 3) for _ in range(3))
+    a, b = (
+        scatters.gathered(
+            s, s.bounded(s.data(dtype, ("N", *row), exact=True), 3), scatters.edge_index(s, "N")
+        )
+        for row in ((*heads, height, depth), (*(s.choice(n, 1) for n in heads), depth, width))
+    )
+    shape = (*broadcast(a.shape[:-2], b.shape[:-2]), height, width)
+    s.keep(s.op("MatMul", [a, b], dtype, shape, 27))
+
+
+def gate(s):
+    """A Linear with one output decides between two sides."""
+    row = s.bounded(s.data(F32, s.choice((4,), (1, 4), (1, 1, 4)), exact=True), 3)
+    matrix, shape = s.constant(weights(s, 4, 1), F32), (*row.shape[:-1], 1)
+    is_gemm = len(shape) == 2 and s.chance(0.5)
+    bias = [s.constant(np.ones(1), F32)] * is_gemm
+    score = s.op("Gemm" if is_gemm else "MatMul", [row, matrix, *bias], F32, shape, 10)
+    opens = s.op("Greater", [score, s.constant(np.zeros(()), F32)], BOOL, shape, 1)
+    x = s.data(F32, ("N", 2, 4), exact=True)
+    y = layers(s, x)
+    s.keep(s.like(y, "Where", opens, y, s.like(y, "Neg", y)))
 
 
 def einsum(s):
