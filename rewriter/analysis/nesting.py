@@ -94,8 +94,8 @@ def require_recordable(
             require_recordable(facts, target, list(branch), branch.outputs)
     inside = set(nodes).difference(foldable_nodes(facts, nodes))
     for result in results:
-        fact, node = facts[result], source_of(result, nodes).producer()
-        is_on_host = (fact.on_host and fact.constant is None) or (fact.foldable and node in inside)
+        fact, maker = facts[result], source_of(result, nodes).producer()
+        is_on_host = (fact.on_host and fact.constant is None) or (fact.foldable and maker in inside)
         require(not is_on_host, "a branch gives a result that ONNX Runtime makes on the host")
 
 
