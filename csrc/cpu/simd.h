@@ -127,6 +127,14 @@ struct GatheredRows {
 using AccumulateGatheredLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
                                         const GatheredRows&, int n, int width);
 
+// Row k is row `rows[k]` of the table, or without `rows` its row k.
+struct Factor {
+  const float* table;
+  const int64_t* rows;
+};
+
+inline constexpr int kFoldLanes = 8;
+
 // A gather prefetches: it reads this many row numbers past its own.
 inline constexpr int kLookAhead = 16;
 
@@ -136,6 +144,8 @@ struct TileLoops {
   void (*place)(char* table, const char* in, const int64_t* rows, int n, int bytes);
   MoveLoop (*move)(DType wide);
   AxisFoldLoop (*fold)(Fold, DType);
+  // The bits of a mul and a fold, for rows of `outer` runs of kFoldLanes elements or more.
+  void (*dot)(float* out, Factor a, Factor b, int n, int outer, int length);
   AccumulateLoop (*accumulate)(Reduction, DType);
   // Only for the common cases, and otherwise null.
   AccumulateGatheredLoop (*accumulate_gathered)(Reduction, DType, bool scaled);

@@ -28,10 +28,13 @@ void look_up(const StageJob& job, const Addressing& at, int64_t limit, const Bat
   } else if (at.access == Access::indexed) {
     const RowIndex& index = job.indices[at.index];
     const int64_t step = index.length == 1 ? 0 : 1;
+    const bool is_run = step == 1 && !batch.is_planned;
     visit_index(index.entries, [=](const auto* entries) {
-      for (int k = 0; k < n; ++k) {
-        const int64_t entry = entries[positions[k] * step];
-        rows[k] = entry + (entry < 0 ? limit : 0);
+      const auto row = [=](int64_t entry) { return entry + (entry >> 63 & limit); };
+      if (is_run) {
+        std::transform(entries + positions[0], entries + positions[0] + n, rows, row);
+      } else {
+        for (int k = 0; k < n; ++k) rows[k] = row(entries[positions[k] * step]);
       }
     });
   } else if (at.every > 1) {
@@ -95,6 +98,8 @@ void TileMachine::run(const Batch& batch, const Sink& sink) {
     for (int id : routine_.steps) {
       if (body_[id].kind == Kind::load) {
         load(id, batch, first, n);
+      } else if (routine_.values[id].is_dot) {
+        dot(id, batch, first, n);
       } else {
         evaluate(id, n);
       }
@@ -157,9 +162,27 @@ void TileMachine::load(int id, const Batch& batch, int first, int n) {
   if (is_dense(row.at, source.rows, job_, batch)) {
     return widen(id, table + (batch.first_slot + first) * value.stored_bytes, n);
   }
+  if (value.is_left) return;
   char* gathered = value.loop ? workspace_ + routine_.staging : buffer_of(id);
   simd().tiles.gather(gathered, table, rows_of(row.number) + first, n, value.stored_bytes);
   widen(id, gathered, n);
+}
+
+void TileMachine::dot(int id, const Batch& batch, int first, int n) {
+  const auto factor = [&](int k) -> Factor {
+    const int owner = routine_.values[body_[id].operands[k]].owner;
+    const RowInstruction& row = body_[owner];
+    if (routine_.values[owner].is_left) {
+      const RowSource& source = job_.sources[row.number];
+      if (!is_dense(row.at, source.rows, job_, batch))
+        return {static_cast<const float*>(source.data), rows_of(row.number) + first};
+    }
+    return {reinterpret_cast<const float*>(registers_[owner]), nullptr};
+  };
+  const AroundAxis& around = routine_.values[id].around;
+  simd().tiles.dot(reinterpret_cast<float*>(buffer_of(id)), factor(0), factor(1), n, around.outer,
+                   around.length);
+  registers_[id] = buffer_of(id);
 }
 
 void TileMachine::widen(int id, const char* stored, int n) {

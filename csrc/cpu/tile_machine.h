@@ -40,6 +40,7 @@ class TileMachine {
   void compute_uniform_values();
   void evaluate(int id, int n);
   void load(int id, const Batch& batch, int first, int n);
+  void dot(int id, const Batch& batch, int first, int n);
   void widen(int id, const char* stored, int n);
   void write(size_t k, const Batch& batch, int first, int n);
 

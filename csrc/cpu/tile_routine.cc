@@ -60,6 +60,7 @@ TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.siz
     cost += 2 * values[store.value].width;
     if (shortcuts.back()) looked_up.push_back(shortcuts.back()->load);
   }
+  choose_dots();
   choose_formulas();
   choose_steps();
   assign_buffers();
@@ -114,6 +115,28 @@ std::vector<int> TileRoutine::results() const {
   return ids;
 }
 
+void TileRoutine::choose_dots() {
+  for (int id = 0; id < body.size(); ++id) {
+    RowInstruction& row = body.instructions[id];
+    Value& value = values[id];
+    if (row.kind != Kind::fold || row.fold != Fold::sum || value.uniform) continue;
+    const RowInstruction& product = body[values[row.operands[0]].owner];
+    value.is_dot = product.kind == Kind::apply && product.opcode == Opcode::mul &&
+                   product.type == DType::f32 && value.around.inner == 1 &&
+                   value.around.length >= kFoldLanes;
+    if (value.is_dot) row.operands = product.operands;
+  }
+}
+
+void TileRoutine::leave_factors() {
+  for (int id : steps) values[id].is_left = body[id].kind == Kind::load && !values[id].loop;
+  for (int id : results()) values[values[id].owner].is_left = false;
+  for (int id : steps) {
+    if (values[id].is_dot || values[id].owner != id) continue;
+    for (int operand : body[id].operands) values[values[operand].owner].is_left = false;
+  }
+}
+
 void TileRoutine::choose_formulas() {
   const std::vector<int> stored = results();
   std::vector<Term> terms;
@@ -137,7 +160,6 @@ void TileRoutine::choose_steps() {
   bool has_product = false;
   for (int id = 0; id < body.size(); ++id) {
     if (!needed[id]) continue;
-    if (!body[id].is_matrix()) widest = std::max(widest, values[id].width);
     has_product |= body[id].kind == Kind::matmul;
     if (values[id].uniform) {
       uniform_steps.push_back(id);
@@ -146,6 +168,11 @@ void TileRoutine::choose_steps() {
     steps.push_back(id);
     cost += cost_of(body, id);
     if (body[id].kind == Kind::load) looked_up.push_back(id);
+  }
+  leave_factors();
+  for (int id = 0; id < body.size(); ++id) {
+    if (needed[id] && !body[id].is_matrix() && !values[values[id].owner].is_left)
+      widest = std::max(widest, values[id].width);
   }
   tile = std::clamp(kTileElements / widest, 1, kMaxTile);
   // Each part of a matrix should serve many rows while it is in L1.
@@ -197,13 +224,14 @@ void TileRoutine::assign_buffers() {
   for (int id : steps) {
     Value& value = values[id];
     std::vector<int64_t>& free = free_buffers[value.bytes];
-    if (value.owner == id) {
+    if (value.owner == id && !value.is_left) {
       if (free.empty()) free.push_back(reserve(value.bytes, tile));
       value.buffer = free.back();
       free.pop_back();
     }
     for (const auto& [read, reader] : last_reader) {
-      if (reader == id) free_buffers[values[read].bytes].push_back(values[read].buffer);
+      if (reader == id && !values[read].is_left)
+        free_buffers[values[read].bytes].push_back(values[read].buffer);
     }
   }
 }

@@ -17,6 +17,8 @@ struct TileRoutine {
     BlockLoop loop = nullptr;
     std::optional<Formula> formula;  // in place of a loop
     AxisFoldLoop fold = nullptr;
+    bool is_dot = false;   // a fold of a product, whose operands are the factors
+    bool is_left = false;  // a load that only dots read, from its table
     AroundAxis around = {};
     MoveLoop move = nullptr;
     std::vector<Runs> runs;  // for each operand of a view or a concat
@@ -46,6 +48,8 @@ struct TileRoutine {
   void choose_loop(int id);
   std::optional<Shortcut> find_shortcut(const Store& store) const;
   std::vector<int> results() const;
+  void choose_dots();
+  void leave_factors();
   void choose_formulas();
   void choose_steps();
   void assign_buffers();

@@ -89,7 +89,7 @@ ORTWELD_INLINE void fold_vectors(T* out, const T* in, int length, int stride) {
 template <Fold kFold, class T>
 void fold_long(T* __restrict out, const T* in, int n, int length) {
   using F = Folder<kFold, T>;
-  constexpr int kLanes = 8, kGroup = 64;
+  constexpr int kLanes = kFoldLanes, kGroup = 64;
   const int whole = length / kLanes * kLanes;
   for (int first = 0; first < n; first += kGroup) {
     const T* rows = in + first * length;
@@ -110,7 +110,7 @@ void fold_axis(void* to, const void* from, int outer, int length, int inner) {
   using F = Folder<kFold, T>;
   T* __restrict out = static_cast<T*>(to);
   const T* in = static_cast<const T*>(from);
-  if (inner == 1 && length >= 8) return fold_long<kFold>(out, in, outer, length);
+  if (inner == 1 && length >= kFoldLanes) return fold_long<kFold>(out, in, outer, length);
   if (inner == 1 && length == 2) return fold_short<F, 2>(out, in, outer);
   if (inner == 1 && length == 3) return fold_short<F, 3>(out, in, outer);
   if (inner == 1 && length == 4) return fold_short<F, 4>(out, in, outer);
@@ -137,6 +137,53 @@ AxisFoldLoop fold(Fold kind, DType type) {
     if (kind == Fold::min) return fold_axis<Fold::min, T>;
     return fold_axis<Fold::sum, T>;
   });
+}
+
+ORTWELD_INLINE void dot_lanes(float* lanes, const float* a, const float* b, int length) {
+  constexpr int kStep = lesser<int>(kFoldLanes, kRegisterBytes / sizeof(float));
+  using Vector = VectorOf<float, kStep>::Type;
+  const auto product = [&](int j) {
+    return *reinterpret_cast<const Vector*>(a + j) * *reinterpret_cast<const Vector*>(b + j);
+  };
+  const int whole = length / kFoldLanes * kFoldLanes;
+  for (int k = 0; k < kFoldLanes; k += kStep) {
+    Vector total = product(k);
+#pragma GCC unroll 8
+    for (int j = kFoldLanes; j < whole; j += kFoldLanes) total += product(j + k);
+    *reinterpret_cast<Vector*>(lanes + k) = total;
+  }
+  for (int j = whole; j < length; ++j) lanes[0] += a[j] * b[j];
+}
+
+// With kLength 0, the length is that given.
+template <int kLength>
+void dot_runs(float* out, Factor a, Factor b, int n, int outer, int given_length) {
+  constexpr int kGroup = 64;
+  const int length = kLength > 0 ? kLength : given_length;
+  const int64_t width = outer * length;
+  const auto run_of = [&](Factor factor, int k, int first) {
+    if (factor.rows == nullptr) return factor.table + k * width + first;
+    prefetch(factor.table + factor.rows[k + kLookAhead] * width + first, 4 * length);
+    return factor.table + factor.rows[k] * width + first;
+  };
+  float lanes[kGroup * kFoldLanes];
+  for (int k = 0, first = 0, left = n * outer; left > 0; left -= kGroup, out += kGroup) {
+    const int group = lesser(kGroup, left);
+    for (int j = 0; j < group; ++j) {
+      dot_lanes(lanes + j * kFoldLanes, run_of(a, k, first), run_of(b, k, first), length);
+      if ((first += length) == width) first = 0, ++k;
+    }
+    fold_short<Folder<Fold::sum, float>, kFoldLanes>(out, lanes, group);
+  }
+}
+
+// At these lengths, a loop's own steps would take longer than its arithmetic.
+void dot(float* out, Factor a, Factor b, int n, int outer, int length) {
+  if (length == 16) return dot_runs<16>(out, a, b, n, outer, length);
+  if (length == 32) return dot_runs<32>(out, a, b, n, outer, length);
+  if (length == 64) return dot_runs<64>(out, a, b, n, outer, length);
+  if (length == 128) return dot_runs<128>(out, a, b, n, outer, length);
+  dot_runs<0>(out, a, b, n, outer, length);
 }
 
 template <class T, Reduction kReduction, int kWidth>
@@ -273,7 +320,7 @@ void finish(const OwnedRows& owned) {
 
 }  // namespace
 
-extern const TileLoops kTiles{gather, place, move, fold, accumulate, accumulate_gathered,
+extern const TileLoops kTiles{gather, place, move, fold, dot, accumulate, accumulate_gathered,
                               start,  finish};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA
