@@ -43,5 +43,17 @@ def name_new_nodes(graph: ir.Graph) -> None:
             node.name = names.like(f"{served[node]}/{node.op_type}")
 
 
+def as_reported(node: ir.Node) -> str:
+    """The user's name for it. While the rules run, a new node has none yet."""
+    reader: ir.Node | None = node
+    while reader is not None and (reader.name or "").startswith(_OWN_PREFIX):
+        if results := [value.name for value in reader.outputs if _is_the_users(value.name)]:
+            return results[0] or ""
+        reader = next(iter(reader.successors()), None)
+    if reader is None or reader is node:
+        return graphs.describe(node)
+    return f"{graphs.describe(reader)}/{node.op_type}"
+
+
 def _is_the_users(name: str | None) -> bool:
     return bool(name) and not (name or "").startswith(_OWN_PREFIX)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ortweld.errors import OrtweldError
-from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.pruning import prune
+from ortweld.rewriter.naming import as_reported
 from ortweld.rewriter.options import RULES
 from ortweld.rewriter.report import Decision, Report
 from ortweld.rewriter.rules.rule import Finding, Rule
@@ -112,4 +112,4 @@ class RuleRunner:
 
 def _decision(rule: Rule, finding: Finding) -> Decision:
     node, name = finding.node, finding.rule or rule.name
-    return Decision(name, graphs.describe(node), node.op_type, finding.reason, finding.figures)
+    return Decision(name, as_reported(node), node.op_type, finding.reason, finding.figures)

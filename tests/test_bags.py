@@ -10,6 +10,7 @@ from harness import (
     parse,
     reasons,
     run_kernels,
+    skip_before,
     standard_ops,
     stock,
     weld,
@@ -41,6 +42,7 @@ LOOP = """
 def test_export_gives_pytorchs_result_with_no_loop(provider, name):
     model, feed, expected = exported(name)
     if name == "bag_max_legacy":
+        skip_before(1, 21)  # which fails on the maximum of nothing
         (expected,) = stock(model, feed)
         assert np.isneginf(expected[0]).all()  # which only `repair` may change
     welded = weld(model, provider)
@@ -52,6 +54,12 @@ def test_export_gives_pytorchs_result_with_no_loop(provider, name):
     tables = {tensor.name for tensor in welded.graph.initializer if tensor.dims == [10, 4]}
     readers = [node.op_type for node in welded.graph.node if tables & set(node.input)]
     assert readers and set(readers) <= {"Aggregate", "Rows"}
+
+
+def test_the_report_names_new_nodes_after_the_users():
+    report = ortweld.rewrite(exported("bag_sum_legacy")[0]).report
+    names = {d.node for d in (*report.applied, *report.declined)}
+    assert names == {"/tables.0/Loop", "/tables.0/Loop/Where"}
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
