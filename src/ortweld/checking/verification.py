@@ -140,8 +140,9 @@ def verify(
     if not analysis.whole:
         result.warnings.append("A's graph could not be traced for indices and conditions")
     if untested := sum(len(condition.sides) < 2 for condition in result.conditions):
+        remedy = "only --inputs" if inputs is None else "more data sets"
         result.warnings.append(
-            f"{untested} of the conditions did not run both ways: only --inputs can test the rest"
+            f"{untested} of the conditions did not run both ways: {remedy} can test the rest"
         )
     return _with_stock_error(result, oracle)
 
