@@ -3,7 +3,16 @@
 import numpy as np
 import onnx
 import pytest
-from harness import MODELS, assert_same, custom_ops, run_kernels, standard_ops, stock, weld
+from harness import (
+    MODELS,
+    assert_same,
+    custom_ops,
+    run_kernels,
+    skip_before,
+    standard_ops,
+    stock,
+    weld,
+)
 from spellings import exported
 from typer.testing import CliRunner
 
@@ -49,6 +58,8 @@ def test_repaired_model_equals_pytorch(provider, name):
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_unasked_it_only_warns(name):
+    if name == "bag_max_legacy":
+        skip_before(1, 21)  # which fails on the maximum of nothing
     model, feed, expected = exported(name)
     result = ortweld.rewrite(model)
     (warning,) = result.report.warnings

@@ -40,7 +40,7 @@ def test_a_deep_bf16_model_is_judged_by_its_distance_from_float32(provider):
     b = ortweld.rewrite(b, provider).model
     result = verify(a, b)
     assert result.passed
-    assert "from a float32 run of A" in result.notes[0]
+    assert any("from a float32 run of A" in note for note in result.notes)
     assert not verify(a, b, tolerance=0.08).passed
     wrong = network(REORDERED, 16, ml_dtypes.bfloat16, gain=1.4)
     assert not verify(a, ortweld.rewrite(wrong, provider).model).passed
