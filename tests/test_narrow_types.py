@@ -139,6 +139,8 @@ def test_what_stock_cuda_merges_is_left_to_it(provider, body, fuses):
     model = typed("bfloat16", "16256, 16384", 16128)
     assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1 + fuses}
 
+    if provider == "cuda" and "LayerNormalization" in body:
+        skip_before(1, 30)  # 1.21 merges these into a node that takes no bf16
     numbers = {"x": floats(3, 5, 2).astype(BF16), "w": floats(2, 2, seed=2).astype(BF16)}
     mask = {"c": floats(3, 5, 2, seed=1) > -1}
     wide = {name: x.astype(np.float32) for name, x in numbers.items()}

@@ -87,6 +87,17 @@ def test_an_opset_that_no_runtime_loads_is_lowered_as_far_as_its_nodes_allow():
     check_parity(model, FEED, "cpu", {"Aggregate": 1}, oracle=reference)
 
 
+@pytest.mark.parametrize("node", ["Abs(x)", "Pow(x, x)", "ReduceMean(x)"])
+def test_bf16_nodes_that_cuda_gained_late_are_not_left_to_it(provider, node):
+    def model(t):
+        return parse(f"({t}[N,8] x) => ({t}[?,?] y) {{ y = {node} }}")
+
+    x = np.abs(floats(3, 8, dtype=ml_dtypes.bfloat16))
+    (expected,) = stock(model("float"), {"x": x.astype(np.float32)})
+    (actual,) = run_kernels(weld(model("bfloat16"), "cuda"), {"x": x}, provider)
+    assert_same(actual, expected.astype(ml_dtypes.bfloat16), 0.01)
+
+
 def test_a_bf16_norm_runs_although_older_runtimes_have_no_kernel():
     def norm(t):
         return parse(f"({t}[N,8] x, {t}[8] g) => ({t}[N,8] y) {{ y = LayerNormalization(x, g) }}")
