@@ -13,6 +13,7 @@ from harness import (
     reasons,
     reference,
     run_kernels,
+    session,
     standard_ops,
     stock,
     text_attribute,
@@ -93,6 +94,24 @@ def test_wide_layers_stay_in_the_blas_with_the_rest_fused(provider):
     feed = graph_feed(272)
     welded = check_parity(interaction(272), feed, provider, {"Rows": 2}, tolerance=1e-4)
     assert product_rows(welded, feed) == [N, N, E, E]
+
+
+@pytest.mark.parametrize("edges", [0, 1, N - 1, N, N + 1, E])
+@pytest.mark.parametrize("options", [{}, PLAIN])
+def test_a_wide_product_runs_on_the_fewer_rows(provider, edges, options):
+    body = f"""c = Concat<axis = 1>(a, b) h = MatMul(c, w) r = Relu(h) m = Gemm(r, w2, bias)
+        {SCATTER}"""
+    model = graph_model(body, 272, w=matrix(544, 272), w2=matrix(272, 272), bias=floats(272))
+    feed, welded = graph_feed(272, edges), weld(model, provider, **options)
+    feed["src"] -= N
+    assert product_rows(welded, feed) == [min(edges, N)] * 3
+    run = session(welded, provider).run
+    assert_all_same(run(None, feed), stock(model, feed), 1e-4)
+    assert not ortweld.rewrite(welded, provider, **options).report.changed
+    if edges and provider == "cpu":
+        for name in ("src", "dst"):
+            with pytest.raises(Exception, match=r"out of (data )?(bounds|range)"):
+                run(None, feed | {name: np.full(edges, N)})
 
 
 @pytest.mark.parametrize(

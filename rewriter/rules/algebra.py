@@ -19,9 +19,10 @@ from ortweld.rewriter.analysis import graphs, rowwise
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.gathered import Gathered, as_gathered
 from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
-from ortweld.rewriter.analysis.products import Product, as_product
+from ortweld.rewriter.analysis.products import Product, as_product, fits_kernel
 from ortweld.rewriter.editing import weights
 from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.index_factors import factors, require_factors
 from ortweld.rewriter.editing.row_definitions import RowDefinition
 from ortweld.rewriter.lowering.row_regions import Region
 from ortweld.rewriter.narrow_types import NARROW
@@ -145,20 +146,36 @@ def _match_move(editor: Editor, node: ir.Node) -> Finding | None:
         facts[result].dtype != ir.DataType.FLOAT16 or not editor.target.widens_float16,
         "stock keeps float32 after it, which a float16 table would lose",
     )
+    if _must_choose(editor, found):
+        require_factors(editor, node, rowwise.length_of(facts[found.table]))
     reason = f"{len(found.steps)} node{'s' * (len(found.steps) > 1)} moved before the gather"
     return Finding(node, reason, partial(_move, editor, node, found))
+
+
+def _must_choose(editor: Editor, found: Gathered) -> bool:
+    """Whether the graph has to find the fewer rows on each run, as a kernel would by itself."""
+    facts = editor.facts
+    lengths = (rowwise.length_of(facts[x]) for x in (found.gather.outputs[0], found.table))
+    products = filter(None, (as_product(facts, node) for node in found.steps))
+    is_wide = not all(fits_kernel(facts, product) for product in products)
+    return is_wide and editor.sizes.surely_outnumbers(*lengths) is None
 
 
 def _move(editor: Editor, node: ir.Node, found: Gathered) -> None:
     rows, result = found.gather.outputs[0], node.outputs[0]
     region = Region([result], sources=dict(found.steps))
-    length = rowwise.length_of(editor.facts[found.table])
-    table = RowDefinition(editor, node, region, {rows: found.table}, length).rows(result)
-    inherit(_makers([table])[0], node)
+    count, length = (rowwise.length_of(editor.facts[x]) for x in (rows, found.table))
     # The gather keeps its op, since only some check their indices.
-    gather, index = found.gather, operands(found.gather)[1]
-    editor.replace([result], [editor.add(node, gather.op_type, table, index)])
-    editor.moved[table] = found.table
+    op, source, index = found.gather.op_type, found.table, operands(found.gather)[1]
+    if _must_choose(editor, found):
+        pick, index, length, _ = factors(editor, node, index, count, length)
+        if op == "GatherND":
+            pick, index = (editor.add(node, "Reshape", x, [-1, 1]) for x in (pick, index))
+        source = editor.add(node, op, source, pick)
+    table = RowDefinition(editor, node, region, {rows: source}, length).rows(result)
+    inherit(_makers([table])[0], node)
+    editor.replace([result], [editor.add(node, op, table, index)])
+    editor.moved[table] = source
 
 
 def moves(editor: Editor) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ from ortweld.rewriter.analysis.products import Product, as_product, fits_kernel
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Reach, RowScatter, as_row_scatter
 from ortweld.rewriter.editing import spreading, weights
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.index_factors import factors, require_factors
 from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding, each
@@ -66,31 +67,45 @@ def _match_scatter(editor: Editor, node: ir.Node) -> Finding | None:
     sizes = SizeBuilder(editor, node, node.outputs)
     if not (gains and sizes.can_build(scatter.shape)):
         return None
-    return Finding(node, _REASON, partial(_sum_first, editor, scatter, product, sizes))
+    chooses = editor.sizes.surely_outnumbers(*counts) is None and not fits_kernel(facts, product)
+    if chooses:
+        require_factors(editor, node, scatter.shape[0])
+    return Finding(node, _REASON, partial(_sum_first, editor, scatter, product, sizes, chooses))
 
 
-def _sum_first(editor: Editor, scatter: RowScatter, product: Product, sizes: SizeBuilder) -> None:
+def _sum_first(
+    editor: Editor, scatter: RowScatter, product: Product, sizes: SizeBuilder, chooses: bool
+) -> None:
+    """If it `chooses`, each run sums first only where that leaves fewer rows."""
     facts, node = editor.facts, scatter.node
     dtype, index = facts[product.rows].dtype, editor.value(scatter.index)
+    length = editor.add(node, "Gather", editor.add(node, "Shape", product.rows), [0])
+    pick, rows, height = None, scatter.shape[0], sizes.vector(scatter.shape[:1])
+    if chooses:
+        if scatter.reach is Reach.UPDATES:
+            index = editor.add(node, "Expand", editor.add(node, "Reshape", index, [-1]), length)
+        pick, index, rows, height = factors(editor, node, index, scatter.positions, rows)
 
     def total(updates: ir.Value, width: int) -> ir.Value:
-        shape = scatter.shape[0], width
-        zeros = spreading.filled(editor, node, 0, dtype, sizes.vector(shape))
+        shape = editor.add(node, "Concat", height, [width], axis=0)
+        zeros = spreading.filled(editor, node, 0, dtype, shape)
+        facts[zeros] = replace(facts[zeros], shape=(rows, width))
         result = spreading.scattered(editor, node, scatter, zeros, index, updates)
-        facts[result] = replace(facts[result], shape=shape)
+        facts[result] = replace(facts[result], shape=(rows, width))
         return result
 
     summed = total(product.rows, product.depth)
     result = weights.multiply(editor, node, summed, product.matrix, product.is_transposed)
     if product.bias is not None:
-        length = editor.add(node, "Gather", editor.add(node, "Shape", product.rows), [0])
         ones = spreading.filled(
             editor, node, 1, dtype, editor.add(node, "Concat", length, [1], axis=0)
         )
         result = editor.add(
             node, "Add", result, editor.add(node, "Mul", total(ones, 1), product.bias)
         )
-    if not indexing.is_filled_with(facts, scatter.data, 0):
+    if pick is not None:
+        result = spreading.scattered(editor, node, scatter, scatter.data, pick, result)
+    elif not indexing.is_filled_with(facts, scatter.data, 0):
         result = editor.add(node, "Add", scatter.data, result)
     editor.replace(node.outputs, [result])
 

@@ -19,7 +19,7 @@ def weights(s, depth, width):
 
 def linear(s, m, axis=-1):
     """Along the last axis or, as a convolution, along the second."""
-    m, width = s.bounded(m), s.choice(1, 4, 8, 20, 20)
+    m, width = s.bounded(m), 260 if s.chance(0.1) else s.choice(1, 4, 8, 20, 20)
     shape = rows.with_size(m.shape, axis % len(m.shape), width)
     matrix, bound = weights(s, m.shape[axis], width), 3 * m.bound + 2
     bias = [s.constant(s.random.integers(-2, 3, width), m.dtype)] * s.chance(0.7)
