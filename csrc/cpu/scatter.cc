@@ -121,6 +121,19 @@ void apply_messages_in_order(const ScatterJob& job, Range, Range positions) {
   const IndexArray index = job.destinations.index;
   const int64_t width = job.width, rows = job.rows, step = job.destinations.index_strides[0];
   const int64_t head_width = messages.scale != nullptr ? messages.head_width : width;
+  if (width == 1 && messages.index.data == nullptr) {  // a weighted histogram
+    const T *source = static_cast<const T*>(messages.source),
+            *scale = static_cast<const T*>(messages.scale);
+    T* output = static_cast<T*>(job.output);
+    return visit_index(index, [=](const auto* entries) {
+      for (int64_t k = positions.begin; k < positions.end; ++k) {
+        T& total = output[normalize(entries[k * step], rows)];
+        const T update =
+            op::mul(source[k * messages.source_stride], scale[k * messages.scale_stride]);
+        total = reduce(kReduction, total, update);
+      }
+    });
+  }
   for (int64_t first = positions.begin; first < positions.end; first += kBatch) {
     // Finding a batch's rows first lets the loads from them overlap.
     const int n = int(lesser<int64_t>(kBatch, positions.end - first));
