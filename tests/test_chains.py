@@ -76,3 +76,17 @@ def test_a_chain_that_is_known_to_be_small_is_fused_only_to_save_launches():
     model = model_of("a = Sub(x, w) b = Abs(a) y = Mul(a, b)", f"1,2,{C}")
     assert custom_ops(ortweld.rewrite(model, "cpu").model) == {}
     assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1}
+
+
+@pytest.mark.parametrize(
+    ("side", "on_cpu"),
+    [("a = Mul(x, w)", {}), ("a = Tanh(x)", {}), ("m = Mul(x, w) a = Add(m, x)", {"Fused": 1})],
+)
+def test_an_if_that_saves_no_pass_is_fused_only_for_cuda(side, on_cpu):
+    model = model_of(
+        f"""m0 = ReduceMax<keepdims = 0>(x) c = Greater(m0, half)
+        y = If(c) <then_branch = yes () => (float[B,T,{C}] a) {{ {side} }},
+                   else_branch = no () => (float[B,T,{C}] b) {{ b = Identity(x) }}>"""
+    )
+    assert custom_ops(ortweld.rewrite(model, "cpu").model) == on_cpu
+    assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1}

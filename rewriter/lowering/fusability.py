@@ -69,6 +69,10 @@ def _require_fusable_if(editor: Editor, node: ir.Node) -> None:
         not any(_loses_to_stock(editor, _large_passes(editor, b)) for b in graphs.branches(node)),
         "a branch is mostly functions that stock computes faster",
     )
+    require(
+        editor.target.is_device or not _is_one_broadcast(editor, node),
+        "its branches make one pass, with a broadcast that stock does faster",
+    )
     require(len(node.outputs) <= _native.MAX_OUTPUTS, "it has too many results for one kernel")
     lowering = Lowering(editor, {node, *inner})
     lower_whole(lowering, node)
@@ -121,6 +125,20 @@ def _large_passes(editor: Editor, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         return count is None or count >= editor.target.least_fused
 
     return list(filter(is_large, nodes))
+
+
+def _is_one_broadcast(editor: Editor, node: ir.Node) -> bool:
+    """Whether an If has no pass over memory to save, and an operand that a kernel must repeat."""
+    facts, broadcasts = editor.facts, False
+    for branch in graphs.branches(node):
+        whole = facts[branch.outputs[0]].shape if branch.outputs else None
+        passes = _large_passes(editor, branch)
+        passes = [each for each in passes if not _is_smaller(facts[each.outputs[0]].shape, whole)]
+        if len(passes) > 1:
+            return False
+        given = [facts[value] for each in passes for value in operands(each)]
+        broadcasts |= any(_is_smaller(x.shape, whole) and not x.is_single for x in given)
+    return broadcasts
 
 
 def _loses_to_stock(editor: Editor, passes: Sequence[ir.Node]) -> bool:
