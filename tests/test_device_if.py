@@ -302,6 +302,13 @@ def test_a_gate_s_product_joins_its_kernel(provider, head):
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
 
 
+def test_a_branch_with_a_node_that_nothing_reads(provider):
+    model = gated((f"spare = Mul(qkv, m) {CONV}", "b = Identity(x)"))
+    welded, feed = weld(model, "cuda", skip=["tidy", "if-to-where"]), next(feeds())
+    assert custom_ops(welded)["DeviceIf"] == 1
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 2e-4)
+
+
 OBSTACLES = {
     "every replay would draw": "[cause] r = RandomNormalLike(x) a = Add(r, x)",
     "depends on the data": """[cause] k = NonZero(x) f = Cast<to = 1>(k)

@@ -74,10 +74,19 @@ def _nested_models(editor: Editor, nodes: list[ir.Node]) -> tuple[int, int]:
     return max(map(graphs.nesting_depth, bodies), default=0), count
 
 
+def _remove_unread(editor: Editor, branch: ir.Graph) -> None:
+    """Even without `tidy`: what such nodes read would be no input of the DeviceIf."""
+    needed = set(graphs.nodes_between(branch.outputs, lambda value: value.graph is not branch))
+    unread = [node for node in branch if node not in needed]
+    editor.released += graphs.outer_reads(unread)
+    branch.remove(unread, safe=True)
+
+
 def _rewrite(editor: Editor, choice: Choice) -> None:
     node = choice.node
     for branch in graphs.branches(node):
         graphs.sort(branch)
+        _remove_unread(editor, branch)
         moving.hoist_nodes(editor, branch, nesting.foldable_nodes(editor.facts, list(branch)), node)
     yes, no = (NestedModel(editor, branch) for branch in graphs.branches(node))
     inputs = list(dict.fromkeys([choice.condition, *yes.inputs, *no.inputs]))
