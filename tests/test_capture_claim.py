@@ -15,8 +15,8 @@ PLAIN = {np.dtype(name) for name in ("float32", "float16", "int32", "int64", "bo
 
 def is_plain(case):
     inputs, outputs = case.data_sets[0]
-    if "local_window" in case.name:  # stock crashes on it
-        return False
+    if case.name.startswith("test_attention") and case.name != "test_attention_4d":
+        return False  # stock crashes on some of the others
     return len(inputs) > 0 and all(
         isinstance(x, np.ndarray | np.generic) and x.dtype in PLAIN and x.size
         for x in (*inputs, *outputs)

@@ -29,11 +29,13 @@ _HOST_POSITIONS = {
 }
 
 
-def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]:
+def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str] | None:
+    """None if none is known, at an opset too old for the table of kernels to vouch for."""
     reasons = ((node, blocker(node, facts, target)) for node in model.graph)
     found = [explained(node, reason) for node, reason in reasons if reason]
     on_host = (v for v in model.graph.outputs if facts[v].on_host or facts[v].foldable)
-    return found + [f"the output {value.name}: it is made on the host" for value in on_host]
+    found += [f"the output {value.name}: it is made on the host" for value in on_host]
+    return found if found or facts.opset >= support.OPSETS[0] else None
 
 
 def explained(node: ir.Node, reason: str) -> str:
@@ -44,6 +46,8 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
     opset = min(facts.opset, support.OPSETS[-1])
     if subgraphs(node) and not all(facts[value].foldable for value in operands(node)):
         return "control flow runs on the host"
+    if op_of(node) == "Size" and facts[node.inputs[0]].constant is None:
+        return "ONNX Runtime neither folds it nor treats it as shape arithmetic"
     if all(facts[value].foldable for value in node.outputs):
         return None
     if subgraphs(node):

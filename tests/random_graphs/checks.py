@@ -144,6 +144,9 @@ def compare(name, case, known, load):
 
 def check_capture(case, model, known):
     """On one data set, of arrays that NumPy has a type for and that have an address."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for output in model.graph.output:  # I/O binding enforces what may be stale
+        output.type.tensor_type.ClearField("shape")
     for feed, expected in known:
         if all(x.size and x.dtype.kind in "biuf" for x in (*feed.values(), *expected.values())):
             with stage("capturing"):
