@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import gc
 import time
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -58,6 +57,7 @@ def changing_shapes(lengths: range) -> dict[str, float]:
 
 def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, float]:
     """All of the device's memory that is in use after a few runs, and after more."""
+    gc.collect()
     run, found = on_ort(model, feed, "cuda").run, []
     for count in (10, runs):
         for _ in range(count):
@@ -68,12 +68,10 @@ def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, flo
 
 
 def compare_memory(name: str) -> None:
+    """Stock goes first, so whatever it leaves behind counts against ortweld."""
     model, _, feed = case(name)
-    figures = []
-    for form, runs in ((model, 0), (rewritten(model, "cuda"), 10_000)):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh_process:
-            figures.append(fresh_process.submit(megabytes, form, feed, runs).result())
-    (stock, _), (early, late) = figures
+    stock, _ = megabytes(model, feed, 0)
+    early, late = megabytes(rewritten(model, "cuda"), feed, 10_000)
     targets = verdicts({"<= 1.2x stock's": late <= 1.2 * stock, "flat": late <= early})
     print(f"{name} [MB]: stock {stock:.0f}, ortweld {early:.0f} to {late:.0f}", *targets, sep=" | ")
 
@@ -81,7 +79,6 @@ def compare_memory(name: str) -> None:
 if __name__ == "__main__":
     settings = arguments(__doc__, *MODELS, "memory", "shapes")
     device, table, watched = settings.device, Table(settings.save), {}
-    multiprocessing.set_forkserver_preload(["common"])
     # First, while this process holds nothing on the device.
     for name in MODELS if "memory" in settings.cases and device == "cuda" else ():
         compare_memory(name)

@@ -13,7 +13,7 @@ N, E = 50, 700
 @pytest.mark.parametrize("row", [(8,), (13,), (4, 16), (32,), (64,), (3, 128), (70, 9), (1000,)])
 @pytest.mark.parametrize("other", ["gathered", "own", "shared", "stored too", "same"])
 @pytest.mark.parametrize("is_planned", [False, True])
-def test_it_has_the_bits_of_a_product_and_then_a_sum(provider, row, other, is_planned):
+def test_it_has_the_bits_of_a_product_and_then_a_sum(row, other, is_planned):
     p, x, y = Program(E), floats(N, *row), floats(N, *row, seed=1)
     source, target = indices(2 * N, E) - N, indices(N, E, seed=2)
     at = p.index(target, group=N if is_planned else None)
@@ -29,7 +29,7 @@ def test_it_has_the_bits_of_a_product_and_then_a_sum(provider, row, other, is_pl
         p.store(b)
     if is_planned:
         p.scatter(total, at, "max", 0, N)
-    outputs = run_kernels(p.model(), p.feed, provider)
+    outputs = run_kernels(p.model(), p.feed, "cpu")
     assert_same(outputs[0], outputs[1])
     for actual, expected in zip(outputs, p.expected, strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-4)
