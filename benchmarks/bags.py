@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import tempfile
-from pathlib import Path
+from functools import partial
 
+import numpy as np
 import onnx
 import torch
-from common import Table, arguments, on_torch, race, stock_and_welded
-from export import save_export
+from common import Table, arguments, exported, on_torch, race, stock_and_welded
 from networks import Feed, Net, mlp
 
 ROWS, WIDTH, BAGS, LONGEST = 50_000, 64, 2048, 40
@@ -41,17 +40,20 @@ def inputs(bags: int, weighted: bool) -> Feed:
     }
 
 
+def workload(name: str) -> tuple[Net, onnx.ModelProto, dict[str, np.ndarray]]:
+    build, weighted = partial(recommender, **CASES[name]), "weighted" in CASES[name]
+    model = exported(f"bags_{name}", build, lambda _: inputs(6, weighted), recommender)
+    torch.manual_seed(0)  # as for the export
+    network = build().eval()
+    return network, model, {key: x.numpy() for key, (x, _) in inputs(BAGS, weighted).items()}
+
+
 def main() -> None:
     settings = arguments(__doc__, *CASES)
     logging.disable(logging.WARNING)
     table, device = Table(settings.save), settings.device
     for name in settings.cases:
-        torch.manual_seed(0)
-        network, weighted = recommender(**CASES[name]).eval(), "weighted" in CASES[name]
-        with tempfile.TemporaryDirectory() as folder:
-            save_export(network, inputs(6, weighted), Path(folder, "model.onnx"), dynamo=True)
-            model = onnx.load(Path(folder, "model.onnx"))
-        feed = {key: x.numpy() for key, (x, _) in inputs(BAGS, weighted).items()}
+        network, model, feed = workload(name)
         contenders = {"eager": on_torch(network.to(device), feed, device)}
         times = race(contenders | stock_and_welded(model, feed, device), tolerance=5e-3)
         table.add(name, times, {"level with eager (5%)": times["ortweld"] <= 1.05 * times["eager"]})

@@ -5,18 +5,14 @@ from __future__ import annotations
 import logging
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import bags
 import numpy as np
 import onnx
 import rows
-import torch
 from common import MODELS, Feed, Table, arguments, normal, on_ort, power_law_graph, race, rewritten
-from export import save_export
 
 sys.path.append(str(MODELS.parent / "tests"))
 from web import run_on_web
@@ -40,22 +36,13 @@ def index_add() -> tuple[onnx.ModelProto, Feed]:
     return model, {value.name: x for value, x in zip(model.graph.input, arrays, strict=True)}
 
 
-def recommender() -> tuple[onnx.ModelProto, Feed]:
-    torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        save_export(bags.recommender("sum").eval(), bags.inputs(6, False), path, dynamo=True)
-        model = onnx.load(path)
-    return model, {key: x.numpy() for key, (x, _) in bags.inputs(bags.BAGS, False).items()}
-
-
 CASES: dict[str, Callable[[], tuple[onnx.ModelProto, Feed]]] = {
     **{
         name: partial(graph_network, name)
         for name in ("gcn_dynamo", "sage_mean_dynamo", "sage_max_dynamo", "gat_legacy")
     },
     **{name: partial(edge_network, name) for name in ("interaction", "tensor_product")},
-    "bags": recommender,
+    "bags": lambda: bags.workload("sum")[1:],
     "index_add": index_add,
 }
 
