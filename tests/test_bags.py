@@ -56,6 +56,10 @@ def test_export_gives_pytorchs_result_with_no_loop(provider, name):
     assert readers and set(readers) <= {"Aggregate", "Rows"}
 
 
+def test_a_16_bit_table_is_summed_as_it_is():
+    assert "Aggregate" in custom_ops(weld(exported("bag_bf16_dynamo")[0], "cpu"))
+
+
 def test_the_report_names_new_nodes_after_the_users():
     report = ortweld.rewrite(exported("bag_sum_legacy")[0]).report
     names = {d.node for d in (*report.applied, *report.declined)}

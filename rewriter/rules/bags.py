@@ -19,7 +19,7 @@ from ortweld.rewriter.analysis import bag_loops, indexing
 from ortweld.rewriter.analysis.bag_loops import BagLoop, Step
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.fact import Fact
-from ortweld.rewriter.analysis.graphs import made_by, operands
+from ortweld.rewriter.analysis.graphs import made_by, op_of, operands
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.welding import require_fast_scatter
@@ -71,6 +71,8 @@ def _rewrite(editor: Editor, node: ir.Node, found: BagLoop, indices: _Indices) -
     index = indices[key]
     if wide(dtype) != dtype and found.reduction == "mean":
         rows = add("Cast", rows, to=wide(dtype))  # a sum may overflow where its mean does not
+    elif found.reduction != "mean":
+        rows = _unwidened(editor, rows, found.result)
 
     # The first and last row take what lies before the first bag and after the last.
     row_shape = spreading.row_shape(editor, node, rows, rank)
@@ -88,6 +90,20 @@ def _rewrite(editor: Editor, node: ir.Node, found: BagLoop, indices: _Indices) -
     fact = editor.facts[result]
     editor.replace([found.result], [result])
     editor.facts[result] = fact
+
+
+def _unwidened(editor: Editor, rows: ir.Value, result: ir.Value) -> ir.Value:
+    """A 16-bit scatter adds in float32 and rounds once, so it needs no Casts around it."""
+    facts, cast = editor.facts, made_by(rows, "Cast")
+    if cast is None or facts[rows].dtype != DataType.FLOAT or result.is_graph_output():
+        return rows
+    narrow = facts[operands(cast)[0]].dtype
+    rounds_back = all(
+        op_of(reader) == "Cast" and facts[reader.outputs[0]].dtype == narrow
+        for reader in result.consumers()
+    )
+    is_16_bit = narrow in (DataType.FLOAT16, DataType.BFLOAT16)
+    return operands(cast)[0] if is_16_bit and rounds_back else rows
 
 
 def _scattered(
