@@ -1,6 +1,10 @@
 // Planned scatters: one owner per output row adds its updates in order, in registers.
 #include "cpu/simd/vectors.h"
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
@@ -18,6 +22,28 @@ ORTWELD_INLINE Stored<T> store(Wide<T> x) {
   } else {
     return x;
   }
+}
+
+// The compiler does not find the instruction for float16 by itself.
+template <class T, int kLength>
+ORTWELD_INLINE void load_all(const Stored<T>* values, Wide<T>* wide) {
+#ifdef __F16C__
+  if constexpr (kSame<T, Float16> && kLength >= 16) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kLength; k += kRegisterBytes / sizeof(float)) {
+#ifdef __AVX512F__
+      const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values + k));
+      _mm512_storeu_ps(wide + k, _mm512_maskz_cvtph_ps(0xffff, bits));
+#else
+      const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values + k));
+      _mm256_storeu_ps(wide + k, _mm256_cvtph_ps(bits));
+#endif
+    }
+    return;
+  }
+#endif
+#pragma omp simd
+  for (int k = 0; k < kLength; ++k) wide[k] = load<T>(values, k);
 }
 
 // The part of a job that one task computes.
@@ -56,9 +82,11 @@ ORTWELD_INLINE void add_messages(const Task& task, Cell cell, Wide<T>* totals, i
       const Stored<T>* x = source + sources[slot] * stride;
       const Wide<T> scale =
           kScaled ? load<T>(scales, plan.position(slot) * scale_stride + cell.head) : 1;
+      Wide<T> halves[kTile];
+      if constexpr (kSame<T, Float16>) load_all<T, kTile>(x, halves);
 #pragma omp simd
       for (int k = 0; k < kTile; ++k) {
-        Wide<T> message = load<T>(x, k);
+        Wide<T> message = kSame<T, Float16> ? halves[k] : load<T>(x, k);
         if constexpr (kScaled) message = round_to<T>(message * scale);
         tile[k] = reduce(kReduction, tile[k], message);
       }
