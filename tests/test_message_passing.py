@@ -50,7 +50,7 @@ def graph_feed(heads, width, operand=(1, 1)):
 
 def layer(feed, body, outputs="float[N,?,?] y"):
     x, w = (",".join(map(str, feed[name].shape[1:])) for name in "xw")
-    inputs = f"float[N,{x}] x, int64[E] src, int64[E] dst, float[E,{w}] w"
+    inputs = f"float[N,{x}] x, int64[E] src, {feed['dst'].dtype}[E] dst, float[E,{w}] w"
     return parse(f"({inputs}) => ({outputs}) {CONSTANTS} {{ {body} }}")
 
 
@@ -221,6 +221,25 @@ def test_group_is_a_stable_sort_and_equals_its_definition(provider, is_sorted):
     ]
     for outputs in (run_kernels(welded, feed, provider), stock(welded, feed)):
         assert_all_same(outputs[1:], [x.astype(np.int32) for x in expected])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("rows", [ROWS, 9 * EDGES])
+def test_an_index_that_is_sorted_or_all_but(provider, dtype, rows):
+    """A mean takes a plan at any size."""
+    feed = graph_feed(1, 4) | {"x": floats(rows, 1, 4)}
+    feed["dst"] = np.sort(1 + indices(rows - 2, EDGES, dtype=dtype))
+    model = layer(feed, f"m = Gather(x, src) {MEAN}")
+    welded = check_parity(model, feed, provider, {"Aggregate": 1}, tolerance=1e-5)
+
+    def changed(position, index):
+        return feed | {"dst": np.where(np.arange(EDGES) == position, dtype(index), feed["dst"])}
+
+    for other in (changed(0, -1), changed(1025, 0), changed(EDGES - 1, 0)):
+        assert_all_same(run_kernels(welded, other, provider), stock(model, other), 1e-5)
+    for bad in (changed(0, np.iinfo(dtype).min), changed(EDGES - 1, rows)):
+        with pytest.raises(Exception, match="out of range"):
+            run_kernels(welded, bad, provider)
 
 
 def test_a_changed_index_in_the_same_buffer_is_planned_again(provider):

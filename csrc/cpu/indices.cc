@@ -52,6 +52,39 @@ bool find_rows(const Destinations& destinations, Range range, int32_t* rows) {
   return valid;
 }
 
+// Whether the keys never fall, and all lie in [0, rows).
+template <class Key>
+bool ascends(const Key* keys, int32_t count, int64_t rows) {
+  if (count == 0) return true;
+  constexpr int32_t kPiece = 1024;  // long enough to vectorize, and short enough to stop soon
+  using Bits = std::make_unsigned_t<Key>;
+  for (int32_t first = 1; first < count; first += kPiece) {
+    Bits signs = 0;
+    for (int32_t k = first; k < lesser(first + kPiece, count); ++k) {
+      signs |= Bits(keys[k]) | (Bits(keys[k]) - Bits(keys[k - 1]));
+    }
+    if (Key(signs) < 0) return false;
+  }
+  return keys[0] >= 0 && keys[count - 1] < rows;
+}
+
+// False if the keys do not ascend. Bags and batches of graphs come so.
+template <class Key>
+bool group_sorted(const Key* keys, int32_t count, int64_t rows, int32_t* offsets, int32_t* order) {
+  if (!ascends(keys, count, rows)) return false;
+  if (rows > 8 * int64_t(count)) {
+    int32_t* next = offsets;
+    for (int32_t k = 0; k < count; ++k) next = std::fill_n(next, offsets + keys[k] + 1 - next, k);
+    std::fill(next, offsets + rows + 1, count);
+  } else {
+    std::fill_n(offsets, rows + 1, 0);
+    for (int32_t k = 0; k < count; ++k) offsets[keys[k] + 1] = k + 1;
+    std::partial_sum(offsets, offsets + rows + 1, offsets, std::ranges::max);
+  }
+  std::iota(order, order + count, 0);
+  return true;
+}
+
 // A counting sort in two parallel steps, in which no task writes near another. Each chunk of
 // positions is dealt into bands of rows, and then each band sorts what the chunks hold for it.
 // `offsets` starts as zeros.
@@ -132,26 +165,33 @@ bool repeats_along_rows(Context& context, IndexArray index, int64_t rows, int64_
   });
 }
 
-void group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
+bool group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
            int32_t* order) {
   require_plannable(destinations.count, rows);
   const int32_t count = int32_t(destinations.count);
+  const bool is_row_numbers = destinations.rank == 1 && destinations.components == 1 &&
+                              destinations.row_strides[0] == 0 && destinations.steps[0] == 1 &&
+                              destinations.index_strides[0] == 1 && destinations.limits[0] == rows;
+  const auto as_given = [&](const auto* given) {
+    return group_sorted(given, count, rows, offsets, order);
+  };
+  if (is_row_numbers && visit_index(destinations.index, as_given)) return true;
+
   int32_t* keys = context.scratch_array<int32_t>(count);
   const auto find = [&](Range range) { return find_rows(destinations, range, keys); };
   if (!all_ranges(context, count, kIndicesPerTask, find)) check_indices(context, destinations);
 
+  if (group_sorted(keys, count, rows, offsets, order)) return true;
   std::fill_n(offsets, rows + 1, 0);
-  if (std::is_sorted(keys, keys + count)) {
-    for (int32_t k = 0; k < count; ++k) offsets[keys[k] + 1] = k + 1;
-    std::partial_sum(offsets, offsets + rows + 1, offsets, std::ranges::max);
-    std::iota(order, order + count, 0);
-    return;
+  if (count >= kIndicesPerTask) {
+    sort_in_bands(context, keys, count, rows, offsets, order);
+    return false;
   }
-  if (count >= kIndicesPerTask) return sort_in_bands(context, keys, count, rows, offsets, order);
   // A counting sort. Filling each row from its end leaves the offsets at the rows' beginnings.
   for (int32_t k = 0; k < count; ++k) ++offsets[keys[k]];
   std::partial_sum(offsets, offsets + rows + 1, offsets);
   for (int32_t k = count - 1; k >= 0; --k) order[--offsets[keys[k]]] = k;
+  return false;
 }
 
 std::vector<Range> split_rows(const Plan& plan, int64_t rows, int64_t grain) {

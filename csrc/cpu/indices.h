@@ -19,7 +19,8 @@ void check_indices(Context& context, const Destinations& destinations);
 bool repeats_along_rows(Context& context, IndexArray index, int64_t rows, int64_t width);
 
 // Checks the destinations and fills a Plan's arrays.
-void group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
+// True if the positions were in order already.
+bool group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
            int32_t* order);
 
 // Ranges of rows with about `grain` positions and rows each, or more if that would make very many.

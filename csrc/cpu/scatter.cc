@@ -37,13 +37,22 @@ std::vector<Block> balance(const ScatterJob& job) {
 }
 
 // Looking them all up at once lets the loads overlap, and keeps the inner loops free of branches.
-SourceRows find_source_rows(Context& context, const ScatterJob& job) {
+SourceRows find_source_rows(Context& context, const ScatterJob& job, bool is_in_order) {
   const Messages& messages = job.messages;
   const Plan& plan = job.plan;
   if (messages.index.data == nullptr) return {plan.order, uint32_t(plan.count - 1)};
   require(is_plannable(0, messages.source_rows), "the source has too many rows");
   int32_t* rows = context.scratch_array<int32_t>(plan.count);
   parallel_ranges(context, plan.count, kElementsPerTask / 2, [=](Range slots) {
+    if (is_in_order && messages.index_stride == 1) {
+      return visit_index(messages.index,
+                         [=, limit = int32_t(messages.source_rows)](const auto* index) {
+                           for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+                             const int32_t row = int32_t(index[slot]);
+                             rows[slot] = row + (row < 0 ? limit : 0);
+                           }
+                         });
+    }
     for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
       const int64_t row = messages.index[plan.position(int32_t(slot)) * messages.index_stride];
       rows[slot] = int32_t(row < 0 ? row + messages.source_rows : row);
@@ -53,15 +62,16 @@ SourceRows find_source_rows(Context& context, const ScatterJob& job) {
 }
 
 void scatter_by_rows(Context& context, ScatterJob job) {
+  bool is_in_order = false;
   if (job.plan.offsets == nullptr) {
     require_plannable(job.destinations.count, job.rows);
     int32_t* offsets = context.scratch_array<int32_t>(job.rows + 1);
     int32_t* order = context.scratch_array<int32_t>(job.destinations.count);
-    group(context, job.destinations, job.rows, offsets, order);
+    is_in_order = group(context, job.destinations, job.rows, offsets, order);
     job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
   }
   if (job.width == 0) return;
-  const SourceRows sources = find_source_rows(context, job);
+  const SourceRows sources = find_source_rows(context, job, is_in_order);
   const std::vector<Block> blocks = balance(job);
   context.parallel_for(std::ssize(blocks), [&](int64_t k) {
     simd().rows.reduce(job, sources, blocks[k].outer, blocks[k].inner);
