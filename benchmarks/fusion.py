@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from common import (
     MODELS,
+    MODES,
     Table,
     arguments,
     compiled,
@@ -68,9 +69,11 @@ if __name__ == "__main__":
                 else x
             )
             times, factor = measure(name, x, "cpu", compiles), CPU_TARGETS[name]
-            table.add(
-                name, times, {f">= {factor}x stock": times["stock"] >= factor * times["ortweld"]}
-            )
+            targets = {f">= {factor}x stock": times["stock"] >= factor * times["ortweld"]}
+            if compiles:
+                best = min(times[mode] for mode in MODES)
+                targets["level with torch.compile"] = times["ortweld"] <= 1.1 * best
+            table.add(name, times, targets)
             continue
         for count, limit in CUDA_TARGETS.get(name, {}).items():
             x = normal(max(count // 1024, 1), min(count, 1024)) + 0.01

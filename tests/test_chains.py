@@ -90,3 +90,16 @@ def test_an_if_that_saves_no_pass_is_fused_only_for_cuda(side, on_cpu):
     )
     assert custom_ops(ortweld.rewrite(model, "cpu").model) == on_cpu
     assert custom_ops(ortweld.rewrite(model, "cuda").model) == {"Fused": 1}
+
+
+@pytest.mark.parametrize("count", [1, 255, 256, 700, 100_003])
+@pytest.mark.parametrize("others", [1, None])
+def test_cheap_arithmetic_at_any_length_with_a_scalar_or_a_tensor(provider, count, others):
+    model = parse(
+        """(float[N] x, float[M] limit) => (float[?] y) <float half = {0.5}> {
+            a = Abs(x) c = Less(a, limit) h = Mul(x, half) near = Mul(h, x) far = Sub(a, half)
+            y = Where(c, near, far)
+        }"""
+    )
+    feed = {"x": floats(count), "limit": 1 + floats(others or count, seed=1) / 4}
+    check_parity(model, feed, provider, {"Fused": 1})

@@ -11,6 +11,8 @@ namespace {
 // Fixed, because it is part of a reduction's order.
 constexpr int64_t kElementsPerReductionTask = 64 * kBlock;
 
+constexpr int64_t kStreamedBlock = 1 << 20;
+
 // From benchmarks/strategies.py.
 constexpr StrategyChoice kStrategies[] = {{45, Strategy::compact}, {0, Strategy::vote}};
 
@@ -29,8 +31,9 @@ uint64_t visit_folder(const Instruction& reduction, Visitor&& visitor) {
 template <class AfterBlock>
 void run_blocks(const Sweep& sweep, Range range, AfterBlock&& after_block) {
   Machine machine(sweep, int(lesser<int64_t>(kBlock, range.end - range.begin)));
-  for (int64_t start = range.begin; start < range.end; start += kBlock) {
-    const int n = int(lesser<int64_t>(kBlock, range.end - start));
+  const int64_t block = sweep.streams() ? kStreamedBlock : kBlock;
+  for (int64_t start = range.begin; start < range.end; start += block) {
+    const int n = int(lesser(block, range.end - start));
     machine.run_block(start, n);
     after_block(machine, n);
   }

@@ -153,7 +153,7 @@ void evaluate(const Formula& formula, const char* const* registers, char* out, i
   const float* inputs[Formula::kMaxSlots];
   for (size_t k = 0; k < formula.inputs.size(); ++k)
     inputs[k] = reinterpret_cast<const float*>(registers[formula.inputs[k]]);
-  simd().formula(formula.steps, {inputs, formula.inputs.size()}, reinterpret_cast<float*>(out), n);
+  simd().formula(formula, {inputs, formula.inputs.size()}, reinterpret_cast<float*>(out), n);
 }
 
 }  // namespace ortweld::cpu

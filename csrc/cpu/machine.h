@@ -1,6 +1,7 @@
 // The vector machine: one thread's state while it runs a routine over blocks of elements.
 #pragma once
 
+#include <algorithm>
 #include <bitset>
 
 #include "cpu/routine.h"
@@ -17,6 +18,13 @@ struct Sweep {
   Layout layout;
   std::bitset<2 * kMaxInstructions> dense;  // by input: whether it is not broadcast
   std::span<const uint64_t> reduced;        // by instruction: the results of earlier passes
+
+  bool streams() const {
+    return routine.streams && std::ranges::all_of(routine.pass.steps, [&](int id) {
+             const Instruction& step = routine.program[id];
+             return step.kind != Kind::input || routine.uniform[id] || dense[step.number];
+           });
+  }
 };
 
 class Machine {

@@ -44,8 +44,11 @@ Routines::Routines(const Program& program, std::span<const Pass> passes,
         {instruction, std::ranges::count(program.outputs, id) > 0, uniform_[id] || skips});
   }
   formulas_ = find_formulas(terms);
-  for (const auto& [id, formula] : formulas_)
+  for (auto& [id, formula] : formulas_) {
     program_.instructions[id] = {Kind::apply, DType::f32, formula.inputs, Opcode::add};
+    for (size_t k = 0; k < formula.inputs.size(); ++k)
+      formula.uniform |= uint32_t(uniform_[formula.inputs[k]]) << k;
+  }
   passes_ = schedule(program_);
   for (const Pass& pass : passes_) routines_.emplace_back(program_, pass, formulas_, uniform_);
 }
@@ -70,12 +73,20 @@ Routine::Routine(const Program& source, const Pass& scheduled,
     values[id].buffer = acquire(values[id].size);
     if (instruction.kind == Kind::input) values[id].staging = acquire(2);
   }
-  is_heavy = cost >= 5;
+  is_heavy = cost >= 12;
   for (size_t k = 0; pass.reduction < 0 && k < pass.results.size(); ++k) {
     const int id = pass.results[k];
     if (!uniform[id] && !is_narrow(program[id].type)) values[id].output = int(k);
   }
   assign_buffers(pass.steps, pass.results);
+  const auto is_in_place = [&](int id) {
+    const bool is_loaded = program[id].kind == Kind::input && !values[id].loop;
+    return uniform[id] || is_loaded || (values[id].formula && values[id].output >= 0);
+  };
+  const auto is_computed = [&](int id) { return values[id].formula != nullptr; };
+  streams = pass.reduction < 0 && pass.results.size() == 1 && is_computed(pass.results[0]) &&
+            std::ranges::all_of(pass.steps, is_in_place);
+  is_heavy &= !streams;
 }
 
 void Routine::choose_loop(int id) {

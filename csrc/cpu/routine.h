@@ -31,6 +31,7 @@ struct Routine {
   std::map<std::pair<int, int>, int> packed;  // (select, capture) -> buffer, under `compact`
   int workspace_bytes = 0;
   bool is_heavy = false;  // memory would lie idle while it computes
+  bool streams = false;   // it is one formula, so with dense inputs it needs no blocks
 
  private:
   void choose_loop(int id);

@@ -66,11 +66,12 @@ struct Formula {
 
   std::vector<Step> steps;
   std::vector<int> inputs;
-  int cost = 0;  // in additions
+  uint32_t uniform = 0;  // a bit for each input whose elements are all the same
+  int cost = 0;          // in additions
 };
 
-using FormulaLoop = void (*)(std::span<const Formula::Step>, std::span<const float* const> inputs,
-                             float* out, int n);
+using FormulaLoop = void (*)(const Formula&, std::span<const float* const> inputs, float* out,
+                             int n);
 
 // The source row for each slot of a plan. Like a plan, it stays in bounds whatever it holds.
 struct SourceRows {

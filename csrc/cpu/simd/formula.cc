@@ -21,7 +21,7 @@ ORTWELD_INLINE Register square_root(Register x) {
 #endif
 }
 
-// An input moves on with each chunk, and a value in between stays in its place.
+// An input moves on with each chunk, and a uniform one or a value in between stays in its place.
 struct Slot {
   float* data;
   int64_t moves;  // all ones, or 0
@@ -80,20 +80,20 @@ void take_steps(const Formula::Step* first, const Formula::Step* last, const Slo
   }
 }
 
-void run(std::span<const Formula::Step> steps, std::span<const float* const> inputs, float* out,
-         int n) {
+void run(const Formula& formula, std::span<const float* const> inputs, float* out, int n) {
   alignas(64) float spare[Formula::kMaxSlots + 1][kChunk];
   Slot slots[Formula::kMaxSlots];
-  for (size_t k = 0; k < Formula::kMaxSlots; ++k)
-    slots[k] = k < inputs.size() ? Slot{const_cast<float*>(inputs[k]), -1} : Slot{spare[k], 0};
-  const Formula::Step *first = steps.data(), *last = first + steps.size();
+  for (size_t k = 0; k < inputs.size(); ++k)
+    slots[k] = {const_cast<float*>(inputs[k]), int64_t(formula.uniform >> k & 1) - 1};
+  for (size_t k = inputs.size(); k < Formula::kMaxSlots; ++k) slots[k] = {spare[k], 0};
+  const Formula::Step *first = formula.steps.data(), *last = first + formula.steps.size();
   const int whole = n / kChunk * kChunk, rest = n - whole;
   take_steps(first, last, slots, out, whole);
   if (rest == 0) return;
   // An input may end where its elements do, so the last of them are copied to a whole chunk.
   for (size_t k = 0; k < inputs.size(); ++k) {
     for (float& element : spare[k]) element = 1;
-    memcpy(slots[k].data = spare[k], inputs[k] + whole, rest * sizeof(float));
+    memcpy(slots[k].data = spare[k], inputs[k] + (whole & slots[k].moves), rest * sizeof(float));
   }
   take_steps(first, last, slots, spare[Formula::kMaxSlots], kChunk);
   memcpy(out + whole, spare[Formula::kMaxSlots], rest * sizeof(float));
