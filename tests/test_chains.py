@@ -3,7 +3,15 @@
 import numpy as np
 import onnx
 import pytest
-from harness import check_parity, custom_ops, floats, parse, standard_ops, text_attribute
+from harness import (
+    check_parity,
+    custom_ops,
+    floats,
+    parse,
+    skip_before,
+    standard_ops,
+    text_attribute,
+)
 
 import ortweld
 
@@ -39,6 +47,7 @@ def model_of(body, shape=f"B,T,{C}"):
 
 @pytest.mark.parametrize("shape", [(2, 70, C), (0, 3, C), (1, 1, C)])
 def test_a_chain_gives_stock_s_bits(provider, shape):
+    skip_before(1, 21)  # whose Sqrt is not exact
     model = model_of("a = Sub(x, w) b = Div(a, small) c = Abs(b) d = Sqrt(c) y = Mul(d, a)")
     check_parity(model, {"x": floats(*shape)}, provider, {"Fused": 1})
 
@@ -46,6 +55,8 @@ def test_a_chain_gives_stock_s_bits(provider, shape):
 @pytest.mark.parametrize("shape", [(2, 70, C), (0, 3, C)])
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_is_one_kernel(provider, name, shape):
+    if 0 in shape:
+        skip_before(1, 32)  # which leave an empty tensor's last axis unreduced
     feed = {"x": floats(*shape)}
     welded = check_parity(model_of(NORMS[name]), feed, provider, {"Rows": 1}, tolerance=2e-6)
     assert "fold" in text_attribute(welded, "Rows", "program")
