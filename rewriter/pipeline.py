@@ -115,8 +115,8 @@ def _may_have_cleared_the_way(report: Report, options: Options) -> bool:
         for each in report.declined
     )
     applied = report.counts().keys()
-    if options.standard_ops and not applied.isdisjoint(("bags", "scatter")):
-        return True  # their standard spellings show sizes that were hidden
+    if "bags" in applied or (options.standard_ops and "scatter" in applied):
+        return True  # what replaces them shows sizes that were hidden
     if applied and any(each.reason == ADDS_ROUNDING for each in report.declined):
         return True  # the neighbour in question may be a kernel by now
     # A widened side costs more than it did when it was weighed.
