@@ -67,7 +67,8 @@ def joined(s, pieces, axis):
 
 def edge_network(s):
     x = s.data(shape=("N", *s.choice((4,), (4,), (30,), (30,), (2, 8))), exact=True, types=FLOATS)
-    ends = [scatters.edge_index(s, "N") for _ in range(2)]
+    # Of one length: stock's Concat takes an empty piece of any shape, and leaves a hole.
+    ends = [scatters.edge_index(s, "N", lengths=["E"]) for _ in range(2)]
     a, b = (scatters.gathered(s, x, end) for end in ends)
     makers = (
         lambda: a,
