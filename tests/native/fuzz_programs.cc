@@ -2,6 +2,7 @@
 // copes.
 #include "core/chain.h"
 #include "core/hoisting.h"
+#include "core/nested_model.h"
 #include "core/schedule.h"
 #include "core/table_hoisting.h"
 #include "render/program.h"
