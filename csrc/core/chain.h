@@ -1,4 +1,4 @@
-// Matrix products and programs in sequence: what the Dense op and a Conditional's branches carry.
+// Matrix products and programs in sequence: what Dense, Tiled and a Conditional's branches carry.
 #pragma once
 
 #include <functional>
@@ -16,8 +16,20 @@ struct Product {
   bool transpose_b;
 };
 
+// The steps that only Tiled takes.
+struct TensorStep {
+  enum class Kind { reshape, unsqueeze, expand, transpose, slice, concat, softmax, batched, conv };
+
+  Kind kind;
+  std::vector<int64_t> numbers = {};
+  DType type = DType::f32;  // of a product's operands
+
+  bool is_product() const { return kind >= Kind::batched; }
+  bool is_view() const { return kind <= Kind::slice; }
+};
+
 struct Step {
-  std::variant<Product, Program> action;
+  std::variant<Product, Program, TensorStep> action;
   std::vector<int> operands;
 };
 

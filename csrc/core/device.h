@@ -9,7 +9,7 @@
 #include "core/program.h"
 #include "core/scatter_job.h"
 #include "core/stage.h"
-#include "core/tensor.h"
+#include "core/term.h"
 
 namespace ortweld {
 
@@ -140,6 +140,10 @@ class Device {
   // Sets up what matmul needs, and gives the size of its workspace in bytes.
   virtual int64_t prepare_matmul() = 0;
   virtual void matmul(Context&, const MatMulJob&) = 0;
+
+  // Whether it has `compute`, which writes a term's batches to the target. No size is 0.
+  virtual bool computes_terms() const { return false; }
+  virtual void compute(Context&, MatrixTerm, int64_t /*batches*/, const Placement& /*target*/) {}
 
   // Copies between the host and the device, either way, and waits for it.
   virtual void transfer(Context&, const void* source, void* target, int64_t bytes) = 0;

@@ -68,10 +68,13 @@ class VectorProgram : public Executable {
   }
 
   void run(Context& context, const Launch& launch) const override {
-    const Routines& routines = routines_for(launch.inputs);
+    std::vector<bool> is_scalar;
+    for (const Tensor& input : launch.inputs) is_scalar.push_back(input.shape.count() == 1);
+    const Routines& routines = routines_for(is_scalar);
     std::vector<uint64_t> reduced(passes_.size() > 1 ? program.size() : 0);
     for (size_t k = 0; k < passes_.size(); ++k) {
-      Sweep sweep{routines[k], launch, launch.layout(k, passes_[k].inputs), {}, reduced};
+      const Layout layout = launch.layout(k, passes_[k].inputs);
+      Sweep sweep{routines[k], launch, layout, {}, reduced};
       const int64_t count = launch.space(k).count();
       for (int input : passes_[k].inputs)
         sweep.dense[input] = launch.inputs[input].shape.count() == count;
@@ -84,14 +87,12 @@ class VectorProgram : public Executable {
     }
   }
 
- private:
-  const Routines& routines_for(std::span<const Tensor> inputs) const {
-    std::vector<bool> is_scalar;
-    for (const Tensor& input : inputs) is_scalar.push_back(input.shape.count() == 1);
+  const Routines& routines_for(const std::vector<bool>& is_scalar) const {
     const std::lock_guard lock(mutex_);
     return routines_.try_emplace(is_scalar, program, passes_, is_scalar).first->second;
   }
 
+ private:
   std::vector<Pass> passes_;
   int64_t elements_per_task_;
   mutable std::mutex mutex_;
@@ -125,6 +126,31 @@ class LivePrograms {
 std::shared_ptr<const Executable> compile(const Program& program) {
   static auto& live = *new LivePrograms;  // a run may still compile while the process exits
   return live.find_or_make(program.resolve(kStrategies));
+}
+
+const Routine& routine_of(const Executable& compiled, const std::vector<bool>& is_scalar_input) {
+  return static_cast<const VectorProgram&>(compiled).routines_for(is_scalar_input)[0];
+}
+
+void run_on_blocks(const Routine& routine, std::span<const Block> inputs, int64_t rows,
+                   int64_t columns, void* out) {
+  // Tiles are many and small, so these keep their memory.
+  thread_local std::vector<Tensor> tensors;
+  thread_local Layout layout;
+  const std::vector<int>& read = routine.pass.inputs;
+  tensors.resize(inputs.size());
+  layout.sizes = {rows, columns};
+  if (layout.strides.size() < read.size()) layout.strides.resize(read.size());
+  const Tensor output{out};
+  const Launch launch{tensors, {&output, 1}, {}};
+  Sweep sweep{routine, launch, layout, {}, {}};
+  for (size_t k = 0; k < read.size(); ++k) {
+    const Block& block = inputs[read[k]];
+    tensors[read[k]] = {const_cast<char*>(block.data), block.type};
+    layout.strides[k] = {block.row_stride, block.column_stride};
+    sweep.dense[read[k]] = block.column_stride == 1 && (block.row_stride == columns || rows == 1);
+  }
+  run_blocks(sweep, {0, rows * columns}, [](const Machine&, int) {});
 }
 
 }  // namespace ortweld::cpu

@@ -15,7 +15,7 @@ char* thread_workspace(size_t bytes);
 struct Sweep {
   const Routine& routine;
   const Launch& launch;
-  Layout layout;
+  const Layout& layout;
   std::bitset<2 * kMaxInstructions> dense;  // by input: whether it is not broadcast
   std::span<const uint64_t> reduced;        // by instruction: the results of earlier passes
 

@@ -1,27 +1,40 @@
 #include "cpu/matmul.h"
 
 #include <bit>
+#include <cstdlib>
 
-#include "cpu/simd.h"
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "core/lines.h"
 
 namespace ortweld::cpu {
 namespace {
 
-// Up to this many rows, reading the weights is the whole cost and packing them would not pay.
-constexpr int64_t kFewRows = 4;
-constexpr int64_t kWeightsPerTask = 96 << 10;
-constexpr int64_t kRowsPerTask = 192;
+enum Way : size_t { kFloat32, kEmulated, kAvx512, kAmx };
+constexpr std::string_view kWayNames[] = {"float32", "emulated", "avx512_bf16", "amx"};
 
-const float* widened_left_operand(Context& context, const MatMulJob& job) {
-  if (job.type == DType::f32) return static_cast<const float*>(job.a);
-  float* wide = context.scratch_array<float>(job.m * job.k);
-  const BlockLoop widen = simd().elementwise.widen(job.type);
-  parallel_ranges(context, job.m * job.k, 1 << 15, [&](Range range) {
-    widen(wide + range.begin, static_cast<const uint16_t*>(job.a) + range.begin, nullptr, nullptr,
-          int(range.end - range.begin));
-  });
-  return wide;
+#ifdef __x86_64__
+bool has_avx512_bf16() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
 }
+
+// Linux lets a process use the tiles once it has asked, since they enlarge its signal frames.
+bool obtain_amx() {
+  constexpr unsigned kTilesAndBf16 = 1 << 24 | 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#else
+bool has_avx512_bf16() { return false; }
+bool obtain_amx() { return false; }
+#endif
 
 // Equal tasks, a power of two of them, so that no thread is left to finish alone. The number of
 // threads has no say, since it would change the order of the sums.
@@ -31,43 +44,56 @@ int64_t depth_per_task(int64_t depth, int64_t width) {
   return ceil_div(depth, 4 * tasks) * 4;
 }
 
-// Each task reads whole rows of `b` where it can, which memory delivers fastest.
-void stream(Context& context, const MatMulJob& job, const float* a) {
-  const int64_t width = lesser<int64_t>(job.n, 4096), slices = ceil_div(job.n, width);
-  const int64_t depth = slices >= 8 ? job.k : depth_per_task(job.k, width);
-  const int64_t parts = ceil_div(job.k, depth), size = job.m * job.n;
-  float* partials = context.scratch_array<float>((parts - 1) * size);
-  context.parallel_for(parts * slices, [&](int64_t task) {
-    const int64_t part = task / slices, column = task % slices * width;
-    simd().matmul.stream(job, a, {part * depth, lesser(job.k, (part + 1) * depth)},
-                         {column, lesser(job.n, column + width)},
-                         part == 0 ? job.output : partials + (part - 1) * size);
-  });
-  for (int64_t part = 0; part < parts - 1; ++part) {
-    for (int64_t i = 0; i < size; ++i) job.output[i] += partials[part * size + i];
+}  // namespace
+
+Bf16Choice::Bf16Choice() {
+  const char* setting = std::getenv("ORTWELD_BF16");
+  cap_ = setting && *setting ? parse_choice(setting, kWayNames, "ORTWELD_BF16") : kAmx;
+}
+
+const Multiplier& Bf16Choice::for_type(DType factors) const {
+  const PairMultipliers& pairs = simd().pairs;
+  if (factors != DType::bf16) return simd().matmul.in_float32;
+  if (cap_ == kEmulated) return *pairs.emulated;
+  if (cap_ >= kAmx && pairs.amx) {
+    static const bool has_amx = obtain_amx();
+    if (has_amx) return *pairs.amx;
+  }
+  static const bool has_vectors = has_avx512_bf16();
+  if (cap_ >= kAvx512 && pairs.avx512_bf16 && has_vectors) return *pairs.avx512_bf16;
+  return simd().matmul.in_float32;
+}
+
+void widen(const Block& block, float* out) {
+  const BlockLoop loop = simd().elementwise.widen(block.type);
+  if (loop == nullptr)
+    return simd().blocks.copy(block, reinterpret_cast<char*>(out), block.columns);
+  uint16_t staged[kBlock];
+  for (int64_t row = 0; row < block.rows; ++row) {
+    for (int64_t first = 0; first < block.columns; first += kBlock) {
+      const Block some = block.part({row, row + 1}, {first, lesser(block.columns, first + kBlock)});
+      simd().blocks.copy(some, reinterpret_cast<char*>(staged), 0);
+      loop(out + row * block.columns + first, staged, nullptr, nullptr, int(some.columns));
+    }
   }
 }
 
-}  // namespace
-
-void matmul(Context& context, const MatMulJob& job) {
-  if (job.k == 0) {
-    memset(job.output, 0, job.m * job.n * sizeof(float));
-    return;
-  }
-  const float* a = widened_left_operand(context, job);
-  if (job.m > kFewRows) {
-    const int64_t slices = ceil_div(job.n, kMaxPanelColumns);
-    context.parallel_for(ceil_div(job.m, kRowsPerTask) * slices, [&](int64_t task) {
-      const int64_t row = task / slices * kRowsPerTask, column = task % slices * kMaxPanelColumns;
-      simd().matmul.panels(job, a, {row, lesser(job.m, row + kRowsPerTask)},
-                           {column, lesser(job.n, column + kMaxPanelColumns)});
-    });
-  } else if (job.transpose_b) {
-    parallel_ranges(context, job.n, ceil_div(kWeightsPerTask, job.k),
-                    [&](Range columns) { simd().matmul.dots(job, a, columns); });
-  } else {
-    stream(context, job, a);
+void stream(Context& context, const Block& left, const Block& right, float* out) {
+  const int64_t m = left.rows, k = right.rows, n = right.columns;
+  const int64_t width = lesser<int64_t>(n, 4096), slices = ceil_div(n, width);
+  const int64_t depth = slices >= 8 ? k : depth_per_task(k, width), parts = ceil_div(k, depth);
+  float* partials = context.scratch_array<float>((parts - 1) * m * n + m * k);
+  float* a = partials + (parts - 1) * m * n;
+  widen(left, a);
+  context.parallel_for(parts * slices, [&](int64_t task) {
+    const int64_t part = task / slices, column = task % slices * width;
+    const Block b = right.part({part * depth, lesser(k, (part + 1) * depth)},
+                               {column, lesser(n, column + width)});
+    float* sums = part == 0 ? out : partials + (part - 1) * m * n;
+    simd().matmul.stream(b, a + part * depth, k, m, sums + column, n);
+  });
+  for (int64_t part = 0; part < parts - 1; ++part) {
+    for (int64_t i = 0; i < m * n; ++i) out[i] += partials[part * m * n + i];
   }
 }
 

@@ -1,10 +1,28 @@
+// Products of matrices. The order of each sum depends on the shapes, not on the number of threads.
 #pragma once
 
-#include "core/device.h"
+#include "cpu/simd.h"
 
 namespace ortweld::cpu {
 
-// The order of each sum depends on the shapes alone, not on the number of threads.
-void matmul(Context& context, const MatMulJob& job);
+// Up to this many rows, reading the right factor is the whole cost and packing it would not pay.
+inline constexpr int64_t kFewRows = 4;
+inline constexpr int64_t kWeightsPerTask = 96 << 10;
+
+// The fastest way to multiply bf16 that ORTWELD_BF16 allows.
+class Bf16Choice {
+ public:
+  Bf16Choice();  // throws if the variable names no way
+  const Multiplier& for_type(DType factors) const;
+
+ private:
+  size_t cap_;
+};
+
+// `out` is dense.
+void widen(const Block& block, float* out);
+
+// A few rows times a matrix with dense rows, on all threads. `out` is dense.
+void stream(Context& context, const Block& left, const Block& right, float* out);
 
 }  // namespace ortweld::cpu

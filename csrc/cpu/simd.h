@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/device.h"
+#include "cpu/blocks.h"
 
 namespace ortweld::cpu {
 
@@ -20,10 +21,6 @@ using MaskedMove = void (*)(char* to, const char* from, const char* flags, bool 
 // Loops move narrow values as bits, which the vectorizer handles better than structs.
 template <class T>
 using Stored = std::conditional_t<kNarrow<T>, BitsOf<T>, T>;
-
-struct Range {
-  int64_t begin, end;
-};
 
 struct ElementwiseLoops {
   BlockLoop (*apply)(Opcode, DType operands);
@@ -154,28 +151,14 @@ struct TileLoops {
   void (*finish)(const OwnedRows&);
 };
 
-// `a` is the job's left operand in float32.
-struct MatMulLoops {
-  // For many rows: whole dot products, with `b` widened a panel at a time.
-  void (*panels)(const MatMulJob&, const float* a, Range rows, Range columns);
-  // For few rows and a transposed `b`.
-  void (*dots)(const MatMulJob&, const float* a, Range columns);
-  // For few rows otherwise: the part of each sum that lies in `depths`, into partial[m, n].
-  void (*stream)(const MatMulJob&, const float* a, Range depths, Range columns, float* partial);
-  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache.
-  void (*small)(float* out, const float* a, const float* b, int m, int k, int n);
-};
-
-inline constexpr int kMaxPanelColumns = 64;
-// The products keep the sums of this many rows in registers.
-inline constexpr int kProductRows = 6;
-
 struct Simd {
   const char* name;
   const ElementwiseLoops& elementwise;
   const RowLoops& rows;
   const TileLoops& tiles;
   const MatMulLoops& matmul;
+  const PairMultipliers& pairs;
+  const BlockLoops& blocks;
   const FormulaLoop& formula;  // null without wide vectors
 };
 

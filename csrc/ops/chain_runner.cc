@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/program_shapes.h"
+#include "core/chain_shapes.h"
 
 namespace ortweld {
 namespace {
@@ -15,24 +15,10 @@ std::vector<T> pick(std::span<const T> values, std::span<const int> ids) {
   return picked;
 }
 
-Shape result_shape(const Product& product, std::span<const Tensor> operands) {
-  const Shape &a = operands[0].shape, &b = operands[1].shape;
-  require(a.rank() > 0 && b.rank() == 2 && a.back() == b[product.transpose_b], "cannot multiply ",
-          a, " by ", b, product.transpose_b ? " transposed" : "");
-  Shape shape = a;
-  shape.back() = b[!product.transpose_b];
-  return shape;
-}
-
-Shape result_shape(const Program& program, std::span<const Tensor> operands) {
-  ProgramShapes shapes = infer_shapes(program, operands);
-  if (shapes.problem) fail(*shapes.problem);
-  return std::move(shapes.outputs[0]);
-}
-
 }  // namespace
 
-ChainRunner::ChainRunner(const Node& node, const char* attribute, Device& device)
+ChainRunner::ChainRunner(const Node& node, const char* attribute, Device& device,
+                         bool takes_tensor_steps)
     : device_(device),
       types_(node.input_types()),
       input_count_(types_.size()),
@@ -43,6 +29,8 @@ ChainRunner::ChainRunner(const Node& node, const char* attribute, Device& device
   require(output_types.size() == chain_.outputs.size(), "the node has ", output_types.size(),
           " outputs, but its chain has ", chain_.outputs.size());
   for (Step& step : chain_.steps) {
+    require(takes_tensor_steps || !std::holds_alternative<TensorStep>(step.action),
+            "its chain may hold only matmul and program");
     std::optional<DType> stored;
     const auto output = std::ranges::find(chain_.outputs, int(types_.size()));
     if (output != chain_.outputs.end()) stored = output_types[output - chain_.outputs.begin()];
@@ -70,14 +58,39 @@ DType ChainRunner::prepare(const Program& program, std::span<const DType> operan
   return result;
 }
 
+DType ChainRunner::prepare(TensorStep& step, std::span<const DType> operands,
+                           std::optional<DType> stored) {
+  using enum TensorStep::Kind;
+  if (step.is_product()) {
+    Product product{step.type, false};
+    prepare(product, operands, stored);
+    step.type = product.type;
+    return DType::f32;
+  }
+  const DType type = operands[0];
+  require(size_of(type) > 0 && (step.kind != softmax || type == DType::f32), "a step is given ",
+          type);
+  for (DType other : operands.subspan(1)) {
+    const bool is_alike = stores(type, other) || stores(other, type);
+    require(step.kind == concat ? is_alike : other == DType::i64, "a step is given ", type, " and ",
+            other);
+  }
+  // An imitated result has its operand's bits.
+  require(stores(stored.value_or(type), type), "a step gives ", type, ", not as declared");
+  executables_.emplace_back();
+  return stored.value_or(type);
+}
+
 std::vector<Tensor> ChainRunner::plan(std::span<const Tensor> inputs) const {
-  std::vector<Tensor> values(inputs.begin(), inputs.end());
+  std::vector<Tensor> values;
+  values.reserve(types_.size());
+  values.assign(inputs.begin(), inputs.end());
   for (size_t k = 0; k < chain_.steps.size(); ++k) {
     const std::vector<Tensor> operands = pick<Tensor>(values, chain_.steps[k].operands);
-    const auto* product = std::get_if<Product>(&chain_.steps[k].action);
-    values.push_back({nullptr, types_[values.size()],
-                      product ? result_shape(*product, operands)
-                              : result_shape(executables_[k]->program, operands)});
+    const auto shape_of = [&](const auto& action) { return result_shape(action, operands); };
+    values.push_back(
+        {nullptr, types_[values.size()], std::visit(shape_of, chain_.steps[k].action)});
+    values.back().shape.count();  // rejects absurd sizes
   }
   return values;
 }

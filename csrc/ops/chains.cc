@@ -1,5 +1,5 @@
-// Dense runs one chain. Conditional runs one of two, chosen by its first input.
-#include "ops/chain_runner.h"
+// Dense and Tiled run one chain. Conditional runs one of two, chosen by its first input.
+#include "ops/chain_terms.h"
 
 namespace ortweld {
 namespace {
@@ -7,13 +7,17 @@ namespace {
 void run_chain(const ChainRunner& chain, Call& call, Device& device,
                std::span<const Tensor> inputs) {
   std::vector<Tensor> values = chain.plan(inputs);
-  chain.place(call, values, chain.allocate_outputs(call, values));
+  const std::vector<Tensor> outputs = chain.allocate_outputs(call, values);
+  if (device.computes_terms()) return run_by_tiles(chain, call, device, values, outputs);
+  chain.place(call, values, outputs);
   chain.issue(call, values, call.scratch(device.prepare_matmul()));
 }
 
-class Dense : public Kernel {
+template <bool kTakesTensorSteps>
+class OneChain : public Kernel {
  public:
-  Dense(const Node& node, Device& device) : device_(device), chain_(node, "chain", device) {}
+  OneChain(const Node& node, Device& device)
+      : device_(device), chain_(node, "chain", device, kTakesTensorSteps) {}
 
   void run(Call& call) const override {
     run_chain(chain_, call, device_, call.inputs(0, chain_.input_types()));
@@ -79,7 +83,11 @@ class Conditional : public Kernel {
 
 }  // namespace
 
-const OpDefinition kDense{"Dense", kAnyInputs, create_kernel<Dense>};
+const OpDefinition kDense{"Dense", kAnyInputs, create_kernel<OneChain<false>>};
+const OpDefinition kTiled{.name = "Tiled",
+                          .inputs = kAnyInputs,
+                          .create = create_kernel<OneChain<true>>,
+                          .is_cpu_only = true};
 const OpDefinition kConditional{"Conditional", kAnyInputs, create_kernel<Conditional>};
 
 }  // namespace ortweld

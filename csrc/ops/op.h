@@ -102,14 +102,15 @@ struct OpDefinition {
   std::unique_ptr<Kernel> (*create)(const Node&, Device&);
   // On the CPU no kernel can beat its definition, so that runs instead wherever ORT allows.
   bool is_for_gpu = false;
+  bool is_cpu_only = false;
 };
 
 extern const OpDefinition kScatterElements, kScatterND, kGroup, kAggregate, kSegmentSoftmax, kRows,
-    kFused, kDense, kConditional, kDeviceIf;
+    kFused, kDense, kTiled, kConditional, kDeviceIf;
 
-inline constexpr const OpDefinition* kOps[] = {&kScatterElements, &kScatterND, &kGroup, &kAggregate,
-                                               &kSegmentSoftmax,  &kRows,      &kFused, &kDense,
-                                               &kConditional,     &kDeviceIf};
+inline constexpr const OpDefinition* kOps[] = {
+    &kScatterElements, &kScatterND, &kGroup, &kAggregate,   &kSegmentSoftmax, &kRows,
+    &kFused,           &kDense,     &kTiled, &kConditional, &kDeviceIf};
 
 inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
                                            Device& device) {

@@ -168,6 +168,7 @@ class Domains {
     for (const OpDefinition* op : kOps) {
       const bool is_claimed = uses_definitions && op->is_for_gpu;
       for (const Provider& each : kProviders) {
+        if (each.is_gpu && op->is_cpu_only) continue;
         const Provider& provider = is_claimed && !each.is_gpu ? kNoProvider : each;
         const abi::CustomOp custom = is_claimed ? without_schema(*op, provider) : callbacks(*op);
         ops_.push_back({custom, api, *op, provider, inner_});

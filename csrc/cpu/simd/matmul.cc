@@ -3,17 +3,17 @@
 #include <immintrin.h>
 #endif
 
-#include "cpu/simd/vectors.h"
+#include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
-constexpr int kLanes = kRegisterBytes / sizeof(float);
-
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 
-// A tile of kTileRows x kTileColumns sums fills 12 registers; its panel of `b` stays in L1.
-constexpr int kTileRows = kProductRows, kTileColumns = 2 * kLanes, kDepth = 192;
+// A tile's sums fill three quarters of the registers, and its panel of `b` stays in L1.
+constexpr int kTileRows = kLanes == 16 ? 12 : kProductRows, kTileColumns = 2 * kLanes, kDepth = 192;
+// An odd number of cache lines, so that packed rows do not compete for the same sets.
+constexpr int kLeftStride = kDepth + 16;
 
 template <class T>
 ORTWELD_INLINE float element(const T* values, int64_t k) {
@@ -33,7 +33,12 @@ ORTWELD_INLINE Vector load(const T* values) {
   } else if constexpr (kSame<T, BFloat16>) {
     const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
     vector = Vector(_mm512_maskz_slli_epi32(0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, bits), 16));
+  } else if constexpr (kSame<T, Float16>) {
+    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
+    vector = _mm512_maskz_cvtph_ps(0xffff, bits);
 #elif defined(__AVX2__)
+  } else if constexpr (kSame<T, Float16>) {
+    vector = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
   } else if constexpr (kSame<T, BFloat16>) {
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
     vector = Vector(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
@@ -48,97 +53,123 @@ ORTWELD_INLINE Vector load(const T* values) {
 
 ORTWELD_INLINE void store(float* values, Vector vector) { memcpy(values, &vector, sizeof(vector)); }
 
-using Panel = float[kDepth][kTileColumns];
-
-// Widens b[depths, columns] into panels, padded with zeros.
+// A register's worth of a row, with zeros for what lies outside the block.
 template <class T>
-void pack(const MatMulJob& job, Range depths, Range columns, Panel* panels) {
-  const T* b = static_cast<const T*>(job.b);
-  const int depth = int(depths.end - depths.begin), width = int(columns.end - columns.begin);
-  const int whole = width / kTileColumns;
-  if (width % kTileColumns != 0) memset(panels[whole], 0, sizeof(Panel));
-  if (job.transpose_b) {
-    for (int j = 0; j < width; ++j) {
-      const T* column = b + (columns.begin + j) * job.k + depths.begin;
-      float* out = &panels[j / kTileColumns][0][j % kTileColumns];
-#pragma GCC unroll 8
-      for (int d = 0; d < depth; ++d) out[d * kTileColumns] = element(column, d);
-    }
-    return;
-  }
-  for (int d = 0; d < depth; ++d) {
-    const T* row = b + (depths.begin + d) * job.n + columns.begin;
-    for (int j = 0; j < width; j += 32) __builtin_prefetch(row + 16 * job.n + j);
-    for (int j = 0; j < whole * kTileColumns; j += kLanes) {
-      store(&panels[j / kTileColumns][d][j % kTileColumns], load(row + j));
-    }
-    for (int j = whole * kTileColumns; j < width; ++j) {
-      panels[whole][d][j % kTileColumns] = element(row, j);
-    }
-  }
+ORTWELD_INLINE Vector load(const Block& block, int64_t row, int64_t column) {
+  const int64_t count = block.columns - column;
+  if (row >= block.rows || count <= 0) return Vector{};
+  const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride +
+                  column * block.column_stride;
+  if (count >= kLanes && block.column_stride == 1) [[likely]]
+    return load(from);
+  Stored<T> some[kLanes];
+  gather_padded<kLanes>(some, reinterpret_cast<const Stored<T>*>(from), count, block.column_stride);
+  return load(reinterpret_cast<const T*>(some));
 }
 
-struct Tile {
-  const float* a;
-  int64_t a_stride;
-  float* out;
-  int64_t out_stride;
-  int depth, width;
-  bool accumulates;
-};
-
-template <int kRows>
-void multiply_tile(const Tile& tile, const Panel& panel, int rows) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_tile<kRows - 1>(tile, panel, rows);
-  }
-  Vector left[kRows] = {}, right[kRows] = {};
+template <class T>
+void pack_left(const Block& given, char* packed) {
+  const Block block = given;
+  const int64_t whole = block.column_stride == 1 ? block.columns / kLanes * kLanes : 0;
+  // Rows are multiplied in twos.
+  if (block.rows % 2)
+    memset(packed + block.rows * kLeftStride * sizeof(float), 0, kDepth * sizeof(float));
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride;
+    float* out = reinterpret_cast<float*>(packed) + row * kLeftStride;
 #pragma GCC unroll 4
-  for (int d = 0; d < tile.depth; ++d) {
-    const Vector b0 = load(panel[d]), b1 = load(panel[d] + kLanes);
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const float a = tile.a[r * tile.a_stride + d];
-      left[r] += a * b0;
-      right[r] += a * b1;
-    }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-    float* out = tile.out + r * tile.out_stride;
-    if (tile.width == kTileColumns) {
-      store(out, tile.accumulates ? left[r] + load(out) : left[r]);
-      store(out + kLanes, tile.accumulates ? right[r] + load(out + kLanes) : right[r]);
-    } else {
-      float sums[kTileColumns];
-      store(sums, left[r]);
-      store(sums + kLanes, right[r]);
-      for (int j = 0; j < tile.width; ++j) out[j] = tile.accumulates ? out[j] + sums[j] : sums[j];
-    }
+    for (int64_t d = 0; d < whole; d += kLanes) store(out + d, load(from + d));
+    for (int64_t d = whole; d < block.columns; d += kLanes) store(out + d, load<T>(block, row, d));
   }
 }
 
+ORTWELD_INLINE int64_t panel_size(int64_t depth) {
+  return ceil_div(depth, kLanes) * kLanes * kTileColumns;
+}
+
+// Into panels of kTileColumns, each of which has its rows one after another.
 template <class T>
-void panels_of(const MatMulJob& job, const float* a, Range rows, Range columns) {
-  alignas(64) Panel panels[kMaxPanelColumns / kTileColumns];
-  for (int64_t depth = 0; depth < job.k; depth += kDepth) {
-    const Range depths{depth, lesser(job.k, depth + kDepth)};
-    pack<T>(job, depths, columns, panels);
-    for (int64_t column = columns.begin; column < columns.end; column += kTileColumns) {
-      for (int64_t row = rows.begin; row < rows.end; row += kTileRows) {
-        const Tile tile{a + row * job.k + depth,
-                        job.k,
-                        job.output + row * job.n + column,
-                        job.n,
-                        int(depths.end - depth),
-                        int(lesser<int64_t>(kTileColumns, columns.end - column)),
-                        depth > 0};
-        multiply_tile<kTileRows>(tile, panels[(column - columns.begin) / kTileColumns],
-                                 int(lesser<int64_t>(kTileRows, rows.end - row)));
+void pack_right(const Block& given, char* packed) {
+  const Block block = given, flipped = block.flipped();
+  const int64_t size = panel_size(block.rows);
+  for (int64_t first = 0; first < block.columns; first += kTileColumns) {
+    float* panel = reinterpret_cast<float*>(packed) + first / kTileColumns * size;
+    if (block.column_stride == 1 && first + kTileColumns <= block.columns) {
+      const T* from = reinterpret_cast<const T*>(block.data) + first;
+#pragma GCC unroll 4
+      for (int64_t d = 0; d < block.rows; ++d, from += block.row_stride) {
+        store(panel + d * kTileColumns, load(from));
+        store(panel + d * kTileColumns + kLanes, load(from + kLanes));
+      }
+      continue;
+    }
+    for (int j = 0; j < kTileColumns; j += kLanes) {
+      if (block.row_stride != 1) {
+        for (int64_t d = 0; d < block.rows; ++d)
+          store(panel + d * kTileColumns + j, load<T>(block, d, first + j));
+        continue;
+      }
+      for (int64_t d = 0; d < block.rows; d += kLanes) {
+        Vector lines[kLanes];
+        if (d + kLanes <= block.rows && first + j + kLanes <= block.columns) {
+          const T* from = reinterpret_cast<const T*>(block.data) + d;
+#pragma GCC unroll 16
+          for (int k = 0; k < kLanes; ++k)
+            lines[k] = load(from + (first + j + k) * block.column_stride);
+        } else {
+#pragma GCC unroll 1
+          for (int k = 0; k < kLanes; ++k) lines[k] = load<T>(flipped, first + j + k, d);
+        }
+        transpose(lines);
+#pragma GCC unroll 16
+        for (int k = 0; k < kLanes; ++k) store(panel + (d + k) * kTileColumns + j, lines[k]);
       }
     }
   }
 }
+
+template <int kRows>
+void multiply_tile(const PackedProduct& product, const float* a, const float* panel, float* out,
+                   int rows) {
+  if constexpr (kRows > 2) {
+    if (rows <= kRows - 2) return multiply_tile<kRows - 2>(product, a, panel, out, rows);
+  }
+  Vector left[kRows] = {}, right[kRows] = {};
+#pragma GCC unroll 4
+  for (const float* end = a + product.depth; a != end; ++a, panel += kTileColumns) {
+    const Vector b0 = load(panel), b1 = load(panel + kLanes);
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+      left[r] += a[r * kLeftStride] * b0;
+      right[r] += a[r * kLeftStride] * b1;
+    }
+  }
+  const int64_t stride = product.out_stride;
+  const bool accumulates = product.accumulates;
+#pragma GCC unroll 12
+  for (int r = 0; r < kRows; ++r, out += stride) {
+    store(out, accumulates ? left[r] + load(out) : left[r]);
+    store(out + kLanes, accumulates ? right[r] + load(out + kLanes) : right[r]);
+  }
+}
+
+void multiply(const PackedProduct& product) {
+  Upcoming upcoming = product.upcoming;
+  const int lines = upcoming.lines_per_step(ceil_div(product.rows, kTileRows) *
+                                            ceil_div(product.columns, kTileColumns));
+  const float* panel = reinterpret_cast<const float*>(product.right);
+  for (int column = 0; column < product.columns; column += kTileColumns) {
+    for (int row = 0; row < product.rows; row += kTileRows) {
+      upcoming.fetch(lines);
+      multiply_tile<kTileRows>(
+          product, reinterpret_cast<const float*>(product.left) + row * kLeftStride, panel,
+          product.out + row * product.out_stride + column, product.rows - row);
+    }
+    panel += panel_size(product.depth);
+  }
+}
+
+void nothing() {}
 
 // Memory delivers several distant runs at once about half as fast again as it does one. So the
 // loops below take their rows of `b` from this many parts of their range.
@@ -157,16 +188,25 @@ ORTWELD_INLINE void in_runs(Range range, Step step) {
     step.template operator()<1>(k, 0);
 }
 
+template <int kPiece = kLanes / 2>
+ORTWELD_INLINE float sum_of(Vector lanes) {
+  lanes += shuffle<Pieces<kPiece, 1>>(lanes, lanes);
+  if constexpr (kPiece > 1) return sum_of<kPiece / 2>(lanes);
+  return lanes[0];
+}
+
 template <class T>
-void dots_of(const MatMulJob& job, const float* a, Range columns) {
-  in_runs(columns, [&]<int kCount>(int64_t column, int64_t spacing) {
-    const T* b = static_cast<const T*>(job.b) + column * job.k;
-    const int64_t apart = spacing * job.k;
-    for (int64_t row = 0; row < job.m; ++row) {
-      const float* x = a + row * job.k;
+void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float* out,
+          int64_t out_stride) {
+  const Block block = given;
+  in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
+    const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
+    const int64_t apart = spacing * block.column_stride;
+    for (int64_t row = 0; row < m; ++row) {
+      const float* x = a + row * a_stride;
       Vector left[kCount] = {}, right[kCount] = {};
       int64_t d = 0;
-      for (; d + 2 * kLanes <= job.k; d += 2 * kLanes) {
+      for (; d + 2 * kLanes <= block.rows; d += 2 * kLanes) {
 #pragma GCC unroll 4
         for (int r = 0; r < kCount; ++r) {
           __builtin_prefetch(b + r * apart + d + kAhead<T>);
@@ -176,30 +216,28 @@ void dots_of(const MatMulJob& job, const float* a, Range columns) {
       }
 #pragma GCC unroll 4
       for (int r = 0; r < kCount; ++r) {
-        const Vector lanes = left[r] + right[r];
-        float sum = 0;
-        for (int k = 0; k < kLanes; ++k) sum += lanes[k];
-        for (int64_t k = d; k < job.k; ++k) sum += x[k] * element(b, r * apart + k);
-        job.output[row * job.n + column + r * spacing] = sum;
+        float sum = sum_of(left[r] + right[r]);
+        for (int64_t k = d; k < block.rows; ++k) sum += x[k] * element(b, r * apart + k);
+        out[row * out_stride + column + r * spacing] = sum;
       }
     }
   });
 }
 
 template <class T>
-void stream_of(const MatMulJob& job, const float* a, Range depths, Range columns, float* partial) {
-  const int64_t n = job.n;
-  for (int64_t row = 0; row < job.m; ++row) {
-    memset(partial + row * n + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
-  }
-  in_runs(depths, [&]<int kCount>(int64_t depth, int64_t spacing) {
-    const T* b = static_cast<const T*>(job.b) + depth * n;
-    const int64_t apart = spacing * n, end = columns.end;
-    for (int64_t row = 0; row < job.m; ++row) {
+void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, float* sums,
+            int64_t out_stride) {
+  const Block block = given;
+  const int64_t end = block.columns;
+  for (int64_t row = 0; row < m; ++row) memset(sums + row * out_stride, 0, end * sizeof(float));
+  in_runs({0, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
+    const T* b = reinterpret_cast<const T*>(block.data) + depth * block.row_stride;
+    const int64_t apart = spacing * block.row_stride;
+    for (int64_t row = 0; row < m; ++row) {
       float x[kCount];
-      for (int r = 0; r < kCount; ++r) x[r] = a[row * job.k + depth + r * spacing];
-      float* out = partial + row * n;
-      int64_t j = columns.begin;
+      for (int r = 0; r < kCount; ++r) x[r] = a[row * a_stride + depth + r * spacing];
+      float* out = sums + row * out_stride;
+      int64_t j = 0;
       for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
         Vector left = load(out + j), right = load(out + j + kLanes);
 #pragma GCC unroll 4
@@ -258,16 +296,20 @@ void small(float* out, const float* a, const float* b, int m, int k, int n) {
   small_from(0, out, a, b, m, k, n);
 }
 
-#define ORTWELD_BY_TYPE(loop)                                    \
-  [](const MatMulJob& job, auto... arguments) {                  \
-    job.type == DType::bf16  ? loop<BFloat16>(job, arguments...) \
-    : job.type == DType::f16 ? loop<Float16>(job, arguments...)  \
-                             : loop<float>(job, arguments...);   \
+#define ORTWELD_BY_TYPE(loop)                                                  \
+  [](const Block& block, auto... arguments) {                                  \
+    if (block.type == DType::bf16) return loop<BFloat16>(block, arguments...); \
+    if (block.type == DType::f16) return loop<Float16>(block, arguments...);   \
+    loop<float>(block, arguments...);                                          \
   }
 
 }  // namespace
 
-extern const MatMulLoops kMatMul{ORTWELD_BY_TYPE(panels_of), ORTWELD_BY_TYPE(dots_of),
-                                 ORTWELD_BY_TYPE(stream_of), small};
+extern const MatMulLoops kMatMul{
+    {"float32", kTileRows, kTileColumns, kLanes, kDepth, sizeof(float), kLeftStride * sizeof(float),
+     ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right), multiply, nothing, nothing},
+    ORTWELD_BY_TYPE(dots),
+    ORTWELD_BY_TYPE(stream),
+    small};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

@@ -1,0 +1,104 @@
+// Parts of matrices, and the loops that multiply them.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace ortweld::cpu {
+
+struct Range {
+  int64_t begin, end;
+
+  ORTWELD_INLINE int64_t size() const { return end - begin; }
+  bool operator==(const Range&) const = default;
+};
+
+// Strides count elements.
+struct Block {
+  const char* data;
+  DType type;
+  int64_t rows, columns, row_stride, column_stride;
+
+  ORTWELD_INLINE Block part(Range kept_rows, Range kept_columns) const {
+    const int64_t first = kept_rows.begin * row_stride + kept_columns.begin * column_stride;
+    return {data + first * size_of(type), type,       kept_rows.size(),
+            kept_columns.size(),          row_stride, column_stride};
+  }
+  ORTWELD_INLINE Block flipped() const {
+    return {data, type, columns, rows, column_stride, row_stride};
+  }
+};
+
+// Runs of memory that will be read next. They are fetched a few lines at a time, between
+// multiplications, since a burst would stall.
+struct Upcoming {
+  const char* data = nullptr;
+  int64_t runs = 0, bytes = 0, stride = 0, done = 0;
+
+  ORTWELD_INLINE int lines_per_step(int64_t steps) const {
+    return int(ceil_div(runs * ceil_div(bytes, 64), steps));
+  }
+  ORTWELD_INLINE void fetch(int lines) {
+    for (; lines > 0 && runs > 0; --lines) {
+      __builtin_prefetch(data + done, 0, 2);
+      done += 64;
+      if (done < bytes) continue;
+      done = 0;
+      data += stride;
+      --runs;
+    }
+  }
+};
+
+// Factors as a Multiplier has packed them. `out` has room for whole units of rows and columns.
+struct PackedProduct {
+  const char *left, *right;
+  int rows, depth, columns;
+  float* out;
+  int64_t out_stride;
+  bool accumulates;
+  Upcoming upcoming;
+};
+
+// One way to multiply many rows. Both factors are packed a block at a time, into a thread's cache,
+// so weights are held only as the model has them.
+struct Multiplier {
+  const char* name;
+  int row_unit, column_unit, depth_unit;
+  int max_depth;  // of a block
+  int element_bytes;
+  int left_row_bytes;  // what a row of a block takes at most, packed
+  void (*pack_left)(const Block&, char* out);
+  void (*pack_right)(const Block&, char* out);
+  void (*multiply)(const PackedProduct&);
+  // Around any calls of `multiply`.
+  void (*begin)();
+  void (*end)();
+};
+
+// For bf16 factors, taken two depths at a time. The first two are null without AVX-512.
+struct PairMultipliers {
+  const Multiplier *amx, *avx512_bf16;
+  const Multiplier* emulated;  // AMX's instructions in software, to test the rest without them
+};
+
+// `out` = `a`[m, b.rows] x `b`, for a few rows in float32.
+using FewRowsLoop = void (*)(const Block& b, const float* a, int64_t a_stride, int64_t m,
+                             float* out, int64_t out_stride);
+
+// The float32 products keep the sums of this many rows in registers.
+inline constexpr int kProductRows = 6;
+
+struct MatMulLoops {
+  Multiplier in_float32;
+  FewRowsLoop dots;    // where b's columns are dense
+  FewRowsLoop stream;  // where its rows are
+  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache.
+  void (*small)(float* out, const float* a, const float* b, int m, int k, int n);
+};
+
+struct BlockLoops {
+  void (*copy)(const Block& from, char* to, int64_t row_stride);
+  void (*softmax)(float* row, int64_t n);
+};
+
+}  // namespace ortweld::cpu

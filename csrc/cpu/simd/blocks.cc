@@ -1,0 +1,117 @@
+// Copies of blocks, and softmax.
+#include "cpu/simd/floats.h"
+
+namespace ortweld::cpu::ORTWELD_ISA {
+namespace {
+
+#ifdef __AVX512F__
+// A convolution's runs are short, so each takes one masked move.
+void copy_halves(const Block& block, uint16_t* out, int64_t stride) {
+  const int64_t rows = block.rows, from_stride = block.row_stride, step = block.column_stride;
+  const int64_t most = 32 / step;
+  for (int64_t column = 0; column < block.columns; column += most) {
+    const int64_t count = lesser(most, block.columns - column);
+    const auto read = __mmask32((uint64_t(1) << ((count - 1) * step + 1)) - 1);
+    const uint16_t* from = reinterpret_cast<const uint16_t*>(block.data) + column * step;
+    uint16_t* to = out + column;
+    for (int64_t row = 0; row < rows; ++row, from += from_stride, to += stride) {
+      const __m512i halves = _mm512_maskz_loadu_epi16(read, from);
+      if (step == 1) {
+        _mm512_mask_storeu_epi16(to, read, halves);
+      } else {
+        _mm512_mask_cvtepi32_storeu_epi16(to, __mmask16((1 << count) - 1), halves);
+      }
+    }
+  }
+}
+#endif
+
+template <class T>
+void copy_as(const Block& given, T* __restrict out, int64_t stride) {
+  const Block block = given;
+  const int64_t step = block.column_stride, n = block.columns;
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 2) {
+    if ((step == 1 && n <= 64) || step == 2) return copy_halves(block, out, stride);
+  }
+#endif
+  const T* from = reinterpret_cast<const T*>(block.data);
+  for (int64_t row = 0; row < block.rows; ++row, from += block.row_stride, out += stride) {
+    if (step == 1 && n > 256) {
+      memcpy(out, from, n * sizeof(T));
+    } else if (step == 1) {
+      in_pieces<16>(int(n), [&]<int kLength>(int k) { copy<kLength>(out + k, from + k); });
+    } else if (step == 2) {
+      for (int64_t k = 0; k < n; ++k) out[k] = from[2 * k];
+    } else {
+      for (int64_t k = 0; k < n; ++k) out[k] = from[k * step];
+    }
+  }
+}
+
+void copy_block(const Block& from, char* to, int64_t stride) {
+  visit_bits(from.type,
+             [&](auto tag) { copy_as(from, reinterpret_cast<decltype(tag)*>(to), stride); });
+}
+
+#ifdef __AVX2__
+using Group = Floats;
+ORTWELD_INLINE Group load(const float* from) { return Floats::load(from); }
+ORTWELD_INLINE void store(float* to, Group group) { group.store(to); }
+#else
+using elementary::if_less;
+using Group = float;
+ORTWELD_INLINE Group load(const float* from) { return *from; }
+ORTWELD_INLINE void store(float* to, Group group) { *to = group; }
+#endif
+
+// e^x for x <= 0. A masked score would take the processor's slow path for underflow.
+ORTWELD_INLINE Group decay(Group x) {
+  const Group lowest = -104.0f, zero = 0.0f;
+  return if_less(x, lowest, zero, elementary::exp(if_less(x, lowest, zero, x)));
+}
+
+constexpr int kSize = 64;
+
+template <int kHalf = kSize / 2, class Combine>
+ORTWELD_INLINE float fold(float* lanes, Combine combine) {
+#pragma omp simd
+  for (int k = 0; k < kHalf; ++k) lanes[k] = combine(lanes[k], lanes[k + kHalf]);
+  if constexpr (kHalf > 1) return fold<kHalf / 2>(lanes, combine);
+  return lanes[0];
+}
+
+// A NaN may be missed as the maximum, but it reaches the sum and so the whole row.
+void softmax(float* row, int64_t n) {
+  constexpr int kGroup = sizeof(Group) / sizeof(float);
+  const int64_t whole = n / kSize * kSize;
+  float tail[kSize], lanes[kSize];
+  for (float& x : tail) x = -elementary::infinity();
+  memcpy(tail, row + whole, (n - whole) * sizeof(float));
+
+  memcpy(lanes, tail, sizeof(lanes));
+  for (int64_t first = 0; first < whole; first += kSize) {
+#pragma omp simd
+    for (int k = 0; k < kSize; ++k) lanes[k] = ortweld::greater(lanes[k], row[first + k]);
+  }
+  const float top = fold(lanes, [](float a, float b) { return ortweld::greater(a, b); });
+
+  memset(lanes, 0, sizeof(lanes));
+  for (int64_t first = 0; first < n; first += kSize) {
+    float* x = first < whole ? row + first : tail;
+    for (int k = 0; k < kSize; k += kGroup) {
+      const Group weight = decay(load(x + k) - top);
+      store(x + k, weight);
+      store(lanes + k, load(lanes + k) + weight);
+    }
+  }
+  memcpy(row + whole, tail, (n - whole) * sizeof(float));
+  const float scale = 1 / fold(lanes, [](float a, float b) { return a + b; });
+  for (int64_t k = 0; k < n; ++k) row[k] *= scale;
+}
+
+}  // namespace
+
+extern const BlockLoops kBlocks{copy_block, softmax};
+
+}  // namespace ortweld::cpu::ORTWELD_ISA

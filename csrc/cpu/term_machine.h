@@ -1,0 +1,71 @@
+// Computes tiles of a term on one thread. Each term asks its operands for the blocks that it needs.
+#pragma once
+
+#include "cpu/matmul.h"
+#include "cpu/routine.h"
+
+namespace ortweld::cpu {
+
+// The right factor is packed this many columns at a time.
+inline constexpr int64_t kPanelColumns = 64;
+
+// A term with its loops, and its places in a thread's memory.
+struct TermPlan {
+  const MatrixTerm* term;
+  std::vector<TermPlan> operands = {};
+  int64_t buffer = 0, left = 0, right = 0;  // the result, and a product's packed factors
+  int memo = 0;                             // the first of two
+  const Placement* varies_with = nullptr;   // if batches that lie in one place there are equal
+  const Routine* routine = nullptr;
+  const Multiplier* multiplier = nullptr;  // none for few rows
+  bool is_right_factor = false;
+  bool keeps_right = false;  // all of it stays packed for the next tile
+};
+
+class TermPlanner {
+ public:
+  TermPlanner(int64_t batches, Bf16Choice choice) : batches_(batches), choice_(choice) {}
+
+  // No block that is asked of it will be larger.
+  TermPlan plan(const MatrixTerm& term, int64_t rows, int64_t columns);
+  const Multiplier* multiplier_of(const MatrixTerm& product) const;
+
+  int64_t bytes = 0;  // that a thread needs
+  int memos = 0;
+  int64_t work = 0;  // of a tile, in about a tenth of a nanosecond
+
+ private:
+  void plan_product(TermPlan& plan, int64_t rows, int64_t columns);
+  int64_t reserve(int64_t count, int64_t size);
+
+  int64_t batches_;
+  Bf16Choice choice_;
+};
+
+class TermMachine {
+ public:
+  // What a thread has packed outlives a task, for the next one with the same `run`.
+  TermMachine(const TermPlanner& planner, uint64_t run);
+
+  // It is valid until the term is asked for another.
+  Block block(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+
+  struct Memo {
+    int64_t batch = -1;
+    Range rows = {}, columns = {};
+    Block block = {};
+  };
+
+ private:
+  bool is_remembered(int memo, const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block program(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block softmax(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block few_rows(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+
+  char* memory_;
+  Memo* memos_;
+};
+
+}  // namespace ortweld::cpu

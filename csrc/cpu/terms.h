@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/matmul.h"
+
+namespace ortweld::cpu {
+
+// Cuts the result into tiles, and spreads them over the thread pool.
+void compute(Context& context, MatrixTerm term, int64_t batches, const Placement& target,
+             Bf16Choice choice);
+
+}  // namespace ortweld::cpu
