@@ -38,6 +38,8 @@ class Editor:
         """Each table `f(x)` that `algebra` made for one gather, with its `x`."""
         self.row_work: list[ir.Node] = []
         """Nodes that a rule has spelled out for a row program to take."""
+        self.widened: set[ir.Node] = set()
+        """The float32 nodes that stand for float16 ones."""
         self.derived: dict[Hashable, ir.Value] = {}
         """The pieces that `weights` has made."""
         self.welded_earlier: dict[ir.Node, None] = {}

@@ -48,6 +48,12 @@ def holds_containers(node: ir.Node) -> bool:
     return op_of(node).startswith(("Sequence", "Optional", "SplitToSequence", "ConcatFromSequence"))
 
 
+def is_emulable(node: ir.Node) -> bool:
+    """Whether a twin in a wider type would mean the same."""
+    is_plain = op_of(node) and node.op_type not in _KEPT_OPS
+    return bool(is_plain) and not subgraphs(node) and not holds_containers(node)
+
+
 def integer_widening(editor: Editor, node: ir.Node) -> Widening:
     """For a Where in a type that stock lacks, and a max or min scatter of bools. Else empty."""
     dtype = editor.facts[node.outputs[0]].dtype
@@ -64,7 +70,7 @@ def float_widening(editor: Editor, node: ir.Node) -> Widening:
     if (node.domain, node.op_type) in CONTRIB_TYPES:
         has_kernel = editor.target.has_bf16_kernels and DataType.BFLOAT16 not in editor.imitated
         return {} if has_kernel or DataType.BFLOAT16 not in types else TO_FLOAT32
-    if not op_of(node) or node.op_type in _KEPT_OPS or subgraphs(node) or holds_containers(node):
+    if not is_emulable(node):
         return {}
     # To a quantizing op, float8 is its meaning and not its precision.
     widening = {DataType.BFLOAT16: DataType.FLOAT} if node.op_type in QUANTIZING_OPS else TO_FLOAT32
@@ -80,8 +86,8 @@ def _can_stay(editor: Editor, node: ir.Node, dtype: DataType) -> bool:
     return runs_natively(node, dtype, editor.target, editor.opset)
 
 
-def emulate(editor: Editor, node: ir.Node, widening: Widening) -> None:
-    """Replace the node by its twin in the wider types, between Casts."""
+def emulate(editor: Editor, node: ir.Node, widening: Widening) -> ir.Node:
+    """Replace the node by its twin in the wider types, between Casts, and give the twin."""
     inputs = list(node.inputs)
     for position, value in enumerate(node.inputs):
         is_condition = (node.op_type, position) == ("Where", 0)
@@ -105,6 +111,7 @@ def emulate(editor: Editor, node: ir.Node, widening: Widening) -> None:
             rounding = {"saturate": 0} if is_float8(fact.dtype) else {}
             new = editor.add(node, "Cast", new, to=fact.dtype, **rounding)
         editor.replace([old], [new])
+    return twin
 
 
 def select(editor: Editor, anchor: ir.Node, condition: ir.Value, *sides: ir.Value) -> ir.Value:

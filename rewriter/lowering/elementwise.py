@@ -14,24 +14,26 @@ from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, operands, opti
 from ortweld.rewriter.analysis.opcodes import REDUCTIONS, attribute_operands, opcode_of
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.lowering.programs import Program
-from ortweld.rewriter.narrow_types import FLOATS, is_float8, wide
+from ortweld.rewriter.narrow_types import FLOATS, STORAGE, is_float8, wide
 
 
 class Lowering:
     """Values made by nodes `inside` are computed; all others are inputs or constants.
 
-    `products` has the key of the input that holds each matrix product inside, in float32.
+    `products` has, for each node inside that is a step of a chain, the key of the input that holds
+    its result in float32. For a Conv, its bias's key follows.
     """
 
     def __init__(
         self,
         editor: Editor,
         inside: Container[ir.Node],
-        products: Mapping[ir.Node, Hashable] | None = None,
+        products: Mapping[ir.Node, Sequence[Hashable]] | None = None,
     ) -> None:
         self.program = Program()
         self.facts = editor.facts
         self.products = products or {}
+        self.fast_math = editor.options.fast_math
         self._editor = editor
         self._inside = inside
         self._numbers: dict[ir.Value, int] = {}
@@ -49,8 +51,9 @@ class Lowering:
 
     def kept_type(self, dtype: DataType) -> DataType:
         """The type that a node's result has until the next node reads it."""
+        skips_rounding = self.fast_math and dtype in STORAGE
         keeps_wide = dtype == DataType.FLOAT16 and self._editor.target.widens_float16
-        return DataType.FLOAT if keeps_wide else dtype
+        return DataType.FLOAT if keeps_wide or skips_rounding else dtype
 
     def lower(self, value: ir.Value) -> int:
         pending = [value]
@@ -75,7 +78,9 @@ class Lowering:
             return ()
         if node.op_type == "If":
             return _if_operands(node, value)
-        needed = operands(node)[2:] if node in self.products else operands(node)
+        needed = operands(node)
+        if node in self.products:
+            needed = needed[1 + len(self.products[node]) :]
         return [each for each in needed if self.facts[each].constant is None]
 
     def _lower_alone(self, value: ir.Value) -> int:
@@ -137,6 +142,8 @@ def _view(lowering: Lowering, node: ir.Node, result: ir.Value) -> int:
 
 def _cast(lowering: Lowering, node: ir.Node, result: ir.Value) -> int:
     dtype = lowering.facts[result].dtype
+    if lowering.fast_math and dtype == DataType.BFLOAT16:
+        dtype = DataType.FLOAT
     saturate = is_float8(dtype) and bool(attribute(node, "saturate", 1))
     return lowering.program.cast(lowering.lower(operands(node)[0]), dtype, saturate)
 
@@ -207,8 +214,8 @@ def _clip(lowering: Lowering, node: ir.Node) -> int:
 
 @_arithmetic
 def _product(lowering: Lowering, node: ir.Node) -> int:
-    """What a Gemm does after its product."""
-    program = lowering.program
+    """What a node does after its step of a chain."""
+    program, (key, *biases) = lowering.program, lowering.products[node]
 
     def scaled(operand: int, name: str) -> int:
         scale = attribute(node, name, 1)
@@ -216,7 +223,10 @@ def _product(lowering: Lowering, node: ir.Node) -> int:
             return operand
         return program.apply("mul", operand, program.constant(DataType.FLOAT, scale))
 
-    result = scaled(program.input(lowering.products[node], DataType.FLOAT), "alpha")
+    result = scaled(program.input(key, DataType.FLOAT), "alpha")
+    if biases:
+        given = program.input(biases[0], lowering.facts[node.inputs[2]].dtype)
+        return program.apply("add", result, program.cast(given, DataType.FLOAT))
     for bias in operands(node)[2:]:
         if attribute(node, "beta", 1) != 0:
             result = program.apply("add", result, scaled(lowering.widened(bias), "beta"))
@@ -226,7 +236,7 @@ def _product(lowering: Lowering, node: ir.Node) -> int:
 _SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys((*VIEW_OPS, "Gather"), _view),
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(("MatMul", "Gemm"), _product),
+    **dict.fromkeys(("MatMul", "Gemm", "Conv", "Softmax"), _product),
     **{
         op: _arithmetic(partial(_folded, opcode=opcode))
         for op, opcode in {"Sum": "add", "Max": "max", "Min": "min", "PRelu": "leaky_relu"}.items()

@@ -1,37 +1,154 @@
-"""A bf16 MatMul or Gemm that the target lacks reads its weights as they are, with no wide copy.
+"""Products that the target lacks in 16 bits read their factors as they are, with no wide copy.
 
-Gemm(x, w, bias)   ->   ortweld.Dense(x, w, bias)
+Add(Gelu(Gemm(x, w, bias)), residual)                   ->   ortweld.Dense(x, w, bias, residual)
+Relu(Conv(x, w))                                        ->   ortweld.Tiled(x, w)
+MatMul(Softmax(Add(MatMul(q, Transpose(k)), mask)), v)  ->   ortweld.Tiled(q, k, mask, v)
+Add(Mul(x, cos), Mul(Concat(Neg(Slice(x)), Slice(x)), sin))   ->   ortweld.Tiled(x, cos, sin)
 """
 
 from __future__ import annotations
 
-import onnx_ir as ir
+from collections.abc import Iterator, Sequence
+from functools import partial
 
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
 from ortweld.rewriter.analysis.support import runs_natively
+from ortweld.rewriter.analysis.tensor_steps import tensor_step
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.editing.workarounds import guard_product
-from ortweld.rewriter.lowering.chains import ChainBuilder, is_product
+from ortweld.rewriter.lowering.chains import ChainBuilder, is_product, narrow_weights
+from ortweld.rewriter.lowering.product_regions import ProductRegions
 from ortweld.rewriter.rules.rule import Finding, each
 
+# Below these, what a tile costs to set up outweighs stock's float32 kernel and the Casts.
+_LEAST_MULTIPLICATIONS, _FEW_MATRICES, _LEAST_CHANNELS = 4096, 64, 8
 
-def _match(editor: Editor, node: ir.Node) -> Finding | None:
+
+def _lacks(editor: Editor, node: ir.Node) -> bool:
     dtype = editor.facts[node.outputs[0]].dtype
-    if dtype != ir.DataType.BFLOAT16:
+    if dtype != DataType.BFLOAT16:
+        return False
+    return dtype in editor.imitated or not runs_natively(node, dtype, editor.target, editor.opset)
+
+
+def _takes_tiles(editor: Editor, node: ir.Node) -> bool:
+    """Tiled has only a CPU kernel."""
+    is_narrow = editor.facts[node.outputs[0]].dtype == DataType.BFLOAT16 or node in editor.widened
+    return is_narrow and not editor.target.has_bf16_kernels
+
+
+def _has_narrow_weights(editor: Editor, node: ir.Node) -> bool:
+    """Whether it is a float32 product whose weights would otherwise be widened whole."""
+    weights = narrow_weights(editor.facts, node)
+    if weights is None or editor.target.has_bf16_kernels or not editor.facts[weights].foldable:
+        return False
+    return node in editor.widened or editor.facts[weights].dtype == DataType.BFLOAT16
+
+
+def _product(regions: ProductRegions, editor: Editor, node: ir.Node) -> Finding | None:
+    facts = editor.facts
+    if _takes_tiles(editor, node) and tensor_step(facts, node):
+        return _batched(editor, regions, node)
+    if not (_lacks(editor, node) or _has_narrow_weights(editor, node)):
         return None
-    if runs_natively(node, dtype, editor.target, editor.opset) and dtype not in editor.imitated:
+    require(is_product(facts, node), "it is not provably a product of matrices")
+    reason = "multiplies by 16-bit weights directly"
+    return _match(editor, node, "Dense", regions.with_arithmetic(node), reason)
+
+
+def _batched(editor: Editor, regions: ProductRegions, node: ir.Node) -> Finding:
+    left, right = (editor.facts[value].shape or () for value in operands(node))
+    size, batch = (
+        known_size(dims.product(sizes), editor.options.dims)
+        for sizes in ((*left[-2:], right[-1]), max(left[:-2], right[:-2], key=len))
+    )
+    is_few = batch is not None and batch <= _FEW_MATRICES
+    require(is_few or size is None or size >= _LEAST_MULTIPLICATIONS, "its matrices are too small")
+    return _match(editor, node, "Tiled", regions.attention(node), "multiplies tile by tile")
+
+
+def _convolution(regions: ProductRegions, editor: Editor, node: ir.Node) -> Finding | None:
+    if not _takes_tiles(editor, node) or node in editor.widened:
         return None
-    require(is_product(editor.facts, node), "it is not provably rows times one matrix")
-    require_weldable(editor, node)
-    builder = ChainBuilder(editor)
-    builder.add_chain("chain", [node], node.outputs)
+    require(
+        tensor_step(editor.facts, node), "it has groups, automatic padding or an unknown kernel"
+    )
+    channels = (editor.facts[node.inputs[1]].shape or (0,))[0]
+    require(not isinstance(channels, int) or channels >= _LEAST_CHANNELS, "it has few channels")
+    reason = "convolves with 16-bit weights directly"
+    return _match(editor, node, "Tiled", regions.with_arithmetic(node), reason)
+
+
+def _rotation(regions: ProductRegions, editor: Editor, node: ir.Node) -> Finding | None:
+    if not (_takes_tiles(editor, node) and tensor_step(editor.facts, node)):
+        return None
+    nodes = regions.rotation(node)
+    if nodes[-1] is node or not any(each.op_type == "Slice" for each in nodes):
+        return None
+    return _match(editor, node, "Tiled", nodes, "rotates halves of rows in place")
+
+
+def _match(
+    editor: Editor, start: ir.Node, op_type: str, nodes: Sequence[ir.Node], reason: str
+) -> Finding:
+    last = nodes[-1]
+    require_weldable(editor, last)
+    builder = ChainBuilder(editor, takes_tensor_steps=op_type == "Tiled")
+    builder.add_chain("chain", nodes, last.outputs)
 
     def rewrite() -> None:
-        guard_product(editor, node)  # in the definition alone, which gets the Casts
-        weld_in_place(editor, node, "Dense", builder.inputs, node.outputs, builder.attributes())
+        for node in nodes:
+            guard_product(editor, node)  # in the definition alone, which gets the Casts
+        made = weld_in_place(
+            editor, last, op_type, builder.inputs, last.outputs, builder.attributes()
+        )
+        if start is not last and start.name:
+            made.name, start.name = start.name, made.name
 
-    return Finding(node, "multiplies by 16-bit weights directly", rewrite)
+    others = len(nodes) - 1
+    joined = f", with {others} more node{'s' * (others > 1)}" if others else ""
+    return Finding(start, reason + joined, rewrite)
 
 
-search = each("MatMul", "Gemm", match=_match)
+def search(editor: Editor) -> Iterator[Finding]:
+    if not (editor.widened or editor.facts.has_any([DataType.BFLOAT16])):
+        return
+    regions = ProductRegions(editor)
+    yield from each("Conv", match=partial(_convolution, regions))(editor)
+    yield from each("MatMul", "Gemm", match=partial(_product, regions))(editor)
+    yield from each("Concat", match=partial(_rotation, regions))(editor)
+
+
+def _swapped_keys(editor: Editor, node: ir.Node) -> Finding | None:
+    """The dynamo exporter transposes keys between two Reshapes, which read the keys' Shape."""
+    swap = made_by(node.inputs[0], "Transpose")
+    merge = swap and made_by(swap.inputs[0], "Reshape")
+    if not (swap and merge and _takes_tiles(editor, node)):
+        return None
+    keys = operands(merge)[0]
+    match editor.facts[keys].shape:
+        case (batch, int(heads), length, int(width)) if heads > 0 and width > 0:
+            targets = [editor.facts[each.inputs[-1]].contents for each in (merge, node)]
+            is_swap = targets == [(-1, length, width), (batch, heads, width, length)]
+        case _:
+            return None
+    if not is_swap or tuple(attribute(swap, "perm", ())) != (0, 2, 1):
+        return None
+
+    def rewrite() -> None:
+        swapped = editor.add(node, "Transpose", keys, perm=[0, 1, 3, 2])
+        fact = editor.facts[swapped]
+        editor.replace(node.outputs, [swapped])
+        editor.facts[swapped] = fact
+
+    return Finding(node, "is one Transpose", rewrite)
+
+
+swapped_keys = each("Reshape", match=_swapped_keys)

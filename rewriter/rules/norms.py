@@ -100,6 +100,27 @@ def _grow(facts: Facts, root: ir.Node) -> Region:
     return region
 
 
+def _narrow_op(editor: Editor, node: ir.Node) -> Finding | None:
+    """A norm or softmax that would otherwise be computed between Casts, or slowly."""
+    facts = editor.facts
+    x, *settings = (facts[value] for value in operands(node))
+    if x.dtype != ir.DataType.BFLOAT16 or editor.target.has_bf16_kernels or x.foldable:
+        return None
+    *lines, width = x.shape or (0,)
+    is_plain = (
+        len(node.outputs) == 1
+        and attribute(node, "axis", -1) in (-1, len(lines))
+        and attribute(node, "stash_type", 1) == 1
+        and all((each.dtype, each.shape) == (x.dtype, (width,)) for each in settings)
+    )
+    if not (is_plain and lines and isinstance(width, int) and 0 < width <= _MAX_WIDTH):
+        return None
+    return _welding(editor, node, Region(list(node.outputs), {node: operands(node)[:1]}), "1 node")
+
+
+narrow_ops = each("LayerNormalization", "RMSNormalization", "Softmax", match=_narrow_op)
+
+
 def _match(editor: Editor, root: ir.Node) -> Finding | None:
     facts, result = editor.facts, root.outputs[0]
     region = _grow(facts, root)
@@ -109,15 +130,20 @@ def _match(editor: Editor, root: ir.Node) -> Finding | None:
         return None
     if facts[result].dtype not in FLOATS or stock_fusions.is_part_of_a_pattern(facts, nodes):
         return None
+    return _welding(editor, root, region, f"{len(work)} nodes")
+
+
+def _welding(editor: Editor, root: ir.Node, region: Region, count: str) -> Finding:
+    facts, result = editor.facts, root.outputs[0]
     require_weldable(editor, root)
-    require_no_new_rounding(editor, nodes, [result])
+    require_no_new_rounding(editor, list(region.sources), [result])
     lowering = LineLowering(editor, region)
     lowering.store(result)
     attributes = {"program": lowering.program.row_text()}
     inputs = [x for x in lowering.program.tensors.tensors if isinstance(x, ir.Value)]
     types = [None] * _native.MAX_SHAPE_INPUTS + [facts[value].dtype for value in inputs]
     require_loadable("Rows", attributes, types, [facts[result].dtype])
-    reason = f"{len(work)} nodes by rows in one kernel"
+    reason = f"{count} by rows in one kernel"
     return Finding(root, reason, partial(_rewrite, editor, root, region, inputs, attributes))
 
 

@@ -1,0 +1,369 @@
+"""16-bit products on the CPU: each way to multiply, with what joins a product in its chain.
+
+Small whole numbers make every sum exact, whatever its order, so results are compared bit for bit.
+"""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import (
+    assert_same,
+    custom_ops,
+    floats,
+    parse,
+    reasons,
+    run_kernels,
+    session,
+    signature,
+    standard_ops,
+    stock,
+    text_attribute,
+    weld,
+)
+from onnx import numpy_helper
+
+import ortweld
+
+pytestmark = pytest.mark.kernel
+BF16 = ml_dtypes.bfloat16
+
+
+@pytest.fixture(params=["float32", "emulated", "avx512_bf16", "amx"])
+def way(request, monkeypatch):
+    """`emulated` is AMX's packing and loops on any processor. The last two are used if present."""
+    monkeypatch.setenv("ORTWELD_BF16", request.param)
+    return request.param
+
+
+def whole(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(BF16)
+
+
+def wide(x):
+    return x.astype(np.float32)
+
+
+def rounded(x):
+    return wide(x.astype(BF16))
+
+
+def model_of(feed, body, rank, **weights):
+    model = parse(f"({signature(feed)}) => (bfloat16[{','.join('?' * rank)}] y) {{ {body} }}")
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def check(model, feed, expected, ops, tolerance=0.0, **options):
+    """Nothing but the kernels is left, and their definitions agree."""
+    welded = weld(model, "cpu", ops, **options)
+    assert not standard_ops(welded)
+    expected = expected.astype(BF16)
+    for threads in (1, 3):
+        # The sign of a sum of zeros depends on its order.
+        assert_same(run_kernels(welded, feed, "cpu", threads)[0] + 0, expected + 0, tolerance)
+    if "imitate" not in options:
+        restored = ortweld.restore(welded)
+        assert_same(session(restored).run(None, feed)[0] + 0, expected + 0, tolerance)
+    return welded
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [
+        (1, 700, 300),
+        (3, 33, 7),
+        (5, 1, 1),
+        (31, 31, 15),
+        (33, 385, 65),
+        (300, 64, 33),
+        (270, 530, 130),
+    ],
+)
+def test_bias_activation_and_residual_join_the_product(way, rows, depth, width, transposed):
+    w, bias = whole(depth, width), whole(width)
+    feed = {"x": whole(rows, depth), "r": whole(rows, width, seed=1)}
+    body = f"p = Gemm<transB = {transposed}>(x, w, bias) a = Relu(p) y = Add(a, r)"
+    model = model_of(feed, body, 2, w=w.T.copy() if transposed else w, bias=bias)
+    expected = np.maximum(rounded(wide(feed["x"]) @ wide(w) + wide(bias)), 0) + wide(feed["r"])
+    check(model, feed, expected, {"Dense": 1})
+
+
+@pytest.mark.parametrize("shape", [(6, 1), (3, 1, 40), (1, 6, 40), (2, 3, 6, 40), ()])
+def test_what_follows_a_product_may_broadcast_either_way(shape):
+    feed, w = {"x": whole(3, 6, 9), "r": whole(*shape)}, whole(9, 40)
+    model = model_of(feed, "p = MatMul(x, w) y = Mul(p, r)", max(len(shape), 3), w=w)
+    check(model, feed, rounded(wide(feed["x"]) @ wide(w)) * wide(feed["r"]), {"Dense": 1})
+
+
+def test_a_value_that_is_read_elsewhere_ends_the_chain():
+    feed, w = {"x": whole(7, 9)}, whole(9, 9)
+    body = "p = MatMul(x, w) n = Neg(p) a = Abs(n) q = MatMul(a, w) y = Add(q, n)"
+    n = -rounded(wide(feed["x"]) @ wide(w))
+    welded = weld(model_of(feed, body, 2, w=w), "cpu", {"Dense": 2, "Fused": 1})
+    expected = (rounded(abs(n) @ wide(w)) + n).astype(BF16)
+    assert_same(run_kernels(welded, feed, "cpu")[0] + 0, expected + 0)
+
+
+def test_infinities_do_not_leak_through_the_padding(way):
+    feed, w = {"x": np.ones((6, 35), BF16)}, np.ones((35, 19), BF16)
+    feed["x"][2, 34], w[34, 18] = np.inf, np.inf
+    expected = np.full((6, 19), 35.0)
+    expected[2], expected[:, 18] = np.inf, np.inf
+    check(model_of(feed, "y = MatMul(x, w)", 2, w=w), feed, expected, {"Dense": 1})
+
+
+@pytest.mark.parametrize(("name", "expected"), [("float32", 2.0**-30), ("emulated", 0)])
+def test_only_the_bf16_instructions_flush_subnormals(monkeypatch, name, expected):
+    monkeypatch.setenv("ORTWELD_BF16", name)
+    feed = {"x": np.full((5, 1), 2.0**-130).astype(BF16)}
+    welded = weld(model_of(feed, "y = MatMul(x, w)", 2, w=np.full((1, 1), 2.0**100, BF16)), "cpu")
+    assert_same(run_kernels(welded, feed, "cpu")[0], np.full((5, 1), expected, BF16))
+
+
+def test_an_unknown_way_fails_the_load(monkeypatch):
+    welded = weld(model_of({"x": whole(2, 2)}, "y = MatMul(x, x)", 2), "cpu")
+    monkeypatch.setenv("ORTWELD_BF16", "quick")
+    with pytest.raises(Exception, match="ORTWELD_BF16"):
+        session(welded)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((2, 3, 37, 40), (2, 3, 40, 70)),
+        ((2, 1, 3, 40), (3, 40, 5)),
+        ((37, 400), (2, 400, 17)),
+        ((2, 300, 9), (1, 9, 9)),
+        ((2, 5, 0), (2, 0, 4)),
+        ((0, 5, 3), (1, 3, 4)),
+    ],
+)
+def test_batched_products_broadcast(way, left, right):
+    feed = {"a": whole(*left), "b": whole(*right)}
+    expected = wide(feed["a"]) @ wide(feed["b"])
+    check(model_of(feed, "y = MatMul(a, b)", expected.ndim), feed, expected, {"Tiled": 1})
+
+
+@pytest.mark.parametrize("rows", [2, 35])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_factors_and_results_are_transposed_where_they_lie(way, order, rows):
+    a, b, back = whole(3, rows, 41), whole(3, 41, 18), np.argsort(order)
+    feed = {"a": a.transpose(back).copy(), "b": b.transpose(back).copy()}
+    swap = f"Transpose<perm = {list(order)}>"
+    body = f"l = {swap}(a) r = {swap}(b) n = Neg(r) p = MatMul(l, n) y = {swap}(p)"
+    check(model_of(feed, body, 3), feed, (wide(a) @ -wide(b)).transpose(order), {"Tiled": 1})
+
+
+def test_a_reshape_that_cuts_across_strides_is_copied_first():
+    feed = {"a": whole(2, 6, 10), "b": whole(2, 15, 7)}
+    body = "t = Transpose<perm = [0, 2, 1]>(a) l = Reshape(t, s) y = MatMul(l, b)"
+    expected = wide(feed["a"]).transpose(0, 2, 1).reshape(2, 4, 15) @ wide(feed["b"])
+    check(model_of(feed, body, 3, s=np.array([0, -1, 15])), feed, expected, {"Tiled": 1})
+
+
+def test_many_tiny_matrices_are_left_to_stock():
+    model = parse("(bfloat16[N,3,3] a) => (bfloat16[N,3,3] y) { y = MatMul(a, a) }")
+    assert "too small" in reasons(model)
+
+
+ATTENTION = """(bfloat16[B,T,6,16] q, bfloat16[B,2,S,16] k, bfloat16[B,2,S,16] v, bfloat16[B,1,T,S] mask)
+    => (bfloat16[B,T,96] y)
+    <int64[1] two = {2}, int64[5] thrice = {1, 1, 3, 1, 1}, int64[4] heads = {0, 6, -1, 16},
+     int64[3] flat = {0, 0, 96}, bfloat16 scale = {16053}, bfloat16 zero = {0}> {
+    qt = Transpose<perm = [0, 2, 1, 3]>(q) qs = Mul(qt, scale)
+    ku = Unsqueeze(k, two) ke = Expand(ku, thrice) kr = Reshape(ke, heads)
+    kt = Transpose<perm = [0, 1, 3, 2]>(kr) ks = Mul(kt, scale)
+    vu = Unsqueeze(v, two) ve = Expand(vu, thrice) vr = Reshape(ve, heads)
+    p = MatMul(qs, ks) m = Add(p, mask) s = Softmax(m) bad = IsNaN(s) w = Where(bad, zero, s)
+    o = MatMul(w, vr) ot = Transpose<perm = [0, 2, 1, 3]>(o) y = Reshape(ot, flat)
+}"""
+
+
+def attention_feed(queries, keys):
+    mask = np.where(floats(2, 1, queries, keys) > 1, -np.inf, 0)
+    mask[1, 0, 0] = -np.inf
+    tensors = {"q": floats(2, queries, 6, 16), "k": floats(2, 2, keys, 16), "mask": mask}
+    return {n: x.astype(BF16) for n, x in (tensors | {"v": floats(2, 2, keys, 16, seed=1)}).items()}
+
+
+@pytest.mark.parametrize("imitate", [(), "bf16"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (4, 64), (37, 65), (130, 410)])
+def test_attention_reads_grouped_heads_in_place(way, queries, keys, imitate):
+    feed, scale = attention_feed(queries, keys), wide(np.uint16(16053).view(BF16))
+    k, v = (wide(feed[name]).repeat(3, 1) for name in "kv")
+    q = rounded(wide(feed["q"]).transpose(0, 2, 1, 3) * scale)
+    scores = rounded(q @ rounded(k.transpose(0, 1, 3, 2) * scale)) + wide(feed["mask"])
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights = np.nan_to_num(rounded(weights / weights.sum(-1, keepdims=True)))
+    expected = (weights @ v).transpose(0, 2, 1, 3).reshape(2, queries, 96)
+    options = {"imitate": imitate} if imitate else {}
+    welded = check(parse(ATTENTION), feed, expected, {"Tiled": 1}, 0.008, **options)
+    one, three = (run_kernels(welded, feed, "cpu", threads)[0] for threads in (1, 3))
+    assert_same(one, three)
+    assert (one == expected.astype(BF16)).mean() > 0.98
+
+
+def test_dynamo_keys_need_no_shape():
+    feed = {"q": whole(2, 3, 5, 8), "k": whole(2, 3, 7, 8)}
+    model = parse(
+        """(bfloat16[B,3,T,8] q, bfloat16[B,3,S,8] k) => (bfloat16[?,3,T,S] y)
+        <int64[1] any = {-1}> {
+            lead = Shape<end = 2>(k) s = Shape<start = 2, end = 3>(k) d = Shape<start = 3>(k)
+            flat = Concat<axis = 0>(any, s, d) back = Concat<axis = 0>(lead, d, s)
+            r = Reshape(k, flat) t = Transpose<perm = [0, 2, 1]>(r) kt = Reshape(t, back)
+            y = MatMul(q, kt) }"""
+    )
+    check(model, feed, wide(feed["q"]) @ wide(feed["k"]).transpose(0, 1, 3, 2), {"Tiled": 1})
+
+
+@pytest.mark.parametrize("length", [0, 1, 300])
+def test_rotary_embedding_is_one_pass(length):
+    x, cos, sin = whole(2, length, 3, 10), whole(1, length, 10), whole(1, length, 10, seed=1)
+    model = parse(
+        """(bfloat16[B,T,3,10] x, bfloat16[1,T,10] cos, bfloat16[1,T,10] sin)
+        => (bfloat16[B,3,?,10] y)
+        <int64[1] start = {0}, int64[1] cut = {-6}, int64[1] end = {99}, int64[1] axis = {3}> {
+            t = Transpose<perm = [0, 2, 1, 3]>(x) a = Mul(t, cos)
+            low = Slice(t, start, cut, axis) high = Slice(t, cut, end, axis) n = Neg(high)
+            turned = Concat<axis = -1>(n, low) b = Mul(turned, sin) y = Add(a, b) }"""
+    )
+    t = wide(x).transpose(0, 2, 1, 3)
+    expected = t * wide(cos) + np.concatenate([-t[..., 4:], t[..., :4]], -1) * wide(sin)
+    check(model, {"x": x, "cos": cos, "sin": sin}, expected, {"Tiled": 1})
+
+
+CONVOLUTIONS = [
+    ((2, 50, 7, 7), (40, 50, 3, 3), "pads = [1, 1, 1, 1]"),
+    ((1, 3, 37, 90), (9, 3, 7, 7), "pads = [3, 3, 3, 3], strides = [2, 2]"),
+    ((2, 5, 9, 11), (300, 5, 1, 1), "strides = [1, 1]"),
+    ((1, 2, 11, 13), (8, 2, 2, 3), "pads = [0, 5, 4, 0], strides = [2, 3], dilations = [3, 2]"),
+    ((3, 4, 150), (8, 4, 3), "pads = [1, 1], strides = [2]"),
+    ((1, 2, 4, 5, 6), (8, 2, 2, 3, 2), "pads = [1, 0, 1, 0, 2, 1], strides = [1, 2, 1]"),
+    ((1, 2, 21, 21), (8, 2, 21, 21), "strides = [1, 1]"),
+    ((0, 2, 4, 4), (8, 2, 3, 3), "strides = [1, 1]"),
+]
+
+
+@pytest.mark.parametrize(("image", "kernel", "attributes"), CONVOLUTIONS)
+def test_convolution_with_bias_and_residual(way, image, kernel, attributes):
+    given = {"x": whole(*image), "w": whole(*kernel), "bias": whole(kernel[0])}
+    floating = {name: wide(x) for name, x in given.items()}
+    conv = f"Conv<{attributes}>(x, w, bias)"
+    (exact,) = stock(parse(f"({signature(floating)}) => (float[] y) {{ y = {conv} }}"), floating)
+    feed = {"x": given.pop("x"), "r": whole(*exact.shape)}
+    model = model_of(feed, f"c = {conv} s = Add(c, r) y = Relu(s)", len(image), **given)
+    check(model, feed, np.maximum(rounded(exact) + wide(feed["r"]), 0), {"Tiled": 1})
+
+
+def test_grouped_convolution_is_emulated():
+    model = model_of({"x": whole(1, 8, 4)}, "y = Conv<group = 8>(x, w)", 3, w=whole(8, 1, 3))
+    assert "groups" in reasons(model)
+    assert "Tiled" not in custom_ops(ortweld.rewrite(model).model)
+
+
+def tiled(steps, feed, result="float"):
+    lines = [f"%{k} = {step}" for k, step in enumerate(steps, len(feed))]
+    chain = "\n".join(["ortweld 1", *lines, f"output %{len(feed) + len(steps) - 1}"])
+    node = f'ai.ortweld.Tiled<chain = "{chain}">({", ".join(feed)})'
+    return session(parse(f"({signature(feed)}) => ({result}[] y) {{ y = {node} }}")).run(
+        None, feed
+    )[0]
+
+
+@pytest.mark.parametrize("allows_zero", [0, 1])
+@pytest.mark.parametrize("source", [(2, 6), (0, 6), (2, 0), (0, 0, 3), ()])
+def test_reshape_step_agrees_with_stock(source, allows_zero):
+    for sizes in itertools.chain(
+        *(itertools.product((-2, -1, 0, 1, 6), repeat=k) for k in (0, 1, 2))
+    ):
+        feed = {"x": floats(*source), "s": np.array(sizes, np.int64)}
+        node = f"Reshape<allowzero = {allows_zero}>(x, s)"
+        try:
+            (expected,) = stock(parse(f"({signature(feed)}) => (float[] y) {{ y = {node} }}"), feed)
+        except Exception:
+            continue
+        assert_same(tiled([f"reshape %0 %1 {allows_zero}"], feed), expected)
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (["transpose %0 0 0"], "bad operands"),
+        (["transpose %0 0 2 1"], "does not have 3 axes"),
+        (["unsqueeze %0 3"], "has no axis"),
+        (["reshape %0 %1 0"], "cannot reshape"),
+        (["expand %0 %1"], "cannot expand"),
+        (["expand %0 %0"], "is given f32 and f32"),
+        (["slice %1 0 1", "reshape %0 %2 0"], "among the node's inputs"),
+        (["softmax %1"], "is given i64"),
+        (["concat %0 %1"], "is given f32 and i64"),
+        (["transpose %0 1 0", "concat %0 %2"], "cannot concatenate"),
+        (["batched f32 %0 %0"], "cannot multiply"),
+        (["batched bf16 %0 %0"], "a matmul of bf16"),
+        (["conv f32 %0 %0 0 1 0 0"], "bad operands"),
+        (["conv f32 %0 %0 1 1 0 0"], "cannot convolve"),
+        (["unsqueeze %0 0", "conv f32 %2 %2 1 2 0 0"], "cannot convolve"),
+    ],
+)
+def test_bad_steps_are_refused(steps, message):
+    with pytest.raises(Exception, match=message):
+        tiled(steps, {"x": floats(2, 3), "s": np.array([5, 7])})
+
+
+def test_dense_takes_no_tensor_steps():
+    model = parse(
+        """(float[2] x) => (float[2] y) {
+            y = ai.ortweld.Dense<chain = "ortweld 1\n%1 = softmax %0\noutput %1">(x) }"""
+    )
+    with pytest.raises(Exception, match="only matmul and program"):
+        session(model)
+
+
+@pytest.mark.parametrize("length", [1, 63, 64, 200])
+def test_softmax_step_keeps_special_values(length):
+    x = floats(5, length) * 40
+    x[1, 0], x[2, -1], x[3], x[4, 1:] = np.nan, np.inf, -np.inf, -3e38
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(x - x.max(-1, keepdims=True), dtype=np.float64)
+        expected = weights / weights.sum(-1, keepdims=True)
+    np.testing.assert_allclose(tiled(["softmax %0"], {"x": x}), expected, rtol=1e-6, atol=3e-45)
+
+
+@pytest.mark.parametrize(
+    "node", ["LayerNormalization(x, g, g)", "RMSNormalization(x, g)", "Softmax(x)"]
+)
+def test_norms_and_softmax_are_row_programs(node):
+    feed = {"x": floats(2, 5, 70).astype(BF16), "g": floats(70).astype(BF16)}
+    graph = f"(TYPE[B,T,70] x, TYPE[70] g) => (TYPE[B,T,70] y) {{ y = {node} }}"
+    x, g = map(wide, feed.values())
+    if node.startswith("Softmax"):
+        expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    else:
+        is_centred = node.startswith("Layer")
+        x = x - is_centred * x.mean(-1, keepdims=True)
+        expected = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * g + is_centred * g
+    welded = weld(parse(graph.replace("TYPE", "bfloat16"), 23), "cpu", {"Rows": 1})
+    assert not standard_ops(welded)
+    assert_same(run_kernels(welded, feed, "cpu")[0], expected.astype(BF16), 0.008)
+
+
+def test_fast_math_rounds_only_what_is_stored():
+    feed, w = {"x": whole(9, 300) * 11, "r": whole(9, 20)}, whole(300, 20)
+    model = model_of(feed, "p = MatMul(x, w) s = Add(p, r) y = Sub(s, p)", 2, w=w)
+    welded = weld(model, "cpu", {"Dense": 1}, fast_math=True)
+    assert text_attribute(welded, "Dense", "program0").count("cast bf16") == 1
+    assert_same(run_kernels(welded, feed, "cpu")[0], feed["r"])
+    assert (run_kernels(weld(model, "cpu"), feed, "cpu")[0] != feed["r"]).any()
+
+
+def test_fast_math_keeps_float32_between_emulated_nodes():
+    feed = {"x": np.array([256, 1, 1, 1], BF16)}
+    model = model_of(feed, "s = CumSum(x, axis) y = CumSum(s, axis)", 1, axis=np.array(0))
+    welded = weld(model, "cpu", {"Fused": 2}, fast_math=True)
+    expected = wide(feed["x"]).cumsum().cumsum().astype(BF16)
+    assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+    assert custom_ops(weld(model, "cpu")) == {"Fused": 3}
