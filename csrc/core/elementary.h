@@ -39,29 +39,20 @@ struct Exponential {
   float fraction;
 };
 
-// `tail` is the part of the argument that rounding took from x.
+// e^(x + tail) / 2^n - 1, where `tail` is the part of the argument that rounding took from x.
+template <class F>
+ORTWELD_INLINE F exp_fraction(F x, F tail, F n) {
+  const F r = mad(n, -0x1.62e4p-1f, x) + mad(n, -1.4286068e-6f, tail);
+  const F p = polynomial(r, 0.5f, 0.16666667f, 0.041666523f, 0.008333245f, 0.0013929715f,
+                         0.00019909505f);  // (e^r - 1 - r) / r^2 on [-0.35, 0.35]
+  return mad(p, r * r, r);
+}
+
 ORTWELD_INLINE Exponential split_exp(float x, float tail) {
   const float rounder = 0x1.8p23f;
   const float shifted = mad(x, 1.442695f, rounder);
-  const float n = shifted - rounder;
-  const float r = mad(n, -0x1.62e4p-1f, x) + mad(n, -1.4286068e-6f, tail);
-  const float p = polynomial(r, 0.5f, 0.16666667f, 0.041666523f, 0.008333245f, 0.0013929715f,
-                             0.00019909505f);  // (e^r - 1 - r) / r^2 on [-0.35, 0.35]
-  return {int32_t(bit_cast<uint32_t>(shifted) - bit_cast<uint32_t>(rounder)), mad(p, r * r, r)};
-}
-
-// factor * e^(x + tail), rounded into the subnormals only at the end.
-ORTWELD_INLINE float scaled_exp(float factor, float x, float tail) {
-  const Exponential e = split_exp(lesser(greater(x, -120.0f), 90.0f), tail);
-  const int32_t half = e.exponent >> 1;
-  return mad(factor, e.fraction, factor) * power_of_two(half) *
-         power_of_two(int32_t(uint32_t(e.exponent) - uint32_t(half)));
-}
-ORTWELD_INLINE double scaled_exp(double factor, double x, double tail) {
-  factor = mad(factor, tail, factor);
-  if (x > -700) return factor * ::exp(x);
-  const double root = ::exp(0.5 * x);
-  return factor * root * root;
+  return {int32_t(bit_cast<uint32_t>(shifted) - bit_cast<uint32_t>(rounder)),
+          exp_fraction(x, tail, shifted - rounder)};
 }
 
 // The commonest functions are templates, for an F that is float or the CPU's vector of floats. Each
@@ -92,6 +83,22 @@ ORTWELD_INLINE F exp(F x) {
   const F shifted = mad(x, 1.442695f, kRounder), n = shifted - kRounder;
   const F half = mad(n, 0.5f, kRounder), rest = shifted - (half - kRounder);
   return exp_mantissa(x, n) * low_bits_as_exponent(half) * low_bits_as_exponent(rest);
+}
+
+// factor * e^(x + tail), likewise.
+template <class F>
+ORTWELD_INLINE F scaled_exp(F factor, F x, F tail) {
+  x = lesser(greater(x, F(-120.0f)), F(90.0f));
+  const F shifted = mad(x, 1.442695f, kRounder), n = shifted - kRounder;
+  const F half = mad(n, 0.5f, kRounder), rest = shifted - (half - kRounder);
+  return mad(factor, exp_fraction(x, tail, n), factor) * low_bits_as_exponent(half) *
+         low_bits_as_exponent(rest);
+}
+ORTWELD_INLINE double scaled_exp(double factor, double x, double tail) {
+  factor = mad(factor, tail, factor);
+  if (x > -700) return factor * ::exp(x);
+  const double root = ::exp(0.5 * x);
+  return factor * root * root;
 }
 
 // Scaled by 2^-64 above and below the line, no step overflows.
@@ -224,22 +231,23 @@ ORTWELD_INLINE F erf(F x) {
 ORTWELD_INLINE double erf(double x) { return ::erf(x); }
 
 // a * P(Z > a) for a standard normal Z and a >= 0. Through 1 - erf it would cancel to nothing.
-ORTWELD_INLINE float weighted_normal_tail(float a) {
-  a = lesser(a, 14.6f);
-  const float sum = a + 2.5f;
-  const float sum_error = lesser(a, 2.5f) - (sum - greater(a, 2.5f));
+template <class F>
+ORTWELD_INLINE F weighted_normal_tail(F a) {
+  a = lesser(a, F(14.6f));
+  const F sum = a + 2.5f;
+  const F sum_error = lesser(a, F(2.5f)) - (sum - greater(a, F(2.5f)));
 #ifdef __CUDA_ARCH__
-  const float inverse = __fdividef(1.0f, sum);  // its error is corrected below
+  const F inverse = __fdividef(1.0f, sum);  // its error is corrected below
 #else
-  const float inverse = 1.0f / sum;
+  const F inverse = 1.0f / sum;
 #endif
-  const float rough = a * inverse;
-  const float q = mad(mad(-rough, sum_error, mad(-rough, sum, a)), inverse, rough);
-  const float t = q - 0.5f;
-  const float p = polynomial(t, -0.86738425f, 0.52795196f, 0.07390264f, -0.2622947f, -0.051538814f,
-                             0.16263406f, 0.09010142f, -0.083122164f,
-                             -0.087758474f);  // with its constant: P(Z > a) e^(a^2/2) (a + 2.5)
-  const float square = a * a;
+  const F rough = a * inverse;
+  const F q = mad(mad(-rough, sum_error, mad(-rough, sum, a)), inverse, rough);
+  const F t = q - 0.5f;
+  const F p = polynomial(t, -0.86738425f, 0.52795196f, 0.07390264f, -0.2622947f, -0.051538814f,
+                         0.16263406f, 0.09010142f, -0.083122164f,
+                         -0.087758474f);  // with its constant: P(Z > a) e^(a^2/2) (a + 2.5)
+  const F square = a * a;
   return scaled_exp(mad(q, 0.70665663f, q * t * p), -0.5f * square, -0.5f * mad(a, a, -square));
 }
 ORTWELD_INLINE double weighted_normal_tail(double a) {

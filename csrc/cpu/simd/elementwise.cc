@@ -39,6 +39,13 @@ void map_floats(void* out, const void* a, const void*, const void*, int n) {
 ORTWELD_OPCODES(X)
 #undef X
 
+#ifdef __AVX2__
+template <>
+ORTWELD_INLINE auto gelu_function::operator()(Floats x) const {
+  return gelu(x);
+}
+#endif
+
 // The vector sine and cosine, with huge angles redone in float64.
 template <class Function>
 void periodic(void* out, const void* a, const void*, const void*, int n) {
@@ -99,7 +106,7 @@ void remainder(void* out, const void* a, const void* b, const void*, int n) {
 
 constexpr bool takes_vectors(Opcode opcode) {
   using enum Opcode;
-  return opcode == exp || opcode == sigmoid || opcode == tanh || opcode == erf;
+  return opcode == exp || opcode == sigmoid || opcode == tanh || opcode == erf || opcode == gelu;
 }
 
 template <Opcode kOpcode, class Function>

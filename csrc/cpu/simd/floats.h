@@ -78,6 +78,12 @@ ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
 #undef ORTWELD_LANEWISE
 #undef ORTWELD_MM
 
+// As op::gelu, whose conditions a vector cannot take.
+ORTWELD_INLINE Floats gelu(Floats a) {
+  const Floats tail = elementary::weighted_normal_tail(magnitude(a));
+  return if_less(0.0f, a, a - tail, if_less(a, 0.0f, 0.0f * a - tail, a));
+}
+
 }  // namespace ortweld::cpu::ORTWELD_ISA
 
 #endif
