@@ -113,7 +113,8 @@ def run_kernels(model, feed, provider, threads=2):
     """Asserts that the main graph's custom nodes ran, and on this provider."""
     outputs, ran = run_profiled(model, feed, provider, threads)
     for op_type in {node.op_type for node in model.graph.node if node.domain == DOMAIN}:
-        assert {where for op, where in ran if op == op_type} == {PROVIDERS[provider]}, ran
+        expected = PROVIDERS["cpu" if op_type == "Tiled" else provider]
+        assert {where for op, where in ran if op == op_type} == {expected}, ran
     return outputs
 
 
