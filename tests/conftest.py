@@ -59,6 +59,13 @@ def provider(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 
 
+@pytest.fixture(params=["float32", "emulated", "avx512_bf16", "amx"])
+def way(request, monkeypatch):
+    """`emulated` is AMX's packing and loops on any processor. The last two are used if present."""
+    monkeypatch.setenv("ORTWELD_BF16", request.param)
+    return request.param
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

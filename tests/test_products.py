@@ -30,13 +30,6 @@ pytestmark = pytest.mark.kernel
 BF16 = ml_dtypes.bfloat16
 
 
-@pytest.fixture(params=["float32", "emulated", "avx512_bf16", "amx"])
-def way(request, monkeypatch):
-    """`emulated` is AMX's packing and loops on any processor. The last two are used if present."""
-    monkeypatch.setenv("ORTWELD_BF16", request.param)
-    return request.param
-
-
 def whole(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(BF16)
 
@@ -169,8 +162,8 @@ def test_many_tiny_matrices_are_left_to_stock():
     assert "too small" in reasons(model)
 
 
-ATTENTION = """(bfloat16[B,T,6,16] q, bfloat16[B,2,S,16] k, bfloat16[B,2,S,16] v, bfloat16[B,1,T,S] mask)
-    => (bfloat16[B,T,96] y)
+ATTENTION = """(bfloat16[B,T,6,16] q, bfloat16[B,2,S,16] k, bfloat16[B,2,S,16] v,
+    bfloat16[B,1,T,S] mask) => (bfloat16[B,T,96] y)
     <int64[1] two = {2}, int64[5] thrice = {1, 1, 3, 1, 1}, int64[4] heads = {0, 6, -1, 16},
      int64[3] flat = {0, 0, 96}, bfloat16 scale = {16053}, bfloat16 zero = {0}> {
     qt = Transpose<perm = [0, 2, 1, 3]>(q) qs = Mul(qt, scale)

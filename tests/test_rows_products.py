@@ -62,6 +62,16 @@ def test_16_bit_factors_are_summed_in_float32(provider, dtype):
     check(p, provider)
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (64, 128), (33, 47), (3, 40, 64), (420, 35)])
+def test_bf16_products_on_each_kind_of_instruction(way, shape):
+    *row, width = shape
+    p = Program(E + 1)
+    rows = p.load(whole_numbers(E + 1, *row, dtype=BF16))
+    hidden = (rows @ whole_numbers(row[-1], width, seed=3, dtype=BF16)).cast(BF16)
+    p.store(hidden @ whole_numbers(width, 32, seed=4, dtype=BF16))
+    check(p, "cpu")
+
+
 @pytest.mark.parametrize(("width", "group"), [(12, None), (32, N), (128, N)])
 def test_a_network_with_a_norm_and_a_residual(provider, width, group):
     check(network(width, group=group), provider, 5e-5)

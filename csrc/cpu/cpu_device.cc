@@ -53,7 +53,7 @@ class CpuDevice final : public Device {
   }
 
   std::unique_ptr<const StageExecutable> compile(const Stage& stage) override {
-    return cpu::compile(stage);
+    return cpu::compile(stage, bf16_);
   }
 
   std::unique_ptr<IfExecutable> compile(Branches branches) override {

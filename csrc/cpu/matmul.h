@@ -9,6 +9,8 @@ namespace ortweld::cpu {
 inline constexpr int64_t kFewRows = 4;
 inline constexpr int64_t kWeightsPerTask = 96 << 10;
 
+inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
 // The fastest way to multiply bf16 that ORTWELD_BF16 allows.
 class Bf16Choice {
  public:

@@ -48,8 +48,8 @@ void for_each_batch(const Plan plan, Range rows, Visit&& visit) {
 
 class TiledStage : public StageExecutable {
  public:
-  explicit TiledStage(const Stage& stage)
-      : routine_(stage),
+  TiledStage(const Stage& stage, Bf16Choice choice)
+      : routine_(stage, choice),
         stores_(routine_.body.stores),
         is_planned_(stage.walk != kInOrder),
         positions_per_task_(whole_tiles(ceil_div(kCostPerTask, routine_.cost + 16))) {
@@ -165,8 +165,8 @@ class TiledStage : public StageExecutable {
 
 }  // namespace
 
-std::unique_ptr<const StageExecutable> compile(const Stage& stage) {
-  return std::make_unique<TiledStage>(stage);
+std::unique_ptr<const StageExecutable> compile(const Stage& stage, Bf16Choice choice) {
+  return std::make_unique<TiledStage>(stage, choice);
 }
 
 }  // namespace ortweld::cpu

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "core/device.h"
+#include "cpu/matmul.h"
 
 namespace ortweld::cpu {
 
 // Every output element takes its updates in ascending order, whatever the number of threads.
-std::unique_ptr<const StageExecutable> compile(const Stage& stage);
+std::unique_ptr<const StageExecutable> compile(const Stage& stage, Bf16Choice choice);
 
 }  // namespace ortweld::cpu

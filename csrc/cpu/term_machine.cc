@@ -15,8 +15,6 @@ constexpr int64_t kMaxKeptElements = 4 << 20;
 // A thread gives back more than this when a run needs far less.
 constexpr int64_t kIdleBytes = 16 << 20;
 
-int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
-
 Block whole(const MatrixTerm& term, int64_t batch) {
   const Placement& place = term.place;
   return {place.data + place.offset_of(batch) * size_of(term.type),

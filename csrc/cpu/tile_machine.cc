@@ -75,6 +75,15 @@ void TileMachine::compute_uniform_values() {
     }
     registers_[id] = buffer_of(id);
   }
+  for (int id : routine_.steps) {
+    const TileRoutine::Value& value = routine_.values[id];
+    if (value.multiplier == nullptr) continue;
+    const RowInstruction& matrix = body_[body_[id].operands[1]];
+    const auto* data = static_cast<const char*>(job_.sources[matrix.number].data);
+    value.multiplier->pack_right(
+        {data, DType::bf16, matrix.shape[0], matrix.shape[1], matrix.shape[1], 1},
+        workspace_ + value.packed_matrix);
+  }
   for (int id : routine_.repeated) {
     const int64_t row = routine_.values[id].bytes,
                   all = row * lesser<int64_t>(routine_.tile, job_.count);
@@ -138,12 +147,7 @@ void TileMachine::evaluate(int id, int n) {
     value.loop(out, registers_[operands[0]], registers_[operands[operands.size() / 2]],
                registers_[operands.back()], n * value.width);
   } else if (body_[id].kind == Kind::matmul) {
-    const Shape& matrix = body_[operands[1]].shape;
-    const auto floats = [&](int k) {
-      return reinterpret_cast<const float*>(registers_[operands[k]]);
-    };
-    simd().matmul.small(reinterpret_cast<float*>(out), floats(0), floats(1),
-                        int(n * value.width / matrix[1]), int(matrix[0]), int(matrix[1]));
+    multiply(id, n);
   } else if (value.fold) {
     const AroundAxis& around = value.around;
     value.fold(out, registers_[operands[0]], n * around.outer, around.length, around.inner);
@@ -152,6 +156,39 @@ void TileMachine::evaluate(int id, int n) {
       value.move(out, registers_[operands[k]], n, value.runs[k]);
   }
   registers_[id] = out;
+}
+
+void TileMachine::multiply(int id, int n) {
+  const TileRoutine::Value& value = routine_.values[id];
+  const std::vector<int>& operands = body_[id].operands;
+  const int depth = int(body_[operands[1]].shape[0]), width = int(body_[operands[1]].shape[1]);
+  const int count = n * (value.width / width);
+  const auto floats = [&](int k) {
+    return reinterpret_cast<const float*>(registers_[operands[k]]);
+  };
+  float* out = reinterpret_cast<float*>(buffer_of(id));
+  if (!value.multiplier) return simd().matmul.small(out, floats(0), floats(1), count, depth, width);
+
+  const Multiplier& multiplier = *value.multiplier;
+  const auto [narrow, left, sums] = routine_.product_space;
+  const BlockLoop narrowing = simd().elementwise.narrow(DType::bf16);
+  const int64_t stride = round_up(width, multiplier.column_unit);
+  multiplier.begin();
+  for (int first = 0; first < count; first += TileRoutine::kProductBlock) {
+    const int rows = lesser(TileRoutine::kProductBlock, count - first);
+    narrowing(workspace_ + narrow, floats(0) + first * depth, nullptr, nullptr, rows * depth);
+    multiplier.pack_left({workspace_ + narrow, DType::bf16, rows, depth, depth, 1},
+                         workspace_ + left);
+    float* to = out + first * width;
+    const bool is_whole = rows == TileRoutine::kProductBlock && stride == width;
+    multiplier.multiply({workspace_ + left, workspace_ + value.packed_matrix, rows, depth, width,
+                         is_whole ? to : reinterpret_cast<float*>(workspace_ + sums), stride,
+                         false});
+    if (is_whole) continue;
+    simd().blocks.copy({workspace_ + sums, DType::f32, rows, width, stride, 1},
+                       reinterpret_cast<char*>(to), width);
+  }
+  multiplier.end();
 }
 
 void TileMachine::load(int id, const Batch& batch, int first, int n) {

@@ -39,6 +39,7 @@ class TileMachine {
   char* buffer_of(int id) const { return workspace_ + routine_.values[id].buffer; }
   void compute_uniform_values();
   void evaluate(int id, int n);
+  void multiply(int id, int n);
   void load(int id, const Batch& batch, int first, int n);
   void dot(int id, const Batch& batch, int first, int n);
   void widen(int id, const char* stored, int n);

@@ -42,7 +42,8 @@ std::vector<Runs> runs_of_concat(const RowProgram& body, const RowInstruction& c
 
 }  // namespace
 
-TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.size()) {
+TileRoutine::TileRoutine(const Stage& stage, Bf16Choice choice)
+    : body(stage.body), values(body.size()) {
   for (int id = 0; id < body.size(); ++id) {
     const RowInstruction& row = body[id];
     Value& value = values[id];
@@ -61,6 +62,7 @@ TileRoutine::TileRoutine(const Stage& stage) : body(stage.body), values(body.siz
     if (shortcuts.back()) looked_up.push_back(shortcuts.back()->load);
   }
   choose_dots();
+  choose_multipliers(choice);
   choose_formulas();
   choose_steps();
   assign_buffers();
@@ -137,6 +139,28 @@ void TileRoutine::leave_factors() {
   }
 }
 
+void TileRoutine::choose_multipliers(Bf16Choice choice) {
+  // Below this, padding and packing cost more than the instructions save.
+  constexpr int kLeastSide = 32;
+  int64_t deepest = 0, widest = 0;
+  for (int id = 0; id < body.size(); ++id) {
+    if (body[id].kind != Kind::matmul || values[id].uniform) continue;
+    const Shape& matrix = body[body[id].operands[1]].shape;
+    if (lesser(matrix[0], matrix[1]) < kLeastSide) continue;
+    const Multiplier& multiplier = choice.for_type(body[body[id].operands[0]].type);
+    if (&multiplier == &simd().matmul.in_float32) continue;
+    const int64_t depth = round_up(matrix[0], multiplier.depth_unit);
+    const int64_t width = round_up(matrix[1], multiplier.column_unit);
+    values[id].multiplier = &multiplier;
+    values[id].packed_matrix = reserve(depth * width * multiplier.element_bytes, 1);
+    deepest = greater(deepest, depth);
+    widest = greater(widest, width);
+  }
+  product_space.narrow = reserve(deepest * sizeof(BFloat16), kProductBlock);
+  product_space.left = reserve(deepest * sizeof(BFloat16), kProductBlock);
+  product_space.sums = reserve(widest * sizeof(float), kProductBlock);
+}
+
 void TileRoutine::choose_formulas() {
   const std::vector<int> stored = results();
   std::vector<Term> terms;
@@ -157,10 +181,11 @@ void TileRoutine::choose_steps() {
     for (int operand : body[id].operands) needed[operand] = true;
   }
   int widest = 1;
-  bool has_product = false;
+  int product_rows = 0;
   for (int id = 0; id < body.size(); ++id) {
     if (!needed[id]) continue;
-    has_product |= body[id].kind == Kind::matmul;
+    if (body[id].kind == Kind::matmul)
+      product_rows = std::max(product_rows, values[id].multiplier ? kProductBlock : kProductRows);
     if (values[id].uniform) {
       uniform_steps.push_back(id);
       continue;
@@ -176,7 +201,7 @@ void TileRoutine::choose_steps() {
   }
   tile = std::clamp(kTileElements / widest, 1, kMaxTile);
   // Each part of a matrix should serve many rows while it is in L1.
-  if (has_product) tile = int(ceil_div(2 * tile, kProductRows)) * kProductRows;
+  if (product_rows > 0) tile = int(ceil_div(2 * tile, product_rows)) * product_rows;
   staging = reserve(widest * sizeof(Float16), tile);
 }
 

@@ -3,10 +3,13 @@
 #pragma once
 
 #include "cpu/formula.h"
+#include "cpu/matmul.h"
 
 namespace ortweld::cpu {
 
 struct TileRoutine {
+  static constexpr int kProductBlock = 32;
+
   struct Value {
     int width = 0;  // elements in a row
     int bytes = 0;  // of a row, wide
@@ -21,7 +24,9 @@ struct TileRoutine {
     bool is_left = false;  // a load that only dots read, from its table
     AroundAxis around = {};
     MoveLoop move = nullptr;
-    std::vector<Runs> runs;  // for each operand of a view or a concat
+    std::vector<Runs> runs;                  // for each operand of a view or a concat
+    const Multiplier* multiplier = nullptr;  // for a product on bf16 instructions
+    int64_t packed_matrix = 0;
   };
 
   // Gather, scale, add is the common case. Where a scatter by plan is only that, one loop does it.
@@ -31,7 +36,7 @@ struct TileRoutine {
     std::optional<int> scale;
   };
 
-  explicit TileRoutine(const Stage& stage);
+  TileRoutine(const Stage& stage, Bf16Choice choice);
 
   RowProgram body;  // in which each formula is one instruction
   std::vector<Value> values;
@@ -41,6 +46,9 @@ struct TileRoutine {
   std::vector<int> repeated;  // the uniform values that other steps or the stores read
   int tile = 0;               // positions
   int64_t staging = 0;        // where narrow rows lie before they are widened or written
+  struct {
+    int64_t narrow, left, sums;
+  } product_space = {};  // for kProductBlock rows of any product with a multiplier
   int64_t workspace_bytes = 0;
   int64_t cost = 0;  // of a position, in additions
 
@@ -52,6 +60,7 @@ struct TileRoutine {
   void leave_factors();
   void choose_formulas();
   void choose_steps();
+  void choose_multipliers(Bf16Choice choice);
   void assign_buffers();
   int64_t reserve(int64_t row_bytes, int rows);
 };

@@ -133,7 +133,9 @@ class RowLowering(Lowering):
         return program.view(self._moved(node, value), row)
 
     def _multiplied(self, product: Product) -> int:
-        program, rows = self.program, self.lower(product.rows)
+        # The bf16 instructions need rounded factors, with `fast_math` too.
+        is_bf16 = self.facts[product.rows].dtype == DataType.BFLOAT16
+        program, rows = self.program, (self.stored if is_bf16 else self.lower)(product.rows)
         tensor = Transposed(product.matrix) if product.is_transposed else product.matrix
         sizes, words = (product.depth, product.width), str(program.tensors.number(tensor))
         matrix = program.shaped("matrix", self.type_of(tensor), sizes, suffix=words)
