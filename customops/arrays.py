@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from ortweld.customops.library import import_onnxruntime
+from ortweld.customops.library import PROVIDERS, import_onnxruntime
 
 if TYPE_CHECKING:
     from onnxruntime import OrtValue
 
 _FOREIGN_TYPES = (
     *(DataType.BFLOAT16, DataType.FLOAT8E4M3FN, DataType.FLOAT8E5M2),
-    *(DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ),
+    *(DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ, DataType.FLOAT8E8M0),
+    *(DataType.FLOAT4E2M1, DataType.UINT4),
 )
 # By the name that ORT gives the type.
 FOREIGN_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in _FOREIGN_TYPES}
+_BY_NUMPY_TYPE = {np.dtype(dtype.numpy()): dtype for dtype in _FOREIGN_TYPES}
+
+
+def foreign_type(dtype: Any) -> DataType | None:
+    return _BY_NUMPY_TYPE.get(np.dtype(dtype))
+
+
+def storage_of(dtype: DataType) -> DataType:
+    """The unsigned integer of its width."""
+    return DataType[f"UINT{dtype.bitwidth}"]
 
 
 def bits_of(array: NDArray[Any]) -> NDArray[Any]:
@@ -31,18 +45,69 @@ def to_ort_value(given: NDArray[Any] | OrtValue) -> OrtValue:
     factory = import_onnxruntime().OrtValue
     if isinstance(given, factory):
         return given
-    array = np.asarray(given)
-    for dtype in _FOREIGN_TYPES:
-        if array.dtype == dtype.numpy():
-            return factory.ortvalue_from_numpy_with_onnx_type(bits_of(array), int(dtype))
-    return factory.ortvalue_from_numpy(np.asarray(array, order="C"))
+    array = np.asarray(given, order="C")
+    dtype = foreign_type(array.dtype)
+    if array.dtype.kind in "OSU":
+        texts = onnx.numpy_helper.from_array(array.astype(object))
+        return _made_by(onnx.helper.make_node("Constant", [], ["made"], value=texts), {})
+    if dtype is None:
+        return factory.ortvalue_from_numpy(array)
+    if dtype.bitwidth >= 8:
+        return factory.ortvalue_from_numpy_with_onnx_type(bits_of(array), int(dtype))
+    halves = np.append(bits_of(array).ravel() & 15, np.zeros(array.size % 2, np.uint8))
+    packed = halves[::2] | halves[1::2] << 4
+    value = factory.ortvalue_from_shape_and_type(array.shape, int(dtype))
+    ctypes.memmove(value.data_ptr(), packed.ctypes.data, packed.nbytes)
+    return value
 
 
-def to_array(value: OrtValue) -> NDArray[Any]:
-    """A copy of a tensor in host memory."""
-    dtype = FOREIGN_TYPES.get(value.data_type())
+def to_sequence(items: Sequence[NDArray[Any]], dtype: DataType) -> OrtValue:
+    if not items:
+        return _made_by(onnx.helper.make_node("SequenceEmpty", [], ["made"], dtype=int(dtype)), {})
+    feed = {f"item{k}": to_ort_value(item) for k, item in enumerate(items)}
+    return _made_by(onnx.helper.make_node("SequenceConstruct", feed, ["made"]), feed, dtype)
+
+
+def _made_by(node: onnx.NodeProto, feed: dict[str, OrtValue], dtype: int = 0) -> OrtValue:
+    """ONNX Runtime makes an OrtValue of strings, or a sequence, only as the result of a run."""
+    helper = onnx.helper
+    inputs = [helper.make_tensor_value_info(name, dtype, None) for name in feed]
+    graph = helper.make_graph(
+        [node], "value", inputs, [helper.make_empty_tensor_value_info("made")]
+    )
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+    session = runtime.InferenceSession(model.SerializeToString(), options, [PROVIDERS["cpu"]])
+    return session.run_with_ort_values(None, feed)[0]
+
+
+class _Memory:
+    """An array of this keeps the value alive."""
+
+    def __init__(self, value: OrtValue, size: int) -> None:
+        self.value = value
+        self.__array_interface__ = {
+            "version": 3, "shape": (size,), "typestr": "|u1", "data": (value.data_ptr(), False),
+        }  # fmt: skip
+
+
+def byte_count(dtype: DataType, shape: Sequence[int]) -> int:
+    return (math.prod(shape) * dtype.bitwidth + 7) // 8
+
+
+def from_bytes(data: NDArray[np.uint8], dtype: DataType, shape: Sequence[int]) -> NDArray[Any]:
+    if dtype.bitwidth < 8:
+        data = np.stack([data & 15, data >> 4], -1).ravel()[: math.prod(shape)]
+    return data.view(dtype.numpy()).reshape(shape)
+
+
+def to_array(value: OrtValue, copy: bool = True) -> NDArray[Any]:
+    """A tensor in host memory."""
+    dtype, shape = FOREIGN_TYPES.get(value.data_type()), value.shape()
     if dtype is None:
         return np.array(value.numpy())
-    array = np.empty(value.shape(), dtype.numpy())
-    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
+    size = byte_count(dtype, shape)
+    data = np.asarray(_Memory(value, size)) if size else np.empty(0, np.uint8)
+    return from_bytes(data.copy() if copy else data, dtype, shape)

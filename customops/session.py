@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
-import numpy as np
-
-from ortweld.customops.arrays import FOREIGN_TYPES, bits_of, to_array, to_ort_value
+from ortweld.customops.conversion import Conversion, ConvertingBinding, to_python
 from ortweld.customops.library import (
     PROVIDERS,
     TENSORRT_PROVIDERS,
@@ -18,12 +15,11 @@ from ortweld.customops.library import (
     register,
     require_cuda,
 )
-from ortweld.customops.schemas import IMITATED_KEY
-from ortweld.errors import ModelError, OptionError, SetupError
+from ortweld.errors import SetupError
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession as StockSession
-    from onnxruntime import RunOptions, SessionOptions
+    from onnxruntime import IOBinding, RunOptions, SessionOptions
 else:
     try:
         from onnxruntime import InferenceSession as StockSession
@@ -31,10 +27,6 @@ else:
         StockSession = object  # making a session then says what to install
 
 Provider = str | tuple[str, Mapping[str, Any]]
-_IMITABLE = {
-    np.dtype(each).name: np.dtype(each)
-    for each in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
-}
 
 
 def provider_names(providers: Sequence[Provider] | None) -> list[str]:
@@ -67,11 +59,7 @@ class WeldedSession(StockSession):  # type: ignore[misc]
             self.disable_fallback()  # also since stock ignores the argument before 1.23
         if wants_cuda and PROVIDERS["cuda"] not in self.get_providers():
             raise SetupError("ONNX Runtime could not start its CUDA provider; its log says why")
-        self._imitated = _imitated_types(self.get_modelmeta().custom_metadata_map)
-        arguments = (*self.get_inputs(), *self.get_overridable_initializers(), *self.get_outputs())
-        self._foreign = {
-            a.name: FOREIGN_TYPES[a.type].numpy() for a in arguments if a.type in FOREIGN_TYPES
-        }
+        self._conversion = Conversion(self)
 
     def get_session_options(self) -> SessionOptions:
         """Stock's copy leaves the library out, so a session made with it would lack the kernels."""
@@ -85,37 +73,51 @@ class WeldedSession(StockSession):  # type: ignore[misc]
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        if not self._foreign and not self._imitated:
+        conversion = self._conversion
+        if not conversion.is_needed:
             return list(super().run(output_names, input_feed, run_options))
         names = list(output_names or (output.name for output in self.get_outputs()))
-        feed = {name: self._prepare(name, given) for name, given in input_feed.items()}
-        if self._foreign.keys().isdisjoint(names):
+        feed = {name: conversion.input(name, given) for name, given in input_feed.items()}
+        if conversion.foreign.keys().isdisjoint(names):
             results = super().run(names, feed, run_options)
         else:
-            values = {name: to_ort_value(given) for name, given in feed.items()}
-            results = map(to_array, self.run_with_ort_values(names, values, run_options))
-        return [
-            result.view(self._imitated[name]) if name in self._imitated else result
-            for name, result in zip(names, results, strict=True)
-        ]
+            values = {name: conversion.value(name, x) for name, x in feed.items() if x is not None}
+            # An input that is passed through comes back in the caller's own memory.
+            given = {values[name].data_ptr() for name in conversion.foreign.keys() & values.keys()}
+            made = self.run_with_ort_values(names, values, run_options)
+            results = [
+                to_python(
+                    self, name, value, name in conversion.foreign and value.data_ptr() in given
+                )
+                for name, value in zip(names, made, strict=True)
+            ]
+        return [conversion.output(*pair) for pair in zip(names, results, strict=True)]
 
-    def _prepare(self, name: str, given: Any) -> Any:
-        expected = self._imitated.get(name, self._foreign.get(name))
-        if expected is None or not isinstance(given, np.ndarray | np.generic):
-            return given
-        array = np.asarray(given)
-        if name in self._imitated and array.dtype in (expected, f"u{expected.itemsize}"):
-            return bits_of(array)
-        if array.dtype != expected:
-            raise OptionError(f"the input {name!r} must be {expected.name}, not {array.dtype.name}")
-        return to_ort_value(array)
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Stock's would have to convert the narrow results itself, so those take a thread."""
+        if not self._conversion.is_needed:
+            super().run_async(output_names, input_feed, callback, user_data, run_options)
+            return
+        self._validate_input(list(input_feed))
+        feed = {name: self._conversion.input(name, given) for name, given in input_feed.items()}
 
+        def finish() -> None:
+            try:
+                results, problem = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                results, problem = [], str(error)
+            callback(results, user_data, problem)
 
-def _imitated_types(metadata: Mapping[str, str]) -> dict[str, np.dtype[Any]]:
-    try:
-        return {
-            name: _IMITABLE[kind]
-            for name, kind in json.loads(metadata.get(IMITATED_KEY, "{}")).items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"the model's {IMITATED_KEY} metadata is damaged") from error
+        threading.Thread(target=finish).start()
+
+    def io_binding(self) -> IOBinding:
+        if self._conversion.is_needed:
+            return ConvertingBinding(self, self._conversion)
+        return super().io_binding()
