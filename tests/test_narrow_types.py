@@ -366,13 +366,25 @@ def test_unread_output_of_an_emulated_node_is_not_narrowed(provider, imitate):
     assert_same(best, np.array([1, 3]))
 
 
-def test_a_node_that_needs_the_real_type_refuses_imitation():
+@pytest.mark.parametrize(("axis", "scales"), [(0, (2, 10)), (-1, (5, 3))])
+def test_blocked_float8_quantization_can_be_imitated(provider, axis, scales):
+    feed = {"x": floats(5, 10) * 99, "scale": abs(floats(*scales, seed=1))}
+    blocks = f"axis = {axis}, block_size = 4"
     model = parse(
-        """(float8e4m3fn[4] x, float[2] s) => (float[4] y) {
-            y = DequantizeLinear<axis = 0, block_size = 2>(x, s) }""",
+        f"""({signature(feed)}) => (float[?,?] y) {{
+            q = QuantizeLinear<{blocks}, output_dtype = 17>(x, scale)
+            y = DequantizeLinear<{blocks}>(q, scale)
+        }}""",
         opset=21,
     )
-    with pytest.raises(ortweld.ModelError, match="DequantizeLinear"):
+    welded = weld(model, provider, imitate="e4m3")
+    assert "float8" not in onnx.printer.to_text(welded.graph)
+    assert_all_same(run_kernels(welded, feed, provider), reference(model, feed))
+
+
+def test_a_node_that_needs_the_real_type_refuses_imitation():
+    model = parse("(float8e4m3fn[4] x) => (float[4] y) { y = local.unknown(x) }", 21, " ")
+    with pytest.raises(ortweld.ModelError, match="unknown"):
         ortweld.rewrite(model, imitate="e4m3")
 
 

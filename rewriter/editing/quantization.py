@@ -1,0 +1,56 @@
+"""QuantizeLinear and DequantizeLinear of a float type, in plain arithmetic and Casts."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.editing.editor import Editor
+
+
+def stored_type(editor: Editor, node: ir.Node) -> ir.DataType:
+    is_result = node.op_type == "QuantizeLinear"
+    return editor.facts[node.outputs[0] if is_result else node.inputs[0]].dtype
+
+
+def spell_out(editor: Editor, node: ir.Node) -> None:
+    dtype = editor.facts[node.outputs[0]].dtype
+    x, *settings = (
+        editor.add(node, "Cast", value, to=ir.DataType.FLOAT) for value in operands(node)
+    )
+    scale, *zero_points = (_spread(editor, node, x, value) for value in settings)
+    if node.op_type == "QuantizeLinear":
+        x = editor.add(node, "Div", x, scale)
+        # A float8 zero point must be 0, and adding it would lose the sign of zero.
+        if zero_points and dtype.bitwidth < 8:
+            x = editor.add(node, "Add", x, zero_points[0])
+        result = editor.add(node, "Cast", x, to=dtype, saturate=attribute(node, "saturate", 1))
+    else:
+        x = editor.add(node, "Sub", x, zero_points[0]) if zero_points else x
+        result = editor.add(node, "Cast", editor.add(node, "Mul", x, scale), to=dtype)
+    editor.replace(node.outputs, [result])
+
+
+def _spread(editor: Editor, node: ir.Node, x: ir.Value, setting: ir.Value) -> ir.Value:
+    """A scale or zero point in a shape that broadcasts to `x`."""
+    fact, rank, axis = editor.facts[setting], editor.facts[x].rank, attribute(node, "axis", 1)
+
+    def number(k: int) -> ir.Value:
+        return editor.constant(np.array(k, np.int64))
+
+    if fact.is_single:
+        return setting if fact.rank == 0 else editor.add(node, "Reshape", setting, [])
+    if block := attribute(node, "block_size"):
+        length = editor.add(node, "Gather", editor.add(node, "Shape", x), number(axis))
+        positions = editor.add(node, "Range", number(0), length, number(1))
+        blocks = editor.add(node, "Div", positions, number(block))
+        return editor.add(node, "Gather", setting, blocks, axis=axis)
+    if rank is not None:
+        return editor.add(
+            node, "Reshape", setting, [-1, *[1] * (rank - 1 - axis % rank)] if rank else []
+        )
+    sizes = editor.add(node, "Shape", x, start=axis)
+    later = editor.add(node, "Slice", sizes, [1], [2**62])
+    ones = editor.add(node, "Expand", [1], editor.add(node, "Shape", later))
+    return editor.add(node, "Reshape", setting, editor.add(node, "Concat", [-1], ones, axis=0))
