@@ -1,4 +1,4 @@
-"""The 16- and 8-bit float types, which the passes that handle them are generic over."""
+"""The narrow float types, which the passes that handle them are generic over."""
 
 from __future__ import annotations
 
@@ -12,11 +12,21 @@ STORAGE = {
 }
 NARROW = frozenset({*STORAGE, DataType.FLOAT16})
 FLOATS = NARROW | {DataType.FLOAT, DataType.DOUBLE}
+# Programs lack these. ONNX only casts, quantizes and moves them.
+SMALL_FLOATS = {
+    DataType.FLOAT4E2M1: "e2m1",
+    DataType.FLOAT8E8M0: "e8m0",
+    DataType.FLOAT8E4M3FNUZ: "e4m3fnuz",
+    DataType.FLOAT8E5M2FNUZ: "e5m2fnuz",
+}
 
 IMITABLE = {
     **dict.fromkeys(("bf16", "bfloat16"), DataType.BFLOAT16),
     **dict.fromkeys(("e4m3", "e4m3fn", "float8e4m3fn"), DataType.FLOAT8E4M3FN),
     **dict.fromkeys(("e5m2", "float8e5m2"), DataType.FLOAT8E5M2),
+    **{
+        name: dtype for dtype, short in SMALL_FLOATS.items() for name in (short, dtype.name.lower())
+    },
 }
 
 

@@ -38,7 +38,7 @@ class Options:
     index_check: bool = True
     """On CUDA, wait for each index tensor's check, so that a bad index fails the run."""
     imitate: Collection[str] | None = None
-    """Store this type ("bf16", "e4m3" or "e5m2"), or these, as unsigned integers."""
+    """Store this type (such as "bf16", "e4m3" or "e2m1"), or these, as unsigned integers."""
     strategy: str = "auto"
     """How fused kernels treat a per-element condition."""
     dims: Mapping[str, int] = field(default_factory=dict)

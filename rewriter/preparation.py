@@ -11,7 +11,7 @@ from ortweld.customops.schemas import DOMAIN
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.signatures import is_well_formed
-from ortweld.rewriter.narrow_types import STORAGE
+from ortweld.rewriter.narrow_types import SMALL_FLOATS, STORAGE
 from ortweld.rewriter.opsets import OLDEST_OPSET
 
 MAX_NESTING = 30
@@ -91,7 +91,11 @@ def _inline_functions(model: ir.Model) -> None:
     if not functions:
         return
     bodies = [model.graph, *(function.graph for function in functions.values())]
-    chosen = set(functions) if any(graphs.mentions(b, STORAGE) for b in bodies) else set()
+    chosen = (
+        set(functions)
+        if any(graphs.mentions(b, {*STORAGE, *SMALL_FLOATS}) for b in bodies)
+        else set()
+    )
     calls = {key: {node.op_identifier() for node in f.all_nodes()} for key, f in functions.items()}
     wanted = {("", op, "") for op in (*_CANDIDATES, *_GUARDED)}
     while found := {key for key in calls.keys() - chosen if calls[key] & (wanted | chosen)}:

@@ -14,13 +14,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from ortweld.customops.arrays import bits_of
 from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import MOVING_OPS, holds_containers
+from ortweld.rewriter.editing.imitation import as_bits, with_element_type
 from ortweld.rewriter.narrow_types import STORAGE
 from ortweld.rewriter.rules.rule import Finding
 
@@ -28,7 +28,7 @@ _TYPE_BLIND_OPS = MOVING_OPS | {"Constant", "BitCast", "If", "Loop", "Scan"}
 
 
 def search(editor: Editor) -> Iterator[Finding]:
-    types, facts = editor.imitated, editor.facts
+    types, facts = editor.imitated & STORAGE.keys(), editor.facts
     if not types:
         return
     graph = editor.model.graph
@@ -53,9 +53,9 @@ def _rewrite(editor: Editor, values: list[ir.Value]) -> None:
         if (fact := editor.facts[value]).dtype in types:
             editor.facts[value] = replace(fact, dtype=STORAGE[fact.dtype], constant=None)
         if value.type is not None and value.type.dtype in types:
-            value.type = _imitate_type(value.type)
+            value.type = with_element_type(value.type, STORAGE[value.type.dtype])
         if value.const_value is not None:
-            value.const_value = _imitate_tensor(value.const_value)
+            value.const_value = as_bits(value.const_value)
     earlier = json.loads(model.metadata_props.get(IMITATED_KEY, "{}"))
     model.metadata_props[IMITATED_KEY] = json.dumps(earlier | signature)
 
@@ -70,7 +70,7 @@ def _imitate_node(editor: Editor, node: ir.Node) -> None:
         )
     for name, attr in list(node.attributes.items()):
         if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in editor.imitated:
-            node.attributes[name] = ir.AttrTensor(name, _imitate_tensor(attr.value))
+            node.attributes[name] = ir.AttrTensor(name, as_bits(attr.value))
         elif (
             attr.type == ir.AttributeType.INT
             and name in ("to", "dtype")
@@ -84,21 +84,3 @@ def _is_typed_container(editor: Editor, node: ir.Node) -> bool:
     return holds_containers(node) and all(
         value.type or editor.facts[value].type_only != Fact() for value in node.outputs
     )
-
-
-def _imitate_type(original: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(original, ir.SequenceType | ir.OptionalType):
-        return type(original)(_imitate_type(original.elem_type))
-    assert original.dtype is not None
-    return ir.TensorType(STORAGE[original.dtype])
-
-
-def _imitate_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """Weights on disk stay there, and those in memory are not copied until they are written."""
-    dtype, shape = STORAGE[tensor.dtype], ir.Shape(tensor.shape.numpy())
-    if isinstance(tensor, ir.ExternalTensor):
-        return ir.ExternalTensor(
-            tensor.location, tensor.offset, tensor.length, dtype,
-            shape=shape, name=tensor.name or "", base_dir=tensor.base_dir,
-        )  # fmt: skip
-    return ir.LazyTensor(lambda: ir.Tensor(bits_of(tensor.numpy())), dtype, shape, name=tensor.name)

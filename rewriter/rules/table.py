@@ -33,6 +33,7 @@ from ortweld.rewriter.rules import (
     scatter,
     segment_softmax,
     slices,
+    small_floats,
     standard_scatter,
     sums,
     tidy,
@@ -54,6 +55,7 @@ PREPARING = (
     Rule("tidy", tidy.dead_nodes, serves=RULES, summary="removed unread nodes"),
     Rule("tidy", tidy.cast_likes, serves=RULES, summary="turned CastLike nodes into Casts"),
     Rule("emulate", emulate.integer_types),
+    Rule("emulate", small_floats.search),
     Rule("known-if", known_if.search),
     Rule("tidy", tidy.repeats, serves=_COMPARING, summary="removed no-ops and repeated nodes"),
 )

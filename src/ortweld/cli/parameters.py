@@ -35,7 +35,8 @@ NoIndexCheck = Annotated[
     bool, _option("--no-index-check", "On CUDA, skip a bad index and do not fail the run.")
 ]
 Imitate = Annotated[
-    list[str] | None, _option("--imitate", "Store bf16, e4m3 or e5m2 as unsigned integers.", "TYPE")
+    list[str] | None,
+    _option("--imitate", "Store a type, such as bf16, as unsigned integers.", "TYPE"),
 ]
 Strategy = Annotated[
     str, _option("--strategy", f"For per-element conditions: {', '.join(STRATEGIES)}.", "NAME")
