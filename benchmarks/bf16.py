@@ -1,17 +1,32 @@
-"""bf16 models: their error beside PyTorch's own, and their speed beside float32 or stock."""
+"""bf16 models: their error beside PyTorch's own, and their speed beside float32 or stock.
+
+The last three cases are for a CPU with AMX.
+"""
 
 from __future__ import annotations
 
+import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
+from checkpoints import (
+    CHECKPOINTS,
+    exported,
+    images,
+    padded_tokens,
+    report_distance,
+    running,
+    welded,
+)
 from common import (
     MODELS,
     Table,
     arguments,
     on_ort,
+    on_torch,
     power_law_graph,
     race,
     rewritten,
@@ -22,6 +37,11 @@ from export import export
 from networks import CASES
 
 TRANSFORMERS = ("bf16_bert", "bf16_llama", "bf16_bert_eager", "bf16_llama_eager")
+DEPLOYED = {
+    "bert768": padded_tokens(4, 128),
+    "llama1024": padded_tokens(4, 128),
+    "resnet18": images(4, 3, 224, 224),
+}
 
 
 def graph_network(table: Table, device: str) -> None:
@@ -54,10 +74,42 @@ def whole_model(table: Table, case: str, device: str) -> None:
         table.add(case, times, {"no slower": times["ortweld"] <= times["stock"]})
 
 
+def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> None:
+    feed, bf16 = DEPLOYED[name], torch.bfloat16
+    path = welded(name, bf16, folder)
+    contenders = {
+        "stock": running(exported(name, torch.float32, folder), feed, torch.float32),
+        "ortweld": running(path, feed, bf16),
+    }
+    for way in ("avx512_bf16", "float32"):
+        os.environ["ORTWELD_BF16"] = way
+        contenders[f"at most {way}"] = running(path, feed, bf16)
+    del os.environ["ORTWELD_BF16"]
+    if name == "resnet18":
+        contenders["emulated"] = running(welded(name, bf16, folder, skip="dense"), feed, bf16)
+    if compiles:
+        network = torch.compile(CHECKPOINTS[name].build(bf16), dynamic=False)
+        arrays = {key: x.numpy() for key, x in feed.items()}
+        contenders["torch.compile"] = on_torch(lambda *x: network(*x)[0], arrays, "cpu")
+    times = race(contenders, tolerance=0.05)
+    if name == "resnet18":
+        targets = {"twice as fast as emulated": 2 * times["ortweld"] <= times["emulated"]}
+    else:
+        peer = times.get("torch.compile")
+        targets = {"level with torch.compile": times["ortweld"] <= peer} if peer else {}
+    table.add(name, times, targets)
+    report_distance(name, feed, contenders["stock"].result(), bf16=contenders["ortweld"].result())
+
+
 if __name__ == "__main__":
-    settings = arguments(__doc__, "gcn", *(name for name, case in CASES.items() if case.bf16))
+    small = [name for name, case in CASES.items() if case.bf16]
+    settings = arguments(__doc__, "gcn", *small, *DEPLOYED)
     table = Table(settings.save)
     for name in settings.cases:
-        graph_network(table, settings.device) if name == "gcn" else whole_model(
-            table, name, settings.device
-        )
+        if name == "gcn":
+            graph_network(table, settings.device)
+        elif name not in DEPLOYED:
+            whole_model(table, name, settings.device)
+        elif settings.device == "cpu":
+            with tempfile.TemporaryDirectory() as folder:
+                deployed_model(table, name, Path(folder), not settings.no_compile)

@@ -1,82 +1,108 @@
-"""SmolLM2-135M-Instruct on the CPU: bf16 with ortweld beside float32 on stock ONNX Runtime.
+"""Real checkpoints on the CPU: 16 bits with ortweld, beside float32 and float16 on stock.
 
-No KV cache, and the last position's logits. The model is downloaded and exported into FOLDER once.
+whisper-tiny's encoder, and SmolLM2-135M-Instruct with a KV cache. They are downloaded and exported
+into FOLDER once. The targets are for a processor without bf16 instructions.
 """
 
 from __future__ import annotations
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
-from common import THREADS, Table, on_ort, race, verdicts
+import transformers
+from checkpoints import (
+    CHECKPOINTS,
+    SMOLLM,
+    Feed,
+    as_arrays,
+    cached_tokens,
+    exported,
+    images,
+    report_distance,
+    running,
+    welded,
+)
+from common import THREADS, Table, race, verdicts
 
-import ortweld
-
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TARGETS = {1: 1.4, 128: 0.8}
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+# The model, its new and its cached tokens, and its speed-up without and with fast math.
+CASES = {
+    "whisper": ("whisper", 0, 0, 0.9, 1.0),
+    "prompt": ("smollm", 64, 0, 0.9, 1.0),
+    "decode32": ("smollm", 1, 32, 1.4, 1.4),
+    "decode1024": ("smollm", 1, 1024, 1.4, 1.4),
+}
 PEAK_MEMORY = """
-import sys, numpy, onnxruntime
+import pickle, sys, onnxruntime, ortweld
+from ortweld.customops.session import WeldedSession
 options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = int(sys.argv[3])
-options.register_custom_ops_library(sys.argv[2])
-session = onnxruntime.InferenceSession(sys.argv[1], options)
-session.run(None, {"ids": numpy.arange(128)[None]})
+options.intra_op_num_threads = int(sys.argv[2])
+session = WeldedSession(sys.argv[1], options)
+session.run(None, pickle.load(sys.stdin.buffer))
 status = dict(line.split(":") for line in open("/proc/self/status"))
 print(status["VmHWM"].split()[0], status["VmRSS"].split()[0])
 """
 
 
-class LastLogits(torch.nn.Module):
-    def __init__(self, dtype: torch.dtype) -> None:
-        from transformers import AutoModelForCausalLM
-
-        super().__init__()
-        self.net = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.net(input_ids=ids, use_cache=False, logits_to_keep=1).logits.float()
-
-
-def exported(folder: Path, dtype: torch.dtype) -> Path:
-    path = folder / f"{str(dtype).removeprefix('torch.')}.onnx"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        torch.onnx.export(
-            LastLogits(dtype).eval(), (torch.arange(9)[None],), path, input_names=["ids"],
-            dynamic_shapes=({1: "T"},), verbose=False,
-        )  # fmt: skip
-    return path
+def text_feed(new: int, cached: int) -> Feed:
+    """With the cache that the model makes of some text. A random one would amplify errors."""
+    text = Path(__file__).parents[1].joinpath("docs", "rewrites.md").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
+        text[:8000], return_tensors="pt"
+    ).input_ids
+    feed = cached_tokens(F32, cached, 0) | {"ids": ids[:, :cached]}
+    if cached:
+        _, *cache = CHECKPOINTS["smollm"].build(F32)(*feed.values())
+        feed |= {f"past{k}": x for k, x in enumerate(cache)}
+    mask = torch.ones(1, cached + new, dtype=torch.int64)
+    return feed | {"ids": ids[:, cached : cached + new], "mask": mask}
 
 
-def megabytes(path: Path) -> list[float]:
+def speed(table: Table, case: str, folder: Path) -> None:
+    name, new, cached, factor, fast_factor = CASES[case]
+    feed = text_feed(new, cached) if name == "smollm" else images(1, 80, 3000)
+    contenders = {
+        "stock": running(exported(name, F32, folder), feed, F32),
+        "ortweld": running(welded(name, BF16, folder), feed, BF16),
+        "fast math": running(welded(name, BF16, folder, fast_math=True), feed, BF16),
+        "float16 on stock": running(exported(name, F16, folder), feed, F16),
+        "float16": running(welded(name, F16, folder), feed, F16),
+    }
+    times = race(contenders, tolerance=0.1)
+    targets = {
+        f">= {factor}x": times["stock"] >= factor * times["ortweld"],
+        f"fast math >= {fast_factor}x": times["stock"] >= fast_factor * times["fast math"],
+        "float16 no slower": times["float16"] <= times["float16 on stock"],
+    }
+    table.add(case, times, targets)
+    exact, bf16, fast = (contenders[key].result() for key in ("stock", "ortweld", "fast math"))
+    report_distance(name, feed, exact, bf16=bf16, fast_math=fast)
+
+
+def megabytes(path: Path, dtype: torch.dtype) -> list[float]:
     """A process's peak and final resident memory, after a run of 128 tokens."""
-    command = [sys.executable, "-c", PEAK_MEMORY, str(path), ortweld.library_path(), str(THREADS)]
-    return [int(kb) / 1e3 for kb in subprocess.check_output(command).split()]
+    feed = pickle.dumps(as_arrays(cached_tokens(F32, 128, 0), dtype))
+    command = [sys.executable, "-c", PEAK_MEMORY, str(path), str(THREADS)]
+    return [int(kb) / 1e3 for kb in subprocess.check_output(command, input=feed).split()]
+
+
+def memory(folder: Path) -> None:
+    stock = megabytes(exported("smollm", F32, folder), F32)
+    for dtype in (BF16, F16):
+        ours = megabytes(welded("smollm", dtype, folder), dtype)
+        for what, wide, narrow in zip(("peak", "final"), stock, ours, strict=True):
+            figures = f"float32 on stock {wide:.0f}, {dtype} {narrow:.0f} ({narrow / wide:.2f}x)"
+            targets = verdicts({"<= 0.6x": narrow <= 0.6 * wide})
+            print(f"{what} memory [MB]: {figures}", *targets, sep=" | ")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(f"usage: language_model.py FOLDER\n\n{__doc__}")
+    if len(sys.argv) < 2:
+        sys.exit(f"usage: language_model.py FOLDER [{' '.join(CASES)} memory]\n\n{__doc__}")
+    transformers.logging.disable_progress_bar()
     folder, table = Path(sys.argv[1]), Table()
-    paths = {"stock": exported(folder, torch.float32), "ortweld": folder / "welded.onnx"}
-    ortweld.rewrite_file(exported(folder, torch.bfloat16), paths["ortweld"])
-    for tokens, factor in TARGETS.items():
-        feed = {"ids": np.random.default_rng(0).integers(0, 49_000, (1, tokens))}
-        times = race(
-            {name: on_ort(path, feed, "cpu") for name, path in paths.items()}, tolerance=0.1
-        )
-        table.add(
-            f"{tokens} tokens",
-            times,
-            {f">= {factor}x": times["stock"] >= factor * times["ortweld"]},
-        )
-    for what, wide, narrow in zip(("peak", "final"), *map(megabytes, paths.values()), strict=True):
-        targets = verdicts({"<= 0.65x": narrow <= 0.65 * wide})
-        print(
-            f"{what} memory [MB]: stock {wide:.0f}, ortweld {narrow:.0f} ({narrow / wide:.2f}x)",
-            *targets,
-            sep=" | ",
-        )
+    for case in sys.argv[2:] or [*CASES, "memory"]:
+        memory(folder) if case == "memory" else speed(table, case, folder)

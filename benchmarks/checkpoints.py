@@ -1,0 +1,175 @@
+"""Whole models at the sizes that people deploy, exported in any float type."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import transformers
+from common import Contender, on_ort, verdicts
+from torch import Tensor, nn
+
+import ortweld
+
+SMOLLM, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+Feed = dict[str, Tensor]
+
+
+class Wrapped(nn.Module):
+    """Takes tensors in order. Images come, and the first result leaves, in float32."""
+
+    def __init__(self, net: nn.Module, call: Callable[..., list[Tensor]]) -> None:
+        super().__init__()
+        self.net, self.call = net, call
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        first, *others = self.call(self.net, *inputs)
+        return first.float(), *others
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    net: Callable[[], nn.Module]
+    call: Callable[..., list[Tensor]]
+    example: Callable[[torch.dtype], Feed]
+    axes: Callable[[str], dict[int, str]] = field(default=lambda name: {})
+
+    def build(self, dtype: torch.dtype) -> nn.Module:
+        torch.manual_seed(0)
+        return Wrapped(self.net().to(dtype), self.call).eval()
+
+
+def bert() -> nn.Module:
+    config = transformers.BertConfig(num_hidden_layers=4, vocab_size=1000)
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def llama() -> nn.Module:
+    config = transformers.LlamaConfig(
+        hidden_size=1024, intermediate_size=2816, num_attention_heads=16, num_key_value_heads=4,
+        num_hidden_layers=4, vocab_size=1000, use_cache=False,
+    )  # fmt: skip
+    return transformers.LlamaModel(config)
+
+
+def resnet() -> nn.Module:
+    config = transformers.ResNetConfig(
+        hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", num_labels=10
+    )
+    return transformers.ResNetForImageClassification(config)
+
+
+def encode(net: nn.Module, ids: Tensor, mask: Tensor) -> list[Tensor]:
+    return [net(input_ids=ids, attention_mask=mask)[0]]
+
+
+def perceive(net: nn.Module, x: Tensor) -> list[Tensor]:
+    return [net(x.to(net.dtype))[0]]
+
+
+def decode(net: nn.Module, ids: Tensor, mask: Tensor, *past: Tensor) -> list[Tensor]:
+    """The last position's logits, and the cache with the new keys and values."""
+    cache = transformers.DynamicCache(config=net.config)
+    for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+    result = net(input_ids=ids, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+    return [result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
+
+
+def randomness() -> torch.Generator:
+    return torch.Generator().manual_seed(1)
+
+
+def padded_tokens(batch: int, length: int) -> Feed:
+    lengths = torch.linspace(length // 2, length, batch).long()
+    return {
+        "ids": torch.randint(1, 1000, (batch, length), generator=randomness()),
+        "mask": (torch.arange(length) < lengths[:, None]).long(),
+    }
+
+
+def images(*shape: int) -> Feed:
+    return {"x": torch.randn(shape, generator=randomness())}
+
+
+def cached_tokens(dtype: torch.dtype, new: int = 3, cached: int = 5) -> Feed:
+    generator = randomness()
+    ids = torch.randint(49_000, (1, new), generator=generator)
+    past = (torch.randn(1, 3, cached, 64, generator=generator).to(dtype) for _ in range(60))
+    mask = torch.ones(1, cached + new, dtype=torch.int64)
+    return {"ids": ids, "mask": mask} | {f"past{k}": x for k, x in enumerate(past)}
+
+
+CHECKPOINTS = {
+    "bert768": Checkpoint(bert, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"}),
+    "llama1024": Checkpoint(
+        llama, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"}
+    ),
+    "resnet18": Checkpoint(resnet, perceive, lambda _: images(2, 3, 224, 224), lambda _: {0: "B"}),
+    "whisper": Checkpoint(
+        lambda: transformers.WhisperModel.from_pretrained(WHISPER, dtype=torch.float32).encoder,
+        perceive,
+        lambda _: images(1, 80, 3000),
+    ),
+    "smollm": Checkpoint(
+        lambda: transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32),
+        decode,
+        cached_tokens,
+        lambda name: {"ids": {1: "T"}, "mask": {1: "S"}}.get(name, {2: "P"}),
+    ),
+}
+
+
+@torch.no_grad()
+def exported(name: str, dtype: torch.dtype, folder: Path) -> Path:
+    """Made once for each folder."""
+    path = folder / f"{name}_{str(dtype).removeprefix('torch.')}.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        checkpoint = CHECKPOINTS[name]
+        feed = checkpoint.example(dtype)
+        torch.onnx.export(
+            checkpoint.build(dtype), tuple(feed.values()), path, input_names=list(feed),
+            dynamic_shapes=(tuple(map(checkpoint.axes, feed)),), verbose=False,
+        )  # fmt: skip
+    return path
+
+
+def as_arrays(feed: Feed, dtype: torch.dtype) -> dict[str, np.ndarray]:
+    """The cache is in the model's own type."""
+    kind = {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}.get(dtype, np.float32)
+    return {n: x.numpy().astype(kind) if "past" in n else x.numpy() for n, x in feed.items()}
+
+
+def welded(name: str, dtype: torch.dtype, folder: Path, **options: Any) -> Path:
+    source = exported(name, dtype, folder)
+    path = source.with_suffix(".".join(["", *options, "welded", "onnx"]))
+    ortweld.rewrite_file(source, path, **options)
+    return path
+
+
+def running(path: Path, feed: Feed, dtype: torch.dtype) -> Contender:
+    return on_ort(path, as_arrays(feed, dtype), "cpu")
+
+
+def report_distance(name: str, feed: Feed, exact: np.ndarray, **results: np.ndarray) -> None:
+    """From the float32 model's result, beside that of PyTorch's bf16."""
+    inputs = (x.bfloat16() if "past" in key else x for key, x in feed.items())
+    from_torch = CHECKPOINTS[name].build(torch.bfloat16)(*inputs)[0].numpy()
+    for label, result in results.items():
+        ratio = np.linalg.norm(result - exact) / np.linalg.norm(from_torch - exact)
+        print(
+            f"  {label}: {ratio:.2f}x PyTorch's error",
+            *verdicts({"<= 1.5x": ratio <= 1.5}),
+            sep=" | ",
+        )
