@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 import ortweld
-from random_graphs import arithmetic, control_flow, networks, rows, scatters, spellings
+from random_graphs import arithmetic, control_flow, networks, rows, scatters, spellings, tensors
 from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
 
 
@@ -44,6 +44,11 @@ PATTERNS = {
     networks.einsum: 3,
     networks.product_per_edge: 1,
     networks.gate: 1,
+    tensors.attention: 4,
+    tensors.rotation: 1,
+    tensors.convolution: 2,
+    tensors.large_weights: 1,
+    tensors.small_float_moves: 1,
     scatters.element_scatter: 2,
     scatters.scatter_by_tuples: 1,
     scatters.masked_columns: 1,
@@ -129,10 +134,10 @@ def sizes_for(random):
     return sizes | {"L": int(random.choice(choices))}
 
 
-def declare(scope, graph, tensors):
+def declare(scope, graph, values):
     """Gives intermediate values declarations, of which some are stale, as outputs' may be."""
     if scope.chance(0.5):
-        graph.value_info.extend(map(scope.model.value_info, tensors))
+        graph.value_info.extend(map(scope.model.value_info, values))
     is_stale = BF16 not in scope.model.types and scope.chance(0.15)
     for value in (*graph.value_info, *graph.output) if is_stale else ():
         for dim in value.type.tensor_type.shape.dim:

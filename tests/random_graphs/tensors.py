@@ -1,0 +1,132 @@
+"""Patterns of dense models in narrow types: attention, convolutions and rotary embeddings."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from random_graphs import networks
+from random_graphs.builder import BF16, F16, F32, FLOATS, broadcast
+
+SMALL_FLOATS = (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ, TensorProto.FLOAT4E2M1)
+
+
+def narrowest(s):
+    return next((dtype for dtype in (BF16, F16) if dtype in s.model.types), F32)
+
+
+def small(s, dtype, shape):
+    return s.bounded(s.data(dtype, tuple(shape), exact=True), 3)
+
+
+def permuted(s, x, order):
+    order = [int(k) for k in order]
+    return s.view("Transpose", x, [x.shape[k] for k in order], perm=order)
+
+
+def arranged(s, dtype, shape):
+    """A tensor of this shape, which may lie in memory in another way."""
+    kind = s.random.integers(5)
+    if kind == 0:
+        order = s.random.permutation(len(shape))
+        x = permuted(s, small(s, dtype, [shape[k] for k in order]), np.argsort(order))
+    elif kind == 1 and len(shape) == 4 and shape[1] == 4:  # grouped heads
+        x = small(s, dtype, (shape[0], 2, *shape[2:]))
+        x = s.with_axes("Unsqueeze", x, (shape[0], 2, 1, *shape[2:]), [2])
+        x = s.view("Expand", x, (shape[0], 2, 2, *shape[2:]), [1, 1, 2, 1, 1])
+        x = s.view("Reshape", x, shape, s.sizes(0, 4, (x, 3), (x, 4)))
+    elif kind == 2 and isinstance(shape[-1], int):
+        x = small(s, dtype, (*shape[:-1], shape[-1] + 3))
+        x = s.view("Slice", x, shape, [1], [s.choice(-2, shape[-1] + 1)], [-1])
+    else:
+        x = small(s, dtype, shape)
+    if s.chance(0.1):
+        s.keep(x)
+    return s.like(x, s.choice("Neg", "Abs"), x) if s.chance(0.25) else x
+
+
+def product(s, a, b, bound):
+    shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    return s.op("MatMul", [a, b], a.dtype, shape, bound)
+
+
+def with_neighbours(s, y):
+    for _ in range(s.random.integers(3)):
+        if s.chance(0.15):
+            s.keep(y)
+        other = s.bounded(s.partner(y), 3)
+        is_unary = s.chance(0.4)
+        y = s.like(y, "Relu", y) if is_unary else s.like(y, "Add", y, other, bound=y.bound + 3)
+    return y
+
+
+def attention(s):
+    dtype, depth = narrowest(s), s.choice(1, 4, 16)
+    batch = s.choice((2, 4), (1, 4), ("N", 4), (3,), ("N",))
+    queries, keys = s.choice("E", 1, 5, 34), s.choice("L", "C", 7, 70)
+    other = tuple(1 if s.chance(0.15) else n for n in batch)
+    q, k = arranged(s, dtype, (*batch, queries, depth)), arranged(s, dtype, (*other, depth, keys))
+    y = with_neighbours(s, product(s, q, k, 9 * depth))
+    if s.chance(0.7):
+        scores = s.keep(y) if s.chance(0.1) else y
+        y = s.like(y, "Softmax", scores, axis=-1, bound=1 if y.exact else y.bound, exact=False)
+        if s.chance(0.8):
+            y = product(s, y, arranged(s, dtype, (*other, keys, s.choice(3, 33))), 3 * y.bound)
+    if s.chance(0.5):
+        y = permuted(s, y, s.random.permutation(len(y.shape)))
+    s.keep(s.view("Reshape", y, ("?",), [-1]) if s.chance(0.2) else y)
+
+
+def rotation(s):
+    width = s.choice(2, 6, 40)
+    x, cut = arranged(s, narrowest(s), ("N", 2, "E", width)), s.choice(1, width // 2)
+    low = s.view("Slice", x, (*x.shape[:-1], cut), [0], [cut], [s.choice(3, -1)])
+    high = s.view("Slice", x, (*x.shape[:-1], width - cut), [cut], [2**63 - 1], [3])
+    turned = s.view("Concat", s.like(high, "Neg", high), x.shape, low, axis=-1)
+    a, b = (
+        s.like(x, "Mul", y, s.bounded(s.partner(x, exact=True), 3), bound=9) for y in (x, turned)
+    )
+    s.keep(s.like(x, "Add", a, b, bound=18))
+
+
+def convolution(s):
+    dtype, rank = narrowest(s), s.choice(1, 2, 2, 3)
+    channels, width = s.choice(1, 3), s.choice(8, 35)
+    sizes, kernel, strides, dilations, before, after = (
+        s.random.integers(low, high, rank)
+        for low, high in ((5, 9), (1, 4), (1, 4), (1, 3), (0, 3), (0, 3))
+    )
+    x = arranged(s, dtype, ("N", channels, *sizes.tolist()))
+    w = networks.weights(s, channels * math.prod(kernel), width).T.reshape(width, -1, *kernel)
+    bias = [s.constant(s.random.integers(-2, 3, width), dtype)] * s.chance(0.6)
+    positions = (sizes + before + after - (kernel - 1) * dilations - 1) // strides + 1
+    y = s.op(
+        "Conv", [x, s.constant(w, dtype), *bias], dtype, ("N", width, *positions.tolist()), 11,
+        strides=strides.tolist(), dilations=dilations.tolist(), pads=[*before, *after],
+    )  # fmt: skip
+    s.keep(with_neighbours(s, y))
+
+
+def large_weights(s):
+    """Large enough that float16 stays narrow."""
+    dtype = narrowest(s)
+    x = s.data(dtype, (s.choice("N", "E"), 4), exact=True)
+    for width in (256, 256, 4):
+        x = s.bounded(x)
+        w = s.constant(networks.weights(s, x.shape[1], width), dtype)
+        x = s.op("MatMul", [x, w], dtype, (x.shape[0], width), 3 * x.bound)
+    s.keep(with_neighbours(s, x))
+
+
+def small_float_moves(s):
+    """Each of these types holds the whole numbers up to 4."""
+    x, dtype = s.bounded(s.data(exact=True, types=FLOATS), 4), s.choice(*SMALL_FLOATS)
+    if s.opset < (23 if dtype == TensorProto.FLOAT4E2M1 else 21):
+        return
+    y = s.cast(x, dtype)
+    if len(y.shape) > 1 and s.chance(0.5):
+        y = permuted(s, y, s.random.permutation(len(y.shape)))
+    if y.shape and s.chance(0.7):
+        y = s.view("Pad", y, y.shape, [0] * 2 * len(y.shape))
+    s.keep(replace(s.cast(y, x.dtype), bound=x.bound))
