@@ -65,7 +65,7 @@ def to_sequence(items: Sequence[NDArray[Any]], dtype: DataType) -> OrtValue:
     if not items:
         return _made_by(onnx.helper.make_node("SequenceEmpty", [], ["made"], dtype=int(dtype)), {})
     feed = {f"item{k}": to_ort_value(item) for k, item in enumerate(items)}
-    return _made_by(onnx.helper.make_node("SequenceConstruct", feed, ["made"]), feed, dtype)
+    return _made_by(onnx.helper.make_node("SequenceConstruct", [*feed], ["made"]), feed, dtype)
 
 
 def _made_by(node: onnx.NodeProto, feed: dict[str, OrtValue], dtype: int = 0) -> OrtValue:

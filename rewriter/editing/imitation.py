@@ -22,7 +22,7 @@ def as_bits(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             shape=shape, name=tensor.name or "", base_dir=tensor.base_dir,
         )  # fmt: skip
 
-    def read() -> ir.Tensor:
+    def read() -> ir.TensorProtocol:
         return ir.Tensor(bits_of(tensor.numpy()).view(dtype.numpy()))
 
     return ir.LazyTensor(read, dtype, shape, name=tensor.name)

@@ -21,7 +21,7 @@ class Converter:
 
     def __init__(self, editor: Editor, anchor: ir.Node, dtype: DataType) -> None:
         self._editor, self._anchor, self._dtype = editor, anchor, dtype
-        self._info = ml_dtypes.finfo(dtype.numpy())
+        self._info = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
         # The smallest power of two is subnormal in float32, and the largest is near overflow.
         self._wide = DataType.DOUBLE if dtype == DataType.FLOAT8E8M0 else DataType.FLOAT
 

@@ -92,8 +92,8 @@ class ChainBuilder:
             )
         self._inside, self._steps, self._products, self._tensors = set(nodes), [], {}, {}
         for node in nodes:
-            if step := steps.get(node):
-                self._add_tensor_step(node, step)
+            if spelled := steps.get(node):
+                self._add_tensor_step(node, spelled)
             elif is_product(facts, node):
                 self._products[node] = [self._product(node)]
         outputs: list[_Step] = []
