@@ -15,6 +15,7 @@ import test_fusion as fusion
 import test_heavy_branches as heavy
 import test_message_passing as passing
 import test_narrow_types as narrow
+import test_products as products
 import test_rows_rule as row_rule
 import test_scatter_kernels as scatter
 from harness import floats, indices, parse, run_kernels, weld
@@ -36,6 +37,15 @@ def originals():
         }"""
     )
     network, network_feed, _ = narrow.small_network()
+    angles = {name: products.whole(1, 4, 10, seed=k) for k, name in enumerate(("cos", "sin"))}
+    image = {"x": products.whole(2, 3, 7, 9)}
+    convolution = products.model_of(
+        image,
+        "c = Conv<pads = [0, 1, 2, 3], strides = [2, 1], dilations = [1, 2]>(x, w, b) y = Relu(c)",
+        4,
+        w=products.whole(8, 3, 2, 3),
+        b=products.whole(8),
+    )
     return {
         "scatter_elements": (scatter.elements_model(rows, "mean"), rows, {}),
         "scatter_nd": (scatter.nd_model(rows, "max"), rows, {}),
@@ -60,6 +70,13 @@ def originals():
             {"target": "cuda"},
         ),
         "dense": (network, network_feed, {}),
+        "tiled_attention": (parse(products.ATTENTION), products.attention_feed(5, 7), {}),
+        "tiled_rotation": (
+            parse(products.ROTATION),
+            angles | {"x": products.whole(2, 4, 3, 10)},
+            {},
+        ),
+        "tiled_convolution": (convolution, image, {}),
         "imitated": (network, network_feed, {"imitate": "bf16"}),
     }
 

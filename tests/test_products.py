@@ -213,20 +213,20 @@ def test_dynamo_keys_need_no_shape():
     check(model, feed, wide(feed["q"]) @ wide(feed["k"]).transpose(0, 1, 3, 2), {"Tiled": 1})
 
 
+ROTATION = """(bfloat16[B,T,3,10] x, bfloat16[1,T,10] cos, bfloat16[1,T,10] sin)
+    => (bfloat16[B,3,?,10] y)
+    <int64[1] start = {0}, int64[1] cut = {-6}, int64[1] end = {99}, int64[1] axis = {3}> {
+    t = Transpose<perm = [0, 2, 1, 3]>(x) a = Mul(t, cos)
+    low = Slice(t, start, cut, axis) high = Slice(t, cut, end, axis) n = Neg(high)
+    turned = Concat<axis = -1>(n, low) b = Mul(turned, sin) y = Add(a, b) }"""
+
+
 @pytest.mark.parametrize("length", [0, 1, 300])
 def test_rotary_embedding_is_one_pass(length):
     x, cos, sin = whole(2, length, 3, 10), whole(1, length, 10), whole(1, length, 10, seed=1)
-    model = parse(
-        """(bfloat16[B,T,3,10] x, bfloat16[1,T,10] cos, bfloat16[1,T,10] sin)
-        => (bfloat16[B,3,?,10] y)
-        <int64[1] start = {0}, int64[1] cut = {-6}, int64[1] end = {99}, int64[1] axis = {3}> {
-            t = Transpose<perm = [0, 2, 1, 3]>(x) a = Mul(t, cos)
-            low = Slice(t, start, cut, axis) high = Slice(t, cut, end, axis) n = Neg(high)
-            turned = Concat<axis = -1>(n, low) b = Mul(turned, sin) y = Add(a, b) }"""
-    )
     t = wide(x).transpose(0, 2, 1, 3)
     expected = t * wide(cos) + np.concatenate([-t[..., 4:], t[..., :4]], -1) * wide(sin)
-    check(model, {"x": x, "cos": cos, "sin": sin}, expected, {"Tiled": 1})
+    check(parse(ROTATION), {"x": x, "cos": cos, "sin": sin}, expected, {"Tiled": 1})
 
 
 CONVOLUTIONS = [
