@@ -83,7 +83,7 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     }
     for way in ("avx512_bf16", "float32"):
         os.environ["ORTWELD_BF16"] = way
-        contenders[f"at most {way}"] = running(path, feed, bf16)
+        contenders[f"by {way}"] = running(path, feed, bf16)
     del os.environ["ORTWELD_BF16"]
     if name == "resnet18":
         contenders["emulated"] = running(welded(name, bf16, folder, skip="dense"), feed, bf16)

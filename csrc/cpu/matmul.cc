@@ -23,6 +23,9 @@ bool has_avx512_bf16() {
   return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
 }
 
+// Intel's cores run that instruction slower than the two fused multiply-adds that it replaces.
+bool gains_by_avx512_bf16() { return __builtin_cpu_is("amd"); }
+
 // Linux lets a process use the tiles once it has asked, since they enlarge its signal frames.
 bool obtain_amx() {
   constexpr unsigned kTilesAndBf16 = 1 << 24 | 1 << 22;
@@ -33,6 +36,7 @@ bool obtain_amx() {
 }
 #else
 bool has_avx512_bf16() { return false; }
+bool gains_by_avx512_bf16() { return false; }
 bool obtain_amx() { return false; }
 #endif
 
@@ -60,7 +64,8 @@ const Multiplier& Bf16Choice::for_type(DType factors) const {
     if (has_amx) return *pairs.amx;
   }
   static const bool has_vectors = has_avx512_bf16();
-  if (cap_ >= kAvx512 && pairs.avx512_bf16 && has_vectors) return *pairs.avx512_bf16;
+  const bool wants_vectors = cap_ == kAvx512 || (cap_ == kAmx && gains_by_avx512_bf16());
+  if (wants_vectors && pairs.avx512_bf16 && has_vectors) return *pairs.avx512_bf16;
   return simd().matmul.in_float32;
 }
 
