@@ -130,9 +130,12 @@ def _swapped_keys(editor: Editor, node: ir.Node) -> Finding | None:
     """The dynamo exporter transposes keys between two Reshapes, which read the keys' Shape."""
     swap = made_by(node.inputs[0], "Transpose")
     merge = swap and made_by(swap.inputs[0], "Reshape")
-    if not (swap and merge and _takes_tiles(editor, node)):
+    if not (swap and merge):
         return None
     keys = operands(merge)[0]
+    is_half_cache = editor.widened and editor.facts[keys].dtype == DataType.FLOAT16
+    if not (is_half_cache or _takes_tiles(editor, node)):
+        return None
     match editor.facts[keys].shape:
         case (batch, int(heads), length, int(width)) if heads > 0 and width > 0:
             targets = [editor.facts[each.inputs[-1]].contents for each in (merge, node)]
