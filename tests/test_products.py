@@ -68,7 +68,9 @@ def check(model, feed, expected, ops, tolerance=0.0, **options):
     [
         (1, 700, 300),
         (3, 33, 7),
-        (5, 1, 1),
+        (7, 133, 2500),
+        (15, 900, 610),
+        (17, 1, 1),
         (31, 31, 15),
         (33, 385, 65),
         (300, 64, 33),
@@ -101,9 +103,9 @@ def test_a_value_that_is_read_elsewhere_ends_the_chain():
 
 
 def test_infinities_do_not_leak_through_the_padding(way):
-    feed, w = {"x": np.ones((6, 35), BF16)}, np.ones((35, 19), BF16)
+    feed, w = {"x": np.ones((18, 35), BF16)}, np.ones((35, 19), BF16)
     feed["x"][2, 34], w[34, 18] = np.inf, np.inf
-    expected = np.full((6, 19), 35.0)
+    expected = np.full((18, 19), 35.0)
     expected[2], expected[:, 18] = np.inf, np.inf
     check(model_of(feed, "y = MatMul(x, w)", 2, w=w), feed, expected, {"Dense": 1})
 
@@ -111,9 +113,9 @@ def test_infinities_do_not_leak_through_the_padding(way):
 @pytest.mark.parametrize(("name", "expected"), [("float32", 2.0**-30), ("emulated", 0)])
 def test_only_the_bf16_instructions_flush_subnormals(monkeypatch, name, expected):
     monkeypatch.setenv("ORTWELD_BF16", name)
-    feed = {"x": np.full((5, 1), 2.0**-130).astype(BF16)}
+    feed = {"x": np.full((17, 1), 2.0**-130).astype(BF16)}
     welded = weld(model_of(feed, "y = MatMul(x, w)", 2, w=np.full((1, 1), 2.0**100, BF16)), "cpu")
-    assert_same(run_kernels(welded, feed, "cpu")[0], np.full((5, 1), expected, BF16))
+    assert_same(run_kernels(welded, feed, "cpu")[0], np.full((17, 1), expected, BF16))
 
 
 def test_an_unknown_way_fails_the_load(monkeypatch):
@@ -183,7 +185,9 @@ def attention_feed(queries, keys):
 
 
 @pytest.mark.parametrize("imitate", [(), "bf16"])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (4, 64), (37, 65), (130, 410)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (1, 700), (4, 64), (11, 90), (37, 65), (130, 410)]
+)
 def test_attention_reads_grouped_heads_in_place(way, queries, keys, imitate):
     feed, scale = attention_feed(queries, keys), wide(np.uint16(16053).view(BF16))
     k, v = (wide(feed[name]).repeat(3, 1) for name in "kv")

@@ -65,6 +65,7 @@ struct Multiplier {
   const char* name;
   int row_unit, column_unit, depth_unit;
   int max_depth;  // of a block. Those for pairs take more, but are tuned for this
+  int few_rows;   // up to which packing the right factor does not pay
   int element_bytes;
   int left_row_bytes;  // what a row of a block takes at most, packed
   void (*pack_left)(const Block&, char* out);

@@ -42,8 +42,10 @@ bool obtain_amx() { return false; }
 
 // Equal tasks, a power of two of them, so that no thread is left to finish alone. The number of
 // threads has no say, since it would change the order of the sums.
-int64_t depth_per_task(int64_t depth, int64_t width) {
-  const int64_t wanted = lesser(ceil_div(depth * width, kWeightsPerTask), ceil_div(depth, 32));
+int64_t depth_per_task(int64_t rows, int64_t depth, int64_t width, int64_t slices) {
+  // Each task's sums are added up afterwards, on one thread.
+  const int64_t most = lesser(ceil_div(depth, 16 + 16 * rows), ceil_div(64, slices));
+  const int64_t wanted = lesser(ceil_div(depth * width, weights_per_task(rows)), most);
   const auto tasks = int64_t(std::bit_floor(uint64_t(wanted)));
   return ceil_div(depth, 4 * tasks) * 4;
 }
@@ -85,8 +87,11 @@ void widen(const Block& block, float* out) {
 
 void stream(Context& context, const Block& left, const Block& right, float* out) {
   const int64_t m = left.rows, k = right.rows, n = right.columns;
-  const int64_t width = lesser<int64_t>(n, 4096), slices = ceil_div(n, width);
-  const int64_t depth = slices >= 8 ? k : depth_per_task(k, width), parts = ceil_div(k, depth);
+  // A task's sums stay in L1.
+  const int64_t width =
+      lesser(n, round_up(ceil_div(n, ceil_div(n * greater<int64_t>(m, 2), 8192)), 64));
+  const int64_t slices = ceil_div(n, width);
+  const int64_t depth = depth_per_task(m, k, width, slices), parts = ceil_div(k, depth);
   float* partials = context.scratch_array<float>((parts - 1) * m * n + m * k);
   float* a = partials + (parts - 1) * m * n;
   widen(left, a);

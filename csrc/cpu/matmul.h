@@ -5,9 +5,8 @@
 
 namespace ortweld::cpu {
 
-// Up to this many rows, reading the right factor is the whole cost and packing it would not pay.
-inline constexpr int64_t kFewRows = 4;
-inline constexpr int64_t kWeightsPerTask = 96 << 10;
+// Of a product of few rows. From about four on, arithmetic takes longer than memory.
+inline int64_t weights_per_task(int64_t rows) { return (96 << 10) / ceil_div(rows, 4); }
 
 inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 

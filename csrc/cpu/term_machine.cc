@@ -62,8 +62,8 @@ const Multiplier* TermPlanner::multiplier_of(const MatrixTerm& product) const {
   const MatrixTerm& right = product.operands[1];
   const bool has_lines = right.kind != TermKind::memory || right.place.row_stride == 1 ||
                          right.place.column_stride == 1;
-  if (product.rows <= kFewRows && has_lines) return nullptr;
-  return &choice_.for_type(product.arithmetic);
+  const Multiplier& multiplier = choice_.for_type(product.arithmetic);
+  return product.rows <= multiplier.few_rows && has_lines ? nullptr : &multiplier;
 }
 
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {

@@ -56,7 +56,7 @@ Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
   }
   const MatrixTerm& right = product->operands[1];
   if (multiplier == nullptr) {
-    const int64_t panels = ceil_div(kWeightsPerTask, right.rows * kPanelColumns);
+    const int64_t panels = ceil_div(weights_per_task(term.rows), right.rows * kPanelColumns);
     return {term.rows, lesser(term.columns, panels * kPanelColumns)};
   }
   const bool is_small =
@@ -69,9 +69,9 @@ Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
 }
 
 // Memory delivers whole rows of weights fastest, so a few rows' product is not cut into columns.
-void stream_weights(Context& context, MatrixTerm& term) {
-  for (MatrixTerm& operand : term.operands) stream_weights(context, operand);
-  if (term.kind != TermKind::product || term.rows > kFewRows) return;
+void stream_weights(Context& context, MatrixTerm& term, const TermPlanner& planner) {
+  for (MatrixTerm& operand : term.operands) stream_weights(context, operand, planner);
+  if (term.kind != TermKind::product || planner.multiplier_of(term)) return;
   Block factors[2];
   for (int k : {0, 1}) {
     const MatrixTerm& factor = term.operands[k];
@@ -79,7 +79,8 @@ void stream_weights(Context& context, MatrixTerm& term) {
     if (factor.kind != TermKind::memory || place.column_stride != 1) return;
     factors[k] = {place.data, factor.type, factor.rows, factor.columns, place.row_stride, 1};
   }
-  if (term.columns < kPanelColumns || factors[1].rows * term.columns < kWeightsPerTask) return;
+  if (term.columns < kPanelColumns || factors[1].rows * term.columns < weights_per_task(term.rows))
+    return;
   float* out = context.scratch_array<float>(term.rows * term.columns);
   stream(context, factors[0], factors[1], out);
   term.kind = TermKind::memory;
@@ -102,8 +103,8 @@ void compute(Context& context, MatrixTerm term, int64_t batches, const Placement
              Bf16Choice choice) {
   static std::atomic<uint64_t> runs;
   const uint64_t run = ++runs;
-  if (batches == 1) stream_weights(context, term);
   TermPlanner planner(batches, choice);
+  if (batches == 1) stream_weights(context, term, planner);
   const Tile tile = choose_tile(term, planner);
   const TermPlan plan = planner.plan(term, tile.rows, tile.columns);
   const int64_t down = ceil_div(term.rows, tile.rows),

@@ -195,64 +195,111 @@ ORTWELD_INLINE float sum_of(Vector lanes) {
   return lanes[0];
 }
 
+// Calls step<kRows>(first) for groups of rows, which share the work of widening `b`.
+template <int kRows = kLanes == 16 ? 4 : 2, class Step>
+ORTWELD_INLINE void in_groups(int64_t row, int64_t m, Step step) {
+  for (; row + kRows <= m; row += kRows) step.template operator()<kRows>(row);
+  if constexpr (kRows > 1) in_groups<kRows / 2>(row, m, step);
+}
+
+// kRows rows times kCount columns that lie `apart`. Their results lie `spacing` apart.
+template <int kRows, int kCount, class T>
+ORTWELD_INLINE void dot_some(const float* a, int64_t a_stride, const T* b, int64_t apart,
+                             int64_t depth, float* out, int64_t out_stride, int64_t spacing) {
+  // One row alone has too few sums to keep the units busy.
+  constexpr int kChains = kRows == 1 ? 2 : 1;
+  Vector sums[kRows][kCount][kChains] = {};
+  int64_t d = 0;
+  for (; d + 2 * kLanes <= depth; d += 2 * kLanes) {
+#pragma GCC unroll 8
+    for (int k = 0; k < 2 * kCount; ++k) {
+      const int r = k % kCount, half = k / kCount;
+      if (half == 0) __builtin_prefetch(b + r * apart + d + kAhead<T>);
+      const Vector weights = load(b + r * apart + d + half * kLanes);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row)
+        sums[row][r][half % kChains] += load(a + row * a_stride + d + half * kLanes) * weights;
+    }
+  }
+#pragma GCC unroll 16
+  for (int k = 0; k < kRows * kCount; ++k) {
+    const Vector* chains = sums[k / kCount][k % kCount];
+    out[k / kCount * out_stride + k % kCount * spacing] =
+        sum_of(kChains == 2 ? chains[0] + chains[kChains - 1] : chains[0]);
+  }
+  for (; d < depth; ++d) {
+#pragma GCC unroll 1
+    for (int k = 0; k < kRows * kCount; ++k) {
+      const int row = k / kCount, r = k % kCount;
+      out[row * out_stride + r * spacing] += a[row * a_stride + d] * element(b, r * apart + d);
+    }
+  }
+}
+
 template <class T>
 void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float* out,
           int64_t out_stride) {
   const Block block = given;
   in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
-    const int64_t apart = spacing * block.column_stride;
-    for (int64_t row = 0; row < m; ++row) {
-      const float* x = a + row * a_stride;
-      Vector left[kCount] = {}, right[kCount] = {};
-      int64_t d = 0;
-      for (; d + 2 * kLanes <= block.rows; d += 2 * kLanes) {
-#pragma GCC unroll 4
-        for (int r = 0; r < kCount; ++r) {
-          __builtin_prefetch(b + r * apart + d + kAhead<T>);
-          left[r] += load(x + d) * load(b + r * apart + d);
-          right[r] += load(x + d + kLanes) * load(b + r * apart + d + kLanes);
-        }
-      }
+    in_groups(0, m, [&]<int kRows>(int64_t row) {
+      dot_some<kRows, kCount>(a + row * a_stride, a_stride, b, spacing * block.column_stride,
+                              block.rows, out + row * out_stride + column, out_stride, spacing);
+    });
+  });
+}
+
+// Adds kCount rows of `b`, which lie `apart`, to each of kRows rows of sums.
+template <int kRows, int kCount, class T>
+ORTWELD_INLINE void add_some(const float (&x)[kRows][kCount], const T* b, int64_t apart,
+                             int64_t ahead, int64_t end, float* out, int64_t out_stride) {
+  int64_t j = 0;
+  for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
+#pragma GCC unroll 2
+    for (int64_t at = j; at != j + 2 * kLanes; at += kLanes) {
+      Vector weights[kCount];
 #pragma GCC unroll 4
       for (int r = 0; r < kCount; ++r) {
-        float sum = sum_of(left[r] + right[r]);
-        for (int64_t k = d; k < block.rows; ++k) sum += x[k] * element(b, r * apart + k);
-        out[row * out_stride + column + r * spacing] = sum;
+        if (at == j) __builtin_prefetch(b + r * apart + j + ahead);
+        weights[r] = load(b + r * apart + at);
+      }
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) {
+        Vector sum = load(out + row * out_stride + at);
+#pragma GCC unroll 4
+        for (int r = 0; r < kCount; ++r) sum += x[row][r] * weights[r];
+        store(out + row * out_stride + at, sum);
       }
     }
-  });
+  }
+  for (int row = 0; row < kRows; ++row) {
+    for (int64_t at = j; at < end; ++at) {
+      for (int r = 0; r < kCount; ++r)
+        out[row * out_stride + at] += x[row][r] * element(b, r * apart + at);
+    }
+  }
 }
 
 template <class T>
 void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, float* sums,
             int64_t out_stride) {
   const Block block = given;
-  const int64_t end = block.columns;
-  for (int64_t row = 0; row < m; ++row) memset(sums + row * out_stride, 0, end * sizeof(float));
+  const int64_t ahead = block.row_stride == block.columns
+                            ? kAhead<T>
+                            : ceil_div(kAhead<T>, block.columns) * block.row_stride;
+  for (int64_t row = 0; row < m; ++row)
+    memset(sums + row * out_stride, 0, block.columns * sizeof(float));
   in_runs({0, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + depth * block.row_stride;
-    const int64_t apart = spacing * block.row_stride;
-    for (int64_t row = 0; row < m; ++row) {
-      float x[kCount];
-      for (int r = 0; r < kCount; ++r) x[r] = a[row * a_stride + depth + r * spacing];
-      float* out = sums + row * out_stride;
-      int64_t j = 0;
-      for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
-        Vector left = load(out + j), right = load(out + j + kLanes);
-#pragma GCC unroll 4
-        for (int r = 0; r < kCount; ++r) {
-          __builtin_prefetch(b + r * apart + j + kAhead<T>);
-          left += x[r] * load(b + r * apart + j);
-          right += x[r] * load(b + r * apart + j + kLanes);
-        }
-        store(out + j, left);
-        store(out + j + kLanes, right);
+    in_groups(0, m, [&]<int kRows>(int64_t first) {
+      float x[kRows][kCount];
+      for (int row = 0; row < kRows; ++row) {
+        for (int r = 0; r < kCount; ++r)
+          x[row][r] = a[(first + row) * a_stride + depth + r * spacing];
       }
-      for (; j < end; ++j) {
-        for (int r = 0; r < kCount; ++r) out[j] += x[r] * element(b, r * apart + j);
-      }
-    }
+      add_some(x, b, spacing * block.row_stride, ahead, block.columns, sums + first * out_stride,
+               out_stride);
+    });
   });
 }
 
@@ -306,8 +353,9 @@ void small(float* out, const float* a, const float* b, int m, int k, int n) {
 }  // namespace
 
 extern const MatMulLoops kMatMul{
-    {"float32", kTileRows, kTileColumns, kLanes, kDepth, sizeof(float), kLeftStride * sizeof(float),
-     ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right), multiply, nothing, nothing},
+    {"float32", kTileRows, kTileColumns, kLanes, kDepth, 16, sizeof(float),
+     kLeftStride * sizeof(float), ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right), multiply,
+     nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),
     small};

@@ -172,7 +172,7 @@ void nothing() {}
 
 constexpr Multiplier with(const char* name, void (*multiply)(const PackedProduct&),
                           void (*begin)() = nothing, void (*end)() = nothing) {
-  return {name,          2 * kStrip, 2 * kStrip, kStep,    kMaxDepth, 2,
+  return {name,          2 * kStrip, 2 * kStrip, kStep,    kMaxDepth, 8,  2,
           2 * kMaxDepth, pack_left,  pack_right, multiply, begin,     end};
 }
 
