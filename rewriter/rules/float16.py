@@ -14,31 +14,39 @@ from onnx_ir import DataType
 
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.tensor_steps import tensor_step
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import MOVING_OPS, QUANTIZING_OPS, emulate, is_emulable
 from ortweld.rewriter.lowering.chains import is_product
 from ortweld.rewriter.rules.rule import Finding
 
-# Smaller weights stay in cache, and their float32 copy does not matter.
-_LEAST_WEIGHTS = 256 * 256
+# Stock packs a float32 copy once, which is faster for as long as it stays in cache. With attention,
+# what its Casts and passes over the scores cost outweighs that.
+_LEAST_WEIGHTS, _LEAST_WITH_ATTENTION = 2**23, 2**19
 
 
-def _has_large_weights(editor: Editor, node: ir.Node) -> bool:
+def _weight_count(editor: Editor, node: ir.Node) -> int:
     if not is_product(editor.facts, node):
-        return False
+        return 0
     weights = editor.facts[node.inputs[1]]
     size = dims.product(weights.shape or ())
-    is_large = isinstance(size, int) and size >= _LEAST_WEIGHTS
-    return weights.dtype == DataType.FLOAT16 and weights.foldable and is_large
+    is_half = weights.dtype == DataType.FLOAT16 and weights.foldable
+    return size if is_half and isinstance(size, int) else 0
 
 
 def search(editor: Editor) -> Iterator[Finding]:
     facts = editor.facts
     if not (editor.target.widens_float16 and facts.has_any([DataType.FLOAT16])):
         return
-    first = next((n for n in editor.nodes("MatMul", "Gemm") if _has_large_weights(editor, n)), None)
-    if first is None:
+    products = list(editor.nodes("MatMul", "Gemm"))
+    counts = {node: count for node in products if (count := _weight_count(editor, node))}
+    total = sum({node.inputs[1]: count for node, count in counts.items()}.values())
+    has_attention = bool([*editor.nodes("Softmax")]) and any(
+        tensor_step(facts, n) for n in products
+    )
+    if total < (_LEAST_WITH_ATTENTION if has_attention else _LEAST_WEIGHTS):
         return
+    first = next(iter(counts))
     nodes = [
         node
         for node in editor.nodes()

@@ -109,14 +109,15 @@ def convolution(s):
 
 
 def large_weights(s):
-    """Large enough that float16 stays narrow."""
+    """Large enough that float16 stays narrow, beside attention."""
     dtype = narrowest(s)
     x = s.data(dtype, (s.choice("N", "E"), 4), exact=True)
-    for width in (256, 256, 4):
+    for width in (768, 768, 4):
         x = s.bounded(x)
         w = s.constant(networks.weights(s, x.shape[1], width), dtype)
         x = s.op("MatMul", [x, w], dtype, (x.shape[0], width), 3 * x.bound)
     s.keep(with_neighbours(s, x))
+    attention(s)
 
 
 def small_float_moves(s):

@@ -1,0 +1,77 @@
+"""Large float16 weights stay narrow on the CPU, and what stock keeps in float32 is not rounded."""
+
+import numpy as np
+import pytest
+from harness import check_parity, custom_ops, floats, parse, reasons, standard_ops
+from onnx import TensorProto, helper, numpy_helper
+from test_products import ATTENTION, attention_feed
+
+import ortweld
+
+pytestmark = pytest.mark.kernel
+F16, DEPTH, WIDTH = np.float16, 2048, 4096
+
+
+def whole(*shape):
+    return np.random.default_rng(shape).integers(-2, 3, shape, np.int8).astype(F16)
+
+
+def with_weights(model, **weights):
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def layer(body, w=None, **others):
+    model = parse(f"(float16[N,{DEPTH}] x) => (float16[N,?] y) {{ {body} }}")
+    return with_weights(model, w=whole(DEPTH, WIDTH) if w is None else w, **others)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("rows", [1, 7, 40])
+def test_weights_are_read_as_they_are(rows, transposed):
+    w = whole(WIDTH, DEPTH) if transposed else whole(DEPTH, WIDTH)
+    model = layer(f"p = Gemm<transB = {transposed}>(x, w, b) y = Relu(p)", w, b=whole(WIDTH))
+    welded = check_parity(model, {"x": whole(rows, DEPTH)}, "cpu", None)
+    (dense,) = (node for node in welded.graph.node if "w" in node.input)
+    assert dense.op_type == "Dense"
+    assert {tensor.data_type for tensor in welded.graph.initializer} == {TensorProto.FLOAT16}
+
+
+def test_nothing_is_rounded_between_nodes():
+    """The products overflow float16, and their softmax does not."""
+    model = layer("p = MatMul(x, w) s = Softmax(p) y = CumSum(s, axis)", axis=np.array(1))
+    feed = {"x": whole(3, DEPTH) * 2000}
+    assert "Dense" in custom_ops(check_parity(model, feed, "cpu", None, tolerance=1e-3))
+
+
+def test_attention_reads_a_float16_cache_in_place():
+    text = ATTENTION.replace("bfloat16", "float16").replace("16053", "13736")
+    model = parse(text.replace("y = Reshape(ot, flat)", "r = Reshape(ot, flat) y = MatMul(r, out)"))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 6000
+    with_weights(model, out=floats(96, 6000, dtype=F16) / 10)
+    feed = {name: x.astype(F16) for name, x in attention_feed(3, 50).items()}
+    welded = check_parity(model, feed, "cpu", None, tolerance=2e-3)
+    assert standard_ops(welded) == {"Cast": 1}  # the mask, which layers share
+    (tiled,) = (node for node in welded.graph.node if node.op_type == "Tiled")
+    assert {"k", "v"} <= set(tiled.input)
+
+
+def test_a_table_is_gathered_before_it_is_widened():
+    model = parse("(int64[N] ids) => (float16[N,?] y) { x = Gather(table, ids) y = MatMul(x, w) }")
+    with_weights(model, table=whole(9, DEPTH), w=whole(DEPTH, WIDTH))
+    welded = check_parity(model, {"ids": np.array([8, 0, 3])}, "cpu", None)
+    assert [node.op_type for node in welded.graph.node if "table" in node.input] == ["Gather"]
+
+
+def test_weights_that_fit_in_cache_are_left_to_stock():
+    assert not ortweld.rewrite(layer("y = MatMul(x, w)", whole(DEPTH, 512))).report.changed
+
+
+def test_cuda_multiplies_float16_itself():
+    assert not ortweld.rewrite(layer("y = MatMul(x, w)"), "cuda").report.changed
+
+
+def test_an_op_of_another_domain_leaves_the_model_to_stock():
+    model = layer("p = MatMul(x, w) y = com.microsoft.FastGelu(p)")
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    assert "stock decides where FastGelu rounds" in reasons(model)
