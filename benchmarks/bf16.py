@@ -1,14 +1,16 @@
 """bf16 models: their error beside PyTorch's own, and their speed beside float32 or stock.
 
-The last three cases are for a CPU with AMX.
+The last four cases are for a CPU with AMX.
 """
 
 from __future__ import annotations
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import torch
@@ -23,10 +25,13 @@ from checkpoints import (
 )
 from common import (
     MODELS,
+    Contender,
     Table,
     arguments,
+    normal,
     on_ort,
     on_torch,
+    parse,
     power_law_graph,
     race,
     rewritten,
@@ -101,15 +106,38 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     report_distance(name, feed, contenders["stock"].result(), bf16=contenders["ortweld"].result())
 
 
+def products(table: Table) -> None:
+    """Beside oneDNN, which PyTorch calls, on the model's weights and on a packed copy of them."""
+    mkldnn = torch.ops.mkldnn
+    for rows, depth, width in (
+        (1, 4096, 4096),
+        (64, 576, 1536),
+        (512, 768, 3072),
+        (512, 3072, 768),
+    ):
+        x, w = (normal(n, depth).astype(ml_dtypes.bfloat16) for n in (rows, width))
+        graph = (
+            f"(bfloat16[N,{depth}] x) => (bfloat16[N,{width}] y) {{ y = Gemm<transB = 1>(x, w) }}"
+        )
+        left, right = (torch.from_numpy(a.astype(np.float32)).bfloat16() for a in (x, w))
+        contenders = {"ortweld": on_ort(rewritten(parse(graph, w=w), "cpu"), {"x": x}, "cpu")}
+        for name, b in (("oneDNN", right), ("packed", mkldnn._reorder_linear_weight(right, rows))):
+            run = partial(mkldnn._linear_pointwise, left, b, None, "none", [], "")
+            contenders[name] = Contender(run, lambda run=run: run().float().numpy())
+        table.add(f"{rows} x {depth} x {width}", race(contenders, tolerance=0.01))
+
+
 if __name__ == "__main__":
     small = [name for name, case in CASES.items() if case.bf16]
-    settings = arguments(__doc__, "gcn", *small, *DEPLOYED)
+    settings = arguments(__doc__, "gcn", *small, *DEPLOYED, "products")
     table = Table(settings.save)
     for name in settings.cases:
         if name == "gcn":
             graph_network(table, settings.device)
-        elif name not in DEPLOYED:
+        elif name in small:
             whole_model(table, name, settings.device)
+        elif settings.device == "cpu" and name == "products":
+            products(table)
         elif settings.device == "cpu":
             with tempfile.TemporaryDirectory() as folder:
                 deployed_model(table, name, Path(folder), not settings.no_compile)

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,20 @@ class Checkpoint:
 
     def build(self, dtype: torch.dtype) -> nn.Module:
         torch.manual_seed(0)
-        return Wrapped(self.net().to(dtype), self.call).eval()
+        net = self.net()
+        # As `from_pretrained` has it. Rounded, they would turn late positions by wrong angles.
+        rotations = [(x, x.inv_freq) for x in net.modules() if hasattr(x, "inv_freq")]
+        net.to(dtype)
+        for module, frequencies in rotations:
+            module.inv_freq = frequencies
+        return Wrapped(net, self.call).eval()
 
 
-def bert() -> nn.Module:
-    config = transformers.BertConfig(num_hidden_layers=4, vocab_size=1000)
+def bert(width: int) -> nn.Module:
+    config = transformers.BertConfig(
+        hidden_size=width, intermediate_size=4 * width, num_attention_heads=width // 64,
+        num_hidden_layers=4, vocab_size=1000,
+    )  # fmt: skip
     return transformers.BertModel(config, add_pooling_layer=False)
 
 
@@ -59,9 +69,9 @@ def llama() -> nn.Module:
     return transformers.LlamaModel(config)
 
 
-def resnet() -> nn.Module:
+def resnet(labels: int) -> nn.Module:
     config = transformers.ResNetConfig(
-        hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", num_labels=10
+        hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", num_labels=labels
     )
     return transformers.ResNetForImageClassification(config)
 
@@ -108,12 +118,20 @@ def cached_tokens(dtype: torch.dtype, new: int = 3, cached: int = 5) -> Feed:
     return {"ids": ids, "mask": mask} | {f"past{k}": x for k, x in enumerate(past)}
 
 
+def encoder(net: Callable[[], nn.Module]) -> Checkpoint:
+    return Checkpoint(net, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"})
+
+
+def classifier(labels: int) -> Checkpoint:
+    net = partial(resnet, labels)
+    return Checkpoint(net, perceive, lambda _: images(2, 3, 224, 224), lambda _: {0: "B"})
+
+
 CHECKPOINTS = {
-    "bert768": Checkpoint(bert, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"}),
-    "llama1024": Checkpoint(
-        llama, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"}
-    ),
-    "resnet18": Checkpoint(resnet, perceive, lambda _: images(2, 3, 224, 224), lambda _: {0: "B"}),
+    **{f"bert{width}": encoder(partial(bert, width)) for width in (64, 256, 768)},
+    "llama1024": encoder(llama),
+    "resnet18": classifier(10),
+    "resnet18_imagenet": classifier(1000),
     "whisper": Checkpoint(
         lambda: transformers.WhisperModel.from_pretrained(WHISPER, dtype=torch.float32).encoder,
         perceive,

@@ -158,7 +158,7 @@ def race(
     contenders: Mapping[str, Contender], tolerance: float = 1e-4, inexact: Iterable[str] = ()
 ) -> dict[str, float]:
     """Median microseconds of each. All but the `inexact` must first agree with the first."""
-    expected = next(iter(contenders.values())).result()
+    expected = next(iter(contenders.values())).result().astype(np.float64)
     for name in contenders.keys() - set(inexact):
         error = np.linalg.norm(contenders[name].result() - expected) / np.linalg.norm(expected)
         if not error <= tolerance:

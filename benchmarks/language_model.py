@@ -9,6 +9,7 @@ from __future__ import annotations
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -102,6 +103,7 @@ def memory(folder: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(f"usage: language_model.py FOLDER [{' '.join(CASES)} memory]\n\n{__doc__}")
+    warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.disable_progress_bar()
     folder, table = Path(sys.argv[1]), Table()
     for case in sys.argv[2:] or [*CASES, "memory"]:
