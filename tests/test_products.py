@@ -22,7 +22,7 @@ from harness import (
     text_attribute,
     weld,
 )
-from onnx import numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import ortweld
 
@@ -254,6 +254,15 @@ def test_convolution_with_bias_and_residual(way, image, kernel, attributes):
     feed = {"x": given.pop("x"), "r": whole(*exact.shape)}
     model = model_of(feed, f"c = {conv} s = Add(c, r) y = Relu(s)", len(image), **given)
     check(model, feed, np.maximum(rounded(exact) + wide(feed["r"]), 0), {"Tiled": 1})
+
+
+def test_float32_weights_of_a_folded_norm_are_rounded():
+    feed, w, bias = {"x": whole(2, 8, 5)}, whole(8, 8, 1), whole(8)
+    body = "c = Conv(x, w, bias) a = Relu(c) y = Conv(a, w)"
+    model = model_of(feed, body, 3, w=wide(w) * np.float32(1.001), bias=wide(bias))
+    model.graph.value_info.append(helper.make_tensor_value_info("c", TensorProto.BFLOAT16, None))
+    hidden = np.maximum(wide(w)[..., 0] @ wide(feed["x"]) + wide(bias)[:, None], 0)
+    check(model, feed, wide(w)[..., 0] @ hidden, {"Tiled": 2})
 
 
 def test_grouped_convolution_is_emulated():

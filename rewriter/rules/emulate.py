@@ -56,6 +56,30 @@ def legacy_casts(editor: Editor) -> Iterator[Finding]:
     yield Finding(casts[0], f"{reason} ({len(casts)} such)", mend)
 
 
+def folded_norms(editor: Editor) -> Iterator[Finding]:
+    """Under NumPy 2.5, the dynamo exporter leaves float32 weights where it folds a batch norm into
+    a bf16 node. ONNX wants one type for all operands."""
+    facts = editor.facts
+    uses = [
+        (node, position, value.const_value)
+        for node in editor.nodes("Conv", "ConvTranspose", "Gemm")
+        if node.inputs and facts[node.inputs[0]].dtype == DataType.BFLOAT16
+        for position, value in enumerate(node.inputs)
+        if value is not None and value.const_value is not None
+        if facts[value].dtype == DataType.FLOAT and not value.is_graph_input()
+    ]
+
+    def mend() -> None:
+        for node, position, tensor in uses:
+            rounded = tensor.numpy().astype(DataType.BFLOAT16.numpy())
+            editor.set_input(node, position, editor.constant(rounded))
+        editor.facts = Facts(editor.model)
+
+    if uses:
+        reason = f"rounds float32 weights of a bfloat16 node ({len(uses)} such)"
+        yield Finding(uses[0][0], reason, mend)
+
+
 def _emulation(editor: Editor, node: ir.Node, widening: Widening) -> Finding | None:
     types = {editor.facts[value].dtype for value in (*node.inputs, *node.outputs)}
     if not (lacking := types & widening.keys()):

@@ -52,6 +52,7 @@ _COMPARING = (
 
 PREPARING = (
     Rule("emulate", emulate.legacy_casts),
+    Rule("emulate", emulate.folded_norms),
     Rule("tidy", tidy.dead_nodes, serves=RULES, summary="removed unread nodes"),
     Rule("tidy", tidy.cast_likes, serves=RULES, summary="turned CastLike nodes into Casts"),
     Rule("emulate", emulate.integer_types),
