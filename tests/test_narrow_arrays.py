@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
-from harness import assert_all_same, assert_same, floats, parse, session, weld
+from harness import assert_all_same, assert_same, floats, parse, session
 
 import ortweld
 
@@ -20,7 +20,7 @@ EXPECTED = [-X[ROWS], X.astype(np.float32)]
 
 @pytest.fixture(params=[None, "bf16"])
 def runner(request, provider):
-    return session(weld(parse(MODEL), provider, imitate=request.param), provider)
+    return session(ortweld.rewrite(parse(MODEL), provider, imitate=request.param).model, provider)
 
 
 def test_lists_take_the_declared_types(runner):
