@@ -13,6 +13,7 @@ from harness import (
     reference,
     run_kernels,
     skip_before,
+    standard_ops,
     stock,
     type_name,
     weld,
@@ -155,6 +156,7 @@ def test_weights_with_a_power_of_two_for_each_block(provider, dtype):
         [numpy_helper.from_array(w, "w"), numpy_helper.from_array(scale, "scale")]
     )
     welded, x = weld(model, provider), np.eye(4, dtype=np.float32)
+    assert "DequantizeLinear" not in standard_ops(welded)
     (stored,) = (tensor for tensor in welded.graph.initializer if tensor.name == "w")
     assert stored.raw_data == model.graph.initializer[0].raw_data
     expected = w.astype(np.float32) * scale.astype(np.float32).repeat(32, 1)

@@ -82,7 +82,9 @@ def _obstacle(editor: Editor, dtype: DataType, users: list[ir.Node]) -> str | No
 def _rewrite(editor: Editor, dtype: DataType) -> None:
     facts, graph = editor.facts, editor.model.graph
     for node in _users(editor, dtype):
-        if node.op_type in QUANTIZING_OPS and stored_type(editor, node) == dtype:
+        # Stock on CUDA cannot dequantize blocks of 8-bit types.
+        by_blocks = node.op_type == "DequantizeLinear" and attribute(node, "block_size")
+        if by_blocks or (node.op_type in QUANTIZING_OPS and stored_type(editor, node) == dtype):
             spell_out(editor, node)
         elif node.op_type in QUANTIZING_OPS:
             halves = (DataType.FLOAT16, DataType.BFLOAT16)
