@@ -103,7 +103,7 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
         peer = times.get("torch.compile")
         targets = {"level with torch.compile": times["ortweld"] <= peer} if peer else {}
     table.add(name, times, targets)
-    report_distance(name, feed, contenders["stock"].result(), bf16=contenders["ortweld"].result())
+    report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)
 
 
 def products(table: Table) -> None:

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
-from common import Contender, on_ort, verdicts
+from common import Contender, on_ort, open_session, verdicts
 from torch import Tensor, nn
 
 import ortweld
@@ -180,12 +180,21 @@ def running(path: Path, feed: Feed, dtype: torch.dtype) -> Contender:
     return on_ort(path, as_arrays(feed, dtype), "cpu")
 
 
-def report_distance(name: str, feed: Feed, exact: np.ndarray, **results: np.ndarray) -> None:
-    """From the float32 model's result, beside that of PyTorch's bf16."""
-    inputs = (x.bfloat16() if "past" in key else x for key, x in feed.items())
-    from_torch = CHECKPOINTS[name].build(torch.bfloat16)(*inputs)[0].numpy()
-    for label, result in results.items():
-        ratio = np.linalg.norm(result - exact) / np.linalg.norm(from_torch - exact)
+def report_distance(name: str, feeds: list[Feed], wide: Path, **narrow: Path) -> None:
+    """From the float32 model's results, beside that of PyTorch's bf16."""
+
+    def results(path: Path, dtype: torch.dtype) -> np.ndarray:
+        session = open_session(path, "cpu")
+        return np.array([session.run(None, as_arrays(feed, dtype))[0] for feed in feeds])
+
+    network, exact = CHECKPOINTS[name].build(torch.bfloat16), results(wide, torch.float32)
+    from_torch = [
+        network(*(x.bfloat16() if "past" in key else x for key, x in feed.items()))[0].numpy()
+        for feed in feeds
+    ]
+    for label, path in narrow.items():
+        error = np.linalg.norm(results(path, torch.bfloat16) - exact)
+        ratio = error / np.linalg.norm(from_torch - exact)
         print(
             f"  {label}: {ratio:.2f}x PyTorch's error",
             *verdicts({"<= 1.5x": ratio <= 1.5}),

@@ -36,6 +36,7 @@ CASES = {
     "decode32": ("smollm", 1, 32, 1.4, 1.4),
     "decode1024": ("smollm", 1, 1024, 1.4, 1.4),
 }
+POSITIONS = 16
 PEAK_MEMORY = """
 import pickle, sys, onnxruntime, ortweld
 from ortweld.customops.session import WeldedSession
@@ -48,27 +49,33 @@ print(status["VmHWM"].split()[0], status["VmRSS"].split()[0])
 """
 
 
-def text_feed(new: int, cached: int) -> Feed:
-    """With the cache that the model makes of some text. A random one would amplify errors."""
+def text_feeds(new: int, cached: int) -> list[Feed]:
+    """With the cache that the model makes of some text. A random one would amplify errors.
+
+    One position's error is mostly chance, so there are several, each a token further on.
+    """
     text = Path(__file__).parents[1].joinpath("docs", "rewrites.md").read_text()
-    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
-        text[:8000], return_tensors="pt"
-    ).input_ids
-    feed = cached_tokens(F32, cached, 0) | {"ids": ids[:, :cached]}
-    if cached:
-        _, *cache = CHECKPOINTS["smollm"].build(F32)(*feed.values())
-        feed |= {f"past{k}": x for k, x in enumerate(cache)}
-    mask = torch.ones(1, cached + new, dtype=torch.int64)
-    return feed | {"ids": ids[:, cached : cached + new], "mask": mask}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    ids = tokenizer(text[:8000], return_tensors="pt").input_ids
+    length = cached + POSITIONS
+    start = cached_tokens(F32, length, 0) | {"ids": ids[:, :length]}
+    _, *cache = CHECKPOINTS["smollm"].build(F32)(*start.values())
+    return [
+        {"ids": ids[:, seen : seen + new], "mask": torch.ones(1, seen + new, dtype=torch.int64)}
+        | {f"past{k}": x[:, :, :seen].contiguous() for k, x in enumerate(cache)}
+        for seen in range(cached, length)
+    ]
 
 
 def speed(table: Table, case: str, folder: Path) -> None:
     name, new, cached, factor, fast_factor = CASES[case]
-    feed = text_feed(new, cached) if name == "smollm" else images(1, 80, 3000)
+    feeds = text_feeds(new, cached) if name == "smollm" else [images(1, 80, 3000)]
+    feed, wide = feeds[0], exported(name, F32, folder)
+    bf16, fast = welded(name, BF16, folder), welded(name, BF16, folder, fast_math=True)
     contenders = {
-        "stock": running(exported(name, F32, folder), feed, F32),
-        "ortweld": running(welded(name, BF16, folder), feed, BF16),
-        "fast math": running(welded(name, BF16, folder, fast_math=True), feed, BF16),
+        "stock": running(wide, feed, F32),
+        "ortweld": running(bf16, feed, BF16),
+        "fast math": running(fast, feed, BF16),
         "float16 on stock": running(exported(name, F16, folder), feed, F16),
         "float16": running(welded(name, F16, folder), feed, F16),
     }
@@ -79,8 +86,7 @@ def speed(table: Table, case: str, folder: Path) -> None:
         "float16 no slower": times["float16"] <= times["float16 on stock"],
     }
     table.add(case, times, targets)
-    exact, bf16, fast = (contenders[key].result() for key in ("stock", "ortweld", "fast math"))
-    report_distance(name, feed, exact, bf16=bf16, fast_math=fast)
+    report_distance(name, feeds, wide, bf16=bf16, fast_math=fast)
 
 
 def megabytes(path: Path, dtype: torch.dtype) -> list[float]:
