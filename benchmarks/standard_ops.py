@@ -12,7 +12,18 @@ import bags
 import numpy as np
 import onnx
 import rows
-from common import MODELS, Feed, Table, arguments, normal, on_ort, power_law_graph, race, rewritten
+from common import (
+    MODELS,
+    Feed,
+    Table,
+    arguments,
+    exported,
+    normal,
+    on_ort,
+    power_law_graph,
+    race,
+    rewritten,
+)
 
 sys.path.append(str(MODELS.parent / "tests"))
 from web import run_on_web
@@ -25,7 +36,7 @@ def graph_network(name: str) -> tuple[onnx.ModelProto, Feed]:
 
 
 def edge_network(name: str) -> tuple[onnx.ModelProto, Feed]:
-    return rows.exported(name), rows.feed_of(name, 0.25)
+    return exported(name, *rows.MODELS[name]), rows.feed_of(name, 0.25)
 
 
 def index_add() -> tuple[onnx.ModelProto, Feed]:
