@@ -17,6 +17,7 @@ from harness import (
     run_kernels,
     session,
     signature,
+    skip_before,
     standard_ops,
     stock,
     text_attribute,
@@ -343,6 +344,7 @@ def test_softmax_step_keeps_special_values(length):
     "node", ["LayerNormalization(x, g, g)", "RMSNormalization(x, g)", "Softmax(x)"]
 )
 def test_norms_and_softmax_are_row_programs(node):
+    skip_before(1, 23)  # for opset 23
     feed = {"x": floats(2, 5, 70).astype(BF16), "g": floats(70).astype(BF16)}
     graph = f"(TYPE[B,T,70] x, TYPE[70] g) => (TYPE[B,T,70] y) {{ y = {node} }}"
     x, g = map(wide, feed.values())
