@@ -1,4 +1,4 @@
-"""Draws the README's chart from figures that graph_networks.py wrote with --save."""
+"""Draws the README's chart from figures that rows.py wrote with --save."""
 
 from __future__ import annotations
 
@@ -12,21 +12,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 MODELS = {
-    "gcn_dynamo": "GCN",
-    "sage_mean_dynamo": "SAGE mean",
-    "sage_max_dynamo": "SAGE max",
-    "gat_legacy": "GAT",
+    "gatv2": "GATv2",
+    "graph_transformer": "Graph transformer",
+    "interaction": "MeshGraphNets",
+    "tracker": "Particle tracking",
+    "edge_conv": "EdgeConv",
+    "particle_net": "ParticleNet",
 }
 # key in the figures -> (label, colour)
 CONTENDERS = {
     "stock": ("stock ONNX Runtime", "#555555"),
-    "PyG": ("PyG eager", "#c3c3c3"),
     "torch.compile": ("torch.compile", "#e69f00"),
     "ortweld": ("ortweld", "#0072b2"),
 }
 
 
 def draw(axes: Axes, title: str, times: dict[str, dict[str, float]]) -> None:
+    for row in times.values():  # the faster of its modes
+        row["torch.compile"] = min(row["default"], row["max-autotune-no-cudagraphs"])
     places, height = np.arange(len(MODELS)), 0.85 / len(CONTENDERS)
     for k, (key, (label, colour)) in enumerate(CONTENDERS.items()):
         speeds = [times[model]["stock"] / times[model][key] for model in MODELS]
