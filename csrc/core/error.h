@@ -39,6 +39,8 @@ inline std::string printable(std::string_view text, size_t limit) {
   return text.size() > limit ? shown + "..." : shown;
 }
 
-inline std::string excerpt(std::string_view text) { return concat('\'', printable(text, 60), '\''); }
+inline std::string excerpt(std::string_view text) {
+  return concat('\'', printable(text, 60), '\'');
+}
 
 }  // namespace ortweld
