@@ -20,6 +20,7 @@ from harness import (
     session,
     standard_ops,
     stock,
+    weld,
 )
 
 import ortweld
@@ -224,3 +225,16 @@ def test_a_long_chain_needs_no_recursion():
     adds = " ".join(f"x{k + 1} = Add(x{k}, x0)" for k in range(3000))
     model = parse(f"(bool[2] c, float[2] x0) => (float[2] y) {{ {adds} y = Where(c, x3000, x0) }}")
     check_parity(model, {"c": np.array([True, False]), "x0": floats(2)}, "cpu", None)
+
+
+def test_tidy_leaves_a_reshape_its_computed_sizes():
+    """With one left, stock would put -1 in its place and fail on an empty batch."""
+    model = parse(
+        """(float[B,2,2,T,4] x) => (float[?,4,?,4] y) <int64[1] zero = {0}, int64[1] three = {3}> {
+            four = Constant<value_ints = [4]>() s = Shape(x) t = Gather(s, three)
+            d = Gather(s, four) to = Concat<axis = 0>(zero, four, t, d) same = Identity(x)
+            y = Reshape(same, to)
+        }"""
+    )
+    tidied = weld(model, "cpu", only=["tidy"])
+    assert stock(tidied, {"x": floats(0, 2, 2, 3, 4)})[0].shape == (0, 4, 3, 4)

@@ -35,7 +35,7 @@ def arranged(s, dtype, shape):
         x = small(s, dtype, (shape[0], 2, *shape[2:]))
         x = s.with_axes("Unsqueeze", x, (shape[0], 2, 1, *shape[2:]), [2])
         x = s.view("Expand", x, (shape[0], 2, 2, *shape[2:]), [1, 1, 2, 1, 1])
-        x = s.view("Reshape", x, shape, s.sizes((x, 0), 4, (x, 3), (x, 4)))
+        x = s.view("Reshape", x, shape, s.sizes(s.choice(0, (x, 0)), 4, (x, 3), (x, 4)))
     elif kind == 2 and isinstance(shape[-1], int):
         x = small(s, dtype, (*shape[:-1], shape[-1] + 3))
         x = s.view("Slice", x, shape, [1], [s.choice(-2, shape[-1] + 1)], [-1])
