@@ -32,7 +32,7 @@ demo: $(DEMO)
 	$(DEMO) bench models/gcn_dynamo.onnx build/gcn.welded.onnx --dim N=20000 --dim E=200000
 
 # The first two runs cover the instruction sets that this processor would otherwise pass over.
-VECTOR_TESTS := pytest -q -n auto -m kernel -k "not cuda and (opcodes or fusion or narrow or message or products)"
+VECTOR_TESTS := pytest -q -n auto -m kernel -k "not cuda and (opcodes or fusion or formulas or narrow or message or products)"
 test: lint
 	ORTWELD_CPU_ISA=portable $(VECTOR_TESTS)
 	ORTWELD_CPU_ISA=avx2 $(VECTOR_TESTS)

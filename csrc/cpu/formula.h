@@ -13,6 +13,7 @@ struct Term {
   const Instruction& instruction;
   bool is_result;  // it is read from outside the program
   bool is_barred;  // it is uniform, or a select that should skip a side
+  bool is_scalar;  // its elements are all the same, and it is barred
 };
 
 // By the instruction that each ends in. Its `inputs` take the place of that one's operands.

@@ -40,15 +40,12 @@ Routines::Routines(const Program& program, std::span<const Pass> passes,
         instruction.kind == Kind::select &&
         (instruction.strategy == Strategy::branch || instruction.strategy == Strategy::compact ||
          uniform_[instruction.operands[0]] || side_costs[id] > kCheapSides);
-    terms.push_back(
-        {instruction, std::ranges::count(program.outputs, id) > 0, uniform_[id] || skips});
+    terms.push_back({instruction, std::ranges::count(program.outputs, id) > 0,
+                     uniform_[id] || skips, uniform_[id]});
   }
   formulas_ = find_formulas(terms);
-  for (auto& [id, formula] : formulas_) {
+  for (const auto& [id, formula] : formulas_)
     program_.instructions[id] = {Kind::apply, DType::f32, formula.inputs, Opcode::add};
-    for (size_t k = 0; k < formula.inputs.size(); ++k)
-      formula.uniform |= uint32_t(uniform_[formula.inputs[k]]) << k;
-  }
   passes_ = schedule(program_);
   for (const Pass& pass : passes_) routines_.emplace_back(program_, pass, formulas_, uniform_);
 }

@@ -33,37 +33,50 @@ struct ElementwiseLoops {
   MaskedMove compress, expand;  // null where no instruction does it
 };
 
-// The long functions would crowd the accumulator out of the registers, and have their own loops.
+// The long functions would crowd a formula's values out of the registers, and have their own loops.
 // clang-format off
 #define ORTWELD_FORMULA_OPCODES(X) \
   X(add) X(sub) X(mul) X(div) X(max) X(min) X(neg) X(abs) X(reciprocal) X(sqrt) X(relu) X(leaky_relu)
 // clang-format on
 
-// Steps that each work on an accumulator. Other operands lie in slots, of which the inputs are the
-// first. The accumulator ends as the result.
+// Code for a machine with three registers, each of several vectors. A step changes one register,
+// given one operand. What does not fit the registers lies in slots, of which the inputs are the
+// first.
 struct Formula {
   static constexpr size_t kMaxSlots = 24;
+  static constexpr int kRegisters = 3;
+  // An operand is a register's number or one of these. A scalar is a slot of equal elements.
+  static constexpr int kSlot = kRegisters, kScalar = kSlot + 1, kOperands = kScalar + 1;
 
   enum class Action : uint8_t {
     load,
     store,
     sub_from,
     div_into,
-    keep_if_lt,  // if the first slot is below the second, and otherwise take the third
-    keep_if_le,
+    // These compare the register with the operand, for the next `keep` or `replace`.
+    lt,
+    le,
+    gt,
+    ge,
+    keep,     // where that held, and elsewhere take the operand
+    replace,  // the other way round
 #define X(name) name,
     ORTWELD_FORMULA_OPCODES(X)
 #undef X
   };
 
+  static constexpr uint16_t code_of(Action action, int target, int operand) {
+    return uint16_t((int(action) * kRegisters + target) * kOperands + operand);
+  }
+
   struct Step {
-    Action action;
-    uint8_t slots[3];
+    uint16_t code;
+    uint8_t slot;
   };
 
-  std::vector<Step> steps;
+  std::vector<Step> steps;  // the last stores the result, in the slot after the inputs
   std::vector<int> inputs;
-  uint32_t uniform = 0;  // a bit for each input whose elements are all the same
+  uint32_t scalars = 0;  // a bit for each input
   int cost = 0;          // in additions
 };
 

@@ -164,8 +164,11 @@ void TileRoutine::choose_multipliers(Bf16Choice choice) {
 void TileRoutine::choose_formulas() {
   const std::vector<int> stored = results();
   std::vector<Term> terms;
-  for (int id = 0; id < body.size(); ++id)
-    terms.push_back({body[id], std::ranges::count(stored, id) > 0, values[id].uniform});
+  for (int id = 0; id < body.size(); ++id) {
+    const bool repeats_one = body[id].kind == Kind::view && terms[body[id].operands[0]].is_scalar;
+    const bool is_scalar = values[id].uniform && (values[id].width == 1 || repeats_one);
+    terms.push_back({body[id], std::ranges::count(stored, id) > 0, values[id].uniform, is_scalar});
+  }
   for (auto& [id, formula] : find_formulas(terms)) {
     body.instructions[id].operands = formula.inputs;
     cost += int64_t(formula.cost) * values[id].width;

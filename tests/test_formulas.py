@@ -1,0 +1,89 @@
+"""Runs of cheap float32 arithmetic, which the CPU keeps in three registers and a few slots."""
+
+import numpy as np
+import pytest
+from harness import assert_same, floats, parse, run_kernels, signature, weld
+
+pytestmark = pytest.mark.kernel
+UNARY = {
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Reciprocal": np.reciprocal,
+    "Relu": lambda a: np.where(a < 0, np.float32(0), a),
+    "LeakyRelu<alpha = 0.25>": lambda a: np.where(a < 0, a / 4, a),
+}
+BINARY = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Max": lambda a, b: np.where((b > a) | np.isnan(b), b, a),
+    "Min": lambda a, b: np.where((b < a) | np.isnan(b), b, a),
+}
+TESTS = {
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+}
+
+
+def random_formula(random, feed):
+    """Any value may be read again later, so that many are alive at once. All lead to the result."""
+    values, unread, lines = dict(feed), list(feed), []
+
+    def operand():
+        is_new = unread and random.random() < 0.5
+        return unread.pop(random.integers(len(unread))) if is_new else random.choice(list(values))
+
+    def add(op, function, *names):
+        result = f"v{len(lines)}"
+        lines.append(f"{result} = {op}({', '.join(names)})")
+        return result, function(*(values[name] for name in names))
+
+    def define(name, value):
+        values[name] = value
+        unread.append(name)
+
+    for _ in range(random.integers(2, 16)):
+        table = random.choice([UNARY, BINARY, BINARY, TESTS])
+        op = random.choice(list(table))
+        name, value = add(op, table[op], *(operand() for _ in range(1 + (table is not UNARY))))
+        if table is TESTS:
+            sides = operand(), operand()
+            values[name] = value
+            chosen = add("Where", np.where, name, *sides)
+            del values[name]
+            name, value = chosen
+        define(name, value)
+    while len(unread) > 1:
+        define(*add("Sub", np.subtract, unread.pop(), unread.pop(0)))
+    lines.append(f"c = Less(a, b) y = Where(c, {unread[0]}, a)")
+    return " ".join(lines), np.where(feed["a"] < feed["b"], values[unread[0]], feed["a"])
+
+
+@pytest.mark.parametrize("test", TESTS)
+@pytest.mark.parametrize("pair", [("a", "n"), ("n", "a")])
+def test_a_comparison_of_equal_values_holds_whichever_is_in_a_register(test, pair):
+    feed = {"a": np.float32([0, 1, -1, np.nan] * 40), "b": floats(160)}
+    values = feed | {"n": -feed["a"]}
+    body = f"n = Neg(a) c = {test}({', '.join(pair)}) y = Where(c, n, b)"
+    welded = weld(parse(f"({signature(feed)}) => (float[?] y) {{ {body} }}"), "cpu")
+    assert [node.op_type for node in welded.graph.node] == ["Fused"]
+    holds = TESTS[test](*(values[name] for name in pair))
+    expected = np.where(holds, values["n"], feed["b"])
+    assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+
+
+@pytest.mark.parametrize("size", [5, 128, 1500])
+def test_random_formulas_give_the_bits_of_separate_nodes(size):
+    random = np.random.default_rng(size)
+    # Halves, so that comparisons meet equal values.
+    feed = {name: np.round(4 * floats(size, seed=k)) / 2 for k, name in enumerate("ab")}
+    feed |= {"d": floats(size, seed=2), "s": np.float32([0.5]), "t": np.float32([-1.5])}
+    for _ in range(40):
+        with np.errstate(all="ignore"):
+            body, expected = random_formula(random, feed)
+        welded = weld(parse(f"({signature(feed)}) => (float[?] y) {{ {body} }}"), "cpu")
+        assert welded.graph.node[-1].op_type == "Fused"
+        assert_same(run_kernels(welded, feed, "cpu")[0], expected)
