@@ -259,3 +259,14 @@ def test_a_global_feature_is_multiplied_before_it_is_repeated():
     moved = weld(model, "cpu", {}, **PLAIN)
     assert product_rows(moved, feed) == [B, B * P]
     assert_all_same(stock(moved, feed), stock(model, feed), 1e-5)
+
+
+def test_neighbours_that_are_declared_empty_are_left_alone():
+    body = """others = GatherND<batch_dims = 1>(p, near) one = Unsqueeze<axes = [2]>(p)
+        s = Shape(others) centre = Expand(one, s) c = Concat<axis = 3>(centre, others)
+        y = MatMul(c, w)"""
+    for size, count in ((5, 1), (0, 0)):
+        inputs = f"float[{size},{size},4] p, int64[{size},{size},3,1] near"
+        model = parse(f"({inputs}) => (float[?,?,?,?] y) {{ {body} }}", opset=12)
+        result = ortweld.rewrite(with_weights(model, w=matrix(8, 20)))
+        assert min(result.report.counts().get("algebra", 0), 1) == count

@@ -51,6 +51,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
 def _gains(editor: Editor, root: Features, leaves: Mapping[Features, Leaf]) -> bool:
     """Whether a good part of its operand repeats fewer rows, and is not gathered rows already."""
     facts, count = editor.facts, dims.product(root.grid(editor.facts))
+    if count == 0 or any(0 in leaf.source.grid(facts) for leaf in leaves.values()):
+        return False
     moved = {end: leaf for end, leaf in leaves.items() if leaf.steps}
     is_last = root.axis == len(root.grid(facts))
     if is_last and all(indexing.as_row_gather(facts, end.value) for end in moved):
