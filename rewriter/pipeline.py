@@ -28,7 +28,7 @@ from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
 from ortweld.rewriter.repairs import repair
 from ortweld.rewriter.report import Decision, Report
-from ortweld.rewriter.rules import standard_scatter, table
+from ortweld.rewriter.rules import neighbours, standard_scatter, table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
 from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
 
@@ -115,7 +115,8 @@ def _may_have_cleared_the_way(report: Report, options: Options) -> bool:
         for each in report.declined
     )
     applied = report.counts().keys()
-    if "bags" in applied or (options.standard_ops and "scatter" in applied):
+    is_flattened = any(each.reason == neighbours.FLATTENED for each in report.applied)
+    if is_flattened or "bags" in applied or (options.standard_ops and "scatter" in applied):
         return True  # what replaces them shows sizes that were hidden
     if applied and any(each.reason == ADDS_ROUNDING for each in report.declined):
         return True  # the neighbour in question may be a kernel by now

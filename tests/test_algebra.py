@@ -270,3 +270,17 @@ def test_neighbours_that_are_declared_empty_are_left_alone():
         model = parse(f"({inputs}) => (float[?,?,?,?] y) {{ {body} }}", opset=12)
         result = ortweld.rewrite(with_weights(model, w=matrix(8, 20)))
         assert min(result.report.counts().get("algebra", 0), 1) == count
+
+
+def test_sizes_that_flat_neighbours_show_are_used_in_the_same_rewrite():
+    body = """one = Unsqueeze(p, two) all = Tile(one, repeats) spread = Expand(near, wide)
+        others = GatherElements<axis = 1>(all, spread) s = Shape(others) centre = Expand(one, s)
+        c = Concat<axis = 3>(centre, others) t = Transpose<perm = [0,3,1,2]>(c) h = Conv(t, kernel)
+        r = Relu(h) m = ReduceMean<axes = [3]>(r) low = Min(m, top) y = Max(low, bottom)"""
+    inputs = "float[B,P,30] p, int64[B,P,3,1] near"
+    model = parse(f"({inputs}) => (float[?,?,?,?] y) {{ {body} }}", opset=14)
+    lists = {"two": [2], "repeats": [1, 1, 3, 1], "wide": [1, 1, 1, 30]}
+    model = with_weights(model, kernel=matrix(8, 60, 1, 1), top=3.0, bottom=-3.0, **lists)
+    welded = ortweld.rewrite(model).model
+    assert custom_ops(welded)["Rows"] == 2
+    assert ortweld.rewrite(welded).model == welded
