@@ -261,15 +261,24 @@ def test_a_global_feature_is_multiplied_before_it_is_repeated():
     assert_all_same(stock(moved, feed), stock(model, feed), 1e-5)
 
 
-def test_neighbours_that_are_declared_empty_are_left_alone():
+def neighbours_before_allowzero(batch, points):
+    inputs = f"float[{batch},{points},4] p, int64[{batch},{points},3,1] near"
     body = """others = GatherND<batch_dims = 1>(p, near) one = Unsqueeze<axes = [2]>(p)
         s = Shape(others) centre = Expand(one, s) c = Concat<axis = 3>(centre, others)
         y = MatMul(c, w)"""
-    for size, count in ((5, 1), (0, 0)):
-        inputs = f"float[{size},{size},4] p, int64[{size},{size},3,1] near"
-        model = parse(f"({inputs}) => (float[?,?,?,?] y) {{ {body} }}", opset=12)
-        result = ortweld.rewrite(with_weights(model, w=matrix(8, 20)))
-        assert min(result.report.counts().get("algebra", 0), 1) == count
+    model = parse(f"({inputs}) => (float[?,?,?,?] y) {{ {body} }}", opset=12)
+    return with_weights(model, w=matrix(8, 20))
+
+
+def test_neighbours_that_are_declared_empty_are_left_alone():
+    assert "algebra" in ortweld.rewrite(neighbours_before_allowzero(5, 5)).report.counts()
+    assert "algebra" not in ortweld.rewrite(neighbours_before_allowzero(0, 0)).report.counts()
+
+
+@pytest.mark.parametrize("sizes", [(2, 5), (0, 5), (2, 0), (0, 0)])
+def test_flat_neighbours_with_any_axes_empty(sizes):
+    feed = {"p": floats(*sizes, 4), "near": indices(5, *sizes, 3, 1)}
+    check_parity(neighbours_before_allowzero("B", "P"), feed, "cpu", {"Rows": 1}, tolerance=1e-5)
 
 
 def test_sizes_that_flat_neighbours_show_are_used_in_the_same_rewrite():

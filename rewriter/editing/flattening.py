@@ -107,11 +107,14 @@ class Flattening:
         """A 0 in the shape means 0."""
         if self._editor.opset >= _OPSET_WITH_ALLOWZERO:
             return self.add("Reshape", value, shape, allowzero=1)
-        if self._facts[shape].integers is None:
-            # The first 0 is copied from the empty operand, and another has to be inferred.
-            zeros = [-1, *[0] * ((self._facts[shape].short_length or 1) - 1)]
-            shape = self.add("Where", self.add("Equal", shape, zeros), [-1], shape)
-        return self.add("Reshape", value, shape)
+        if self._facts[shape].integers is not None:
+            return self.add("Reshape", value, shape)
+        # The first 0 is inferred. Any other is a 1 until the Expand.
+        is_zero, axis = self.add("Equal", shape, [0]), self._editor.constant(np.array(0, np.int64))
+        zeros = self.add("CumSum", self.add("Cast", is_zero, to=ir.DataType.INT64), axis)
+        stand_ins = self.add("Where", self.add("Equal", zeros, [1]), [-1], [1])
+        reshaped = self.add("Reshape", value, self.add("Where", is_zero, stand_ins, shape))
+        return self.add("Expand", reshaped, shape)
 
     def _table(self, source: Features) -> ir.Value:
         if source not in self._tables:
