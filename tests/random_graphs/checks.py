@@ -101,6 +101,16 @@ def fails_on_stock_cuda(case, feed):
     return any(op.startswith("Reduce") for op in ops) and any(x.size == 0 for x in feed.values())
 
 
+def fails_on(case, feed, provider):
+    """Whether stock loads the original and then fails, where only the reference had an answer."""
+    run = None
+    with suppress(RunError):
+        run = runners.on_stock(case.model, provider)
+        run(feed)
+        return False
+    return run is not None
+
+
 def stock_answers(case, provider):
     """Stock's optimizer has faults of its own, and trusts some stale declarations."""
     plain, optimized, found = unoptimized(case.model), runners.on_stock(case.model, provider), []
@@ -172,6 +182,8 @@ def check(recipe, provider):
                 return Counter(["refused"])
             raise
     model, report = result.model, result.report
+    if not report.changed:
+        known = [(feed, answer) for feed, answer in known if not fails_on(case, feed, provider)]
     compare("kernels", case, known, lambda: runners.with_library(model, provider, threads=1))
     if not report.changed:
         return Counter(["unchanged"])
