@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, TARGET_KEY
 from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.editing import workarounds
 from ortweld.rewriter.editing.definitions import part_by_depth
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.naming import name_new_nodes
@@ -23,6 +24,9 @@ def finish(editor: Editor, report: Report) -> None:
     for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
         del model.functions[identifier]
     _mend_declarations(editor, model.graph, None, in_loop=False)
+    for copy in filter(None, (graphs.made_by(value, "Identity") for value in model.graph.outputs)):
+        if workarounds.shares_its_operand_with_a_gemm(editor, copy):
+            workarounds.concatenate_operand(editor, copy)
     oldest = _IR_VERSION_WITH_OVERLOADS if DOMAIN in model.opset_imports else 4
     model.ir_version = max(model.ir_version, oldest)
     model.metadata_props[TARGET_KEY] = report.target

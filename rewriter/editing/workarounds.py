@@ -15,6 +15,7 @@ from ortweld.rewriter.narrow_types import NARROW
 # ONNX Runtime moves a QuantizeLinear up through the first of these, and may remove the second.
 _CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
 _REMOVABLE_OPS = ("Cast", "Expand", "Dropout", "Relu", "Clip", "Add", "Sub", "Mul", "Div")
+RESHAPING_OPS = ("Reshape", "Squeeze", "Unsqueeze")
 _MERGED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -36,8 +37,7 @@ def crashing_factors(editor: Editor, product: ir.Node) -> list[int]:
 
 def guard_product(editor: Editor, product: ir.Node) -> None:
     for position in crashing_factors(editor, product):
-        copy = editor.add(product, "Concat", operands(product)[position], axis=0)
-        editor.set_input(product, position, copy)
+        concatenate_operand(editor, product, position)
 
 
 def reader_that_loses_a_type(editor: Editor, quantize: ir.Node) -> ir.Node | None:
@@ -89,6 +89,31 @@ def narrows(editor: Editor, node: ir.Node) -> bool:
         and bool(made_by(node.inputs[0], *_REMOVABLE_OPS, "Identity"))
         and (editor.facts[node.inputs[0]].dtype == ir.DataType.FLOAT)
     )
+
+
+def merges_by_declaration(editor: Editor, node: ir.Node) -> bool:
+    """It merges a row of views into a Reshape to their declared shape, which may be stale."""
+    result, source = node.outputs[0], operands(node)[0]
+    is_fixed = result.is_graph_output() and result.shape is not None and result.shape.is_static()
+    if not (is_fixed and made_by(source, *RESHAPING_OPS) and editor.facts[source].rank):
+        return False
+    return editor.facts[result].shape != tuple(result.shape or ())
+
+
+def shares_its_operand_with_a_gemm(editor: Editor, identity: ir.Node) -> bool:
+    """Merging a Transpose into a Gemm hides that the Gemm reads its other factor. It then gives
+    that factor the name of the output that copies it, and the Gemm is left without."""
+    source = operands(identity)[0]
+    for reader in source.consumers() if editor.facts[source].rank else ():
+        definition = editor.model.functions.get(reader.op_identifier())
+        has_gemm = any(node.op_type == "Gemm" for node in definition or [reader])
+        if has_gemm and any(made_by(value, "Transpose") for value in reader.inputs):
+            return True
+    return False
+
+
+def concatenate_operand(editor: Editor, node: ir.Node, position: int = 0) -> None:
+    editor.set_input(node, position, editor.add(node, "Concat", operands(node)[position], axis=0))
 
 
 def copy_operand(editor: Editor, node: ir.Node) -> None:

@@ -45,6 +45,13 @@ def _captured_cast(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, reason, partial(workarounds.copy_operand, editor, node))
 
 
+def _merged_view(editor: Editor, node: ir.Node) -> Finding | None:
+    if not workarounds.merges_by_declaration(editor, node):
+        return None
+    reason = "a copy keeps ONNX Runtime from holding it to its declared shape"
+    return Finding(node, reason, partial(workarounds.concatenate_operand, editor, node))
+
+
 def _overcounted_pool(editor: Editor, node: ir.Node) -> Finding | None:
     """ONNX Runtime infers a last window that it never makes, and plans its buffers by that."""
     sizes, kernel = (editor.facts[node.inputs[0]].shape or ())[2:], attribute(node, "kernel_shape")
@@ -85,6 +92,7 @@ def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
 
 captured_casts = each("Cast", match=_captured_cast)
 clips_after_relus = each("Clip", match=_clip_after_relu)
+merged_views = each(*workarounds.RESHAPING_OPS, match=_merged_view)
 overcounted_pools = each("MaxPool", "AveragePool", "LpPool", match=_overcounted_pool)
 empty_expands = each("Expand", match=_empty_expand)
 float16_products = each("MatMul", match=_float16_product)

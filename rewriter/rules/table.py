@@ -108,6 +108,7 @@ REWRITING = (
     Rule("guard", guards.overcounted_pools, is_finishing=True),
     Rule("guard", guards.captured_casts, is_finishing=True),
     Rule("guard", guards.empty_expands, is_finishing=True),
+    Rule("guard", guards.merged_views, is_finishing=True),
     Rule("guard", opsets.int32_indices, is_finishing=True),
     Rule("device-if", device_if.search),
     # Once more, for what now follows a custom node.
