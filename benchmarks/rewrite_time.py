@@ -33,9 +33,9 @@ def seconds(name: str, nodes: int, device: str) -> float:
     count = nodes // length
     body = " ".join(block.format(k=k, next=k + 1) for k in range(count))
     model = parse(f"{SIGNATURE} {{ {body} y = Identity(x{count}) }}")
-    start = time.perf_counter()
+    start = time.process_time()
     result = ortweld.rewrite(model, device)
-    elapsed = time.perf_counter() - start
+    elapsed = time.process_time() - start
     if name != "nothing to do" and len(result.model.graph.node) > nodes / 2:
         raise SystemExit(f"{name} was not rewritten")
     return elapsed
