@@ -21,14 +21,13 @@ from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.editing.inlining import inline_definitions
 from ortweld.rewriter.finishing import finish
 from ortweld.rewriter.fixed_inputs import FixedInputs
-from ortweld.rewriter.lowering.fusability import ADDS_ROUNDING
 from ortweld.rewriter.old_runtimes import add_refusals, overloaded_ops, unguarded_ops
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.preparation import prepare
 from ortweld.rewriter.repairs import repair
 from ortweld.rewriter.report import Decision, Report
-from ortweld.rewriter.rules import neighbours, standard_scatter, table
+from ortweld.rewriter.rules import standard_scatter, table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
 from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes
 
@@ -54,7 +53,8 @@ def rewrite_ir(
     original = _as_asked(original, options, asked)
     last = _recovering(original, options, progress)
     report = last.report
-    for _ in range(_MAX_ROUNDS - 1) if _may_have_cleared_the_way(report, options) else ():
+    # A rewrite can remove an earlier rule's reason to decline, or show sizes that were hidden.
+    for _ in range(_MAX_ROUNDS - 1):
         if not last.report.applied:
             break
         last = _recovering(last.model, options, progress)
@@ -105,24 +105,6 @@ def _as_asked(original: ir.Model, options: Options, report: Report) -> ir.Model:
     if options.repair:
         repair(model, options.repair_nodes, report)
     return model if report.changed else original
-
-
-def _may_have_cleared_the_way(report: Report, options: Options) -> bool:
-    """Widening a type, raising the opset or dropping a branch can remove an earlier rule's reason
-    to decline. The rules then run again, so that a second rewrite has nothing left to do."""
-    declined = (
-        each.op_type in table.REVISITED_OPS or each.rule == "where-to-if"
-        for each in report.declined
-    )
-    applied = report.counts().keys()
-    is_flattened = any(each.reason == neighbours.FLATTENED for each in report.applied)
-    if is_flattened or "bags" in applied or (options.standard_ops and "scatter" in applied):
-        return True  # what replaces them shows sizes that were hidden
-    if applied and any(each.reason == ADDS_ROUNDING for each in report.declined):
-        return True  # the neighbour in question may be a kernel by now
-    # A widened side costs more than it did when it was weighed.
-    has_doubt = any(declined) or "if-to-where" in applied
-    return has_doubt and not applied.isdisjoint(table.ENABLING_RULES)
 
 
 def _recovering(original: ir.Model, options: Options, progress: Progress) -> Result[ir.Model]:

@@ -23,7 +23,6 @@ from ortweld.rewriter.narrow_types import FLOATS, NARROW, STORAGE, is_float8
 MAX_IF_NODES = 96
 LEAST_PASSES = 3
 """Fewer passes over memory than this are not worth a kernel by themselves."""
-ADDS_ROUNDING = "stock keeps float32 around it, which a float16 kernel would lose"
 # Work up to this cost is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
 # ONNX Runtime folds a constant's Cast at load. Above this size, the wide copy would matter.
@@ -187,7 +186,7 @@ def require_no_new_rounding(
             continue
         crosses = (producer in inside) != (reader in inside)
         if crosses and _computes_wide(producer) and _computes_wide(reader):
-            raise Declined(ADDS_ROUNDING)
+            raise Declined("stock keeps float32 around it, which a float16 kernel would lose")
 
 
 def _computes_wide(node: ir.Node) -> bool:

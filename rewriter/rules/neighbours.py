@@ -23,7 +23,6 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.flattening import Flattening
 from ortweld.rewriter.rules.rule import Finding, each
 
-FLATTENED = "its neighbours' features became plain rows"
 _OPSET_OF_RANGE = 11
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
 
@@ -45,7 +44,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
         facts[root.value].dtype != ir.DataType.FLOAT16 or not editor.target.widens_float16,
         "stock keeps float32 around it, which float16 tables would lose",
     )
-    return Finding(node, FLATTENED, lambda: _Rewrite(editor, node, leaves).run(root))
+    reason = "its neighbours' features became plain rows"
+    return Finding(node, reason, lambda: _Rewrite(editor, node, leaves).run(root))
 
 
 def _gains(editor: Editor, root: Features, leaves: Mapping[Features, Leaf]) -> bool:

@@ -116,7 +116,3 @@ REWRITING = (
     Rule("guard", guards.clips_after_relus, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),
 )
-
-ENABLING_RULES = ("known-if", "dense", "emulate", "imitate", "guard")
-"""After one of these, the table runs again if it has declined a node of the types below."""
-REVISITED_OPS = ("If", "GatherElements", "ScatterElements", "ScatterND")
