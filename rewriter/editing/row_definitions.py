@@ -67,7 +67,11 @@ class RowDefinition:
             return [editor.add(anchor, "Gather", table, index)]
         sources, row = self._region.sources[node], rowwise.fixed_row(facts[node.outputs[0]])
         if node.op_type in graphs.VIEW_OPS:
-            return [editor.add(anchor, "Reshape", self.rows(sources[0]), [-1, *row])]
+            # ONNX Runtime would merge two Reshapes into one to a declared, maybe stale, shape.
+            source = sources[0]
+            while (view := self._region.maker(source)) and view.op_type in graphs.VIEW_OPS:
+                source = self._region.sources[view][0]
+            return [editor.add(anchor, "Reshape", self.rows(source), [-1, *row])]
         if node.op_type == "Expand":
             return [editor.add(anchor, "Expand", self.rows(sources[0]), [1, *row])]
         inputs = [
