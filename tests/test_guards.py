@@ -1,7 +1,9 @@
 """Rewritten graphs that ONNX Runtime's optimizer would break, were it not kept from them."""
 
 import onnx
-from harness import check_parity, floats, parse
+from harness import assert_all_same, check_parity, floats, parse, stock, weld
+
+import ortweld
 
 
 def test_reshapes_are_not_held_to_a_stale_output_shape():
@@ -19,3 +21,19 @@ def test_an_output_that_a_gemm_reads_too():
     model = parse(graph)
     feed = {"x": floats(7, 20), "w": floats(20, 20), "p": floats(8), "q": floats(8, seed=1)}
     check_parity(model, feed, "cpu", {"Fused": 1}, tolerance=1e-5)
+
+
+def test_a_definition_is_not_held_to_a_stale_output_shape():
+    graph = """(float[1,1,2] a, float[E,3,2,1] b) => (float[7,1] y) {
+        y = Einsum<equation = "zou,zjuo->zo">(a, b) }"""
+    feed = {"a": floats(1, 1, 2), "b": floats(5, 3, 2, 1)}
+    model = parse(graph, opset=18)
+    assert_all_same(stock(weld(model, "cuda", {"Rows": 1}), feed), stock(model, feed), 1e-5)
+
+
+def test_no_branch_is_made_of_an_einsum_whose_size_is_misjudged():
+    graph = """(float[{},3] a, float[E,3] b, bool c) => (float[?,3] y) {{
+        p = Einsum<equation = "zj,zj->zj">(a, b) q = Tanh(p) r = Exp(q) y = Where(c, r, b) }}"""
+    for rows, rules in (("E", {"where-to-if": 1}), (1, {})):
+        result = ortweld.rewrite(parse(graph.format(rows)), only=["where-to-if"], dims={"E": 10**6})
+        assert result.report.counts() == rules

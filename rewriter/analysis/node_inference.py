@@ -70,6 +70,9 @@ class NodeInference:
         from_shapes = is_pure and all(f.on_host or (f.foldable and f.is_short) for f in read)
 
         self.misleads_runtime |= overcounts_windows(node, inputs, claims[0].shape)
+        if op == "Einsum":
+            sizes = zip(claims[0].shape or (), shapes[0] or (), strict=False)
+            self.misleads_runtime |= any(claimed == 1 != size for claimed, size in sizes)
 
         results = []
         for claim, shape in zip(claims, shapes, strict=True):

@@ -159,6 +159,10 @@ def _as_if(editor: Editor, choice: Choice) -> Callable[[], object]:
         near.isdisjoint({"QuantizeLinear", "DequantizeLinear"}),
         "ONNX Runtime would not fuse its quantized nodes inside an If",
     )
+    require(
+        not editor.facts.misleads_runtime,
+        "ONNX Runtime infers a wrong size in this model, and would hold a branch to it",
+    )
     # A dense one loses less than skipping a side saves.
     is_grouped = any(n.op_type == "Conv" and graphs.attribute(n, "group", 1) > 1 for n in nodes)
     require(
