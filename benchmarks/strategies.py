@@ -40,8 +40,8 @@ if __name__ == "__main__":
     inputs = data(2**25 if device == "cuda" and settings.cases != ["once"] else 2**20)
     for sides in ("light", "heavy") if settings.cases == ["once"] else settings.cases:
         models = {name: rewritten(model_of(sides), device, strategy=name) for name in STRATEGIES}
-        automatic = rewritten(model_of(sides), device)
-        (chosen,) = (name for name, model in models.items() if model == automatic)
+        if settings.cases != ["once"]:
+            models["auto"] = rewritten(model_of(sides), device)
         for order, x in inputs.items():
             if settings.cases == ["once"]:
                 for name, model in models.items():
@@ -53,9 +53,9 @@ if __name__ == "__main__":
                 {name: on_ort(model, {"x": x}, device) for name, model in models.items()},
                 tolerance=0,
             )
-            excess = times[chosen] / min(times.values()) - 1
+            excess = times["auto"] / min(times.values()) - 1
             table.add(
                 f"{sides}, {order}",
                 times,
-                {f"auto is {chosen} (+{excess:.0%}), within 15%": excess <= 0.15},
+                {f"auto (+{excess:.0%}) within 15% of the best": excess <= 0.15},
             )
