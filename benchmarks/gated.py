@@ -55,6 +55,11 @@ def changing_shapes(lengths: range) -> dict[str, float]:
     return {name: us / len(feeds) for name, us in race(contenders, tolerance=2e-3).items()}
 
 
+def megabytes_in_use() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 1e6
+
+
 def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, float]:
     """All of the device's memory that is in use after a few runs, and after more."""
     gc.collect()
@@ -62,16 +67,15 @@ def megabytes(model: onnx.ModelProto, feed: Feed, runs: int) -> tuple[float, flo
     for count in (10, runs):
         for _ in range(count):
             run()
-        free, total = torch.cuda.mem_get_info()
-        found.append((total - free) / 1e6)
+        found.append(megabytes_in_use())
     return found[0], found[1]
 
 
-def compare_memory(name: str) -> None:
+def compare_memory(name: str, context: float) -> None:
     """Stock goes first, so whatever it leaves behind counts against ortweld."""
     model, _, feed = case(name)
-    stock, _ = megabytes(model, feed, 0)
-    early, late = megabytes(rewritten(model, "cuda"), feed, 10_000)
+    stock = megabytes(model, feed, 0)[0] - context
+    early, late = (x - context for x in megabytes(rewritten(model, "cuda"), feed, 10_000))
     targets = verdicts({"<= 1.2x stock's": late <= 1.2 * stock, "flat": late <= early})
     print(f"{name} [MB]: stock {stock:.0f}, ortweld {early:.0f} to {late:.0f}", *targets, sep=" | ")
 
@@ -80,8 +84,11 @@ if __name__ == "__main__":
     settings = arguments(__doc__, *MODELS, "memory", "shapes")
     device, table, watched = settings.device, Table(settings.save), {}
     # First, while this process holds nothing on the device.
-    for name in MODELS if "memory" in settings.cases and device == "cuda" else ():
-        compare_memory(name)
+    if "memory" in settings.cases and device == "cuda":
+        context = megabytes_in_use()
+        print(f"beside the {context:.0f} MB of an empty CUDA context:")
+        for name in MODELS:
+            compare_memory(name, context)
     for name in (name for name in settings.cases if name in MODELS):
         model, ungated, feed = case(name)
         welded = rewritten(model, "cuda")
