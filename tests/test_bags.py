@@ -10,6 +10,7 @@ from harness import (
     parse,
     reasons,
     run_kernels,
+    session,
     skip_before,
     standard_ops,
     stock,
@@ -54,6 +55,15 @@ def test_export_gives_pytorchs_result_with_no_loop(provider, name):
     tables = {tensor.name for tensor in welded.graph.initializer if tensor.dims == [10, 4]}
     readers = [node.op_type for node in welded.graph.node if tables & set(node.input)]
     assert readers and set(readers) <= {"Aggregate", "Rows"}
+
+
+@pytest.mark.parametrize("standard", [False, True], ids=["definitions", "standard ops"])
+def test_bags_are_right_without_the_library(provider, standard):
+    """Before 1.30, stock's CUDA provider loses a count in int32."""
+    model, feed, expected = exported("bag_mean_dynamo")
+    plain = ortweld.restore(weld(model, provider, standard_ops=standard))
+    assert not custom_ops(plain) and "Loop" not in standard_ops(plain)
+    assert_same(*session(plain, provider).run(None, feed), expected, 1e-5)
 
 
 def test_a_16_bit_table_is_summed_as_it_is():

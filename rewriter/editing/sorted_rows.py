@@ -34,7 +34,7 @@ class Runs:
 
 def cut_into_runs(editor: Editor, anchor: ir.Node, index: ir.Value, data: ir.Value) -> Runs:
     """For a vector of int64 rows of `data`. A bad one fails the run."""
-    add, int64 = partial(editor.add, anchor), ir.DataType.INT64
+    add = partial(editor.add, anchor)
     zero, one = (editor.constant(np.array(number, np.int64)) for number in (0, 1))
 
     def count_to(limit: ir.Value) -> ir.Value:
@@ -44,9 +44,7 @@ def cut_into_runs(editor: Editor, anchor: ir.Node, index: ir.Value, data: ir.Val
         return add("Reshape", add("NonZero", flags), [-1])
 
     rows, size = add("Gather", add("Shape", data), [0]), add("Shape", index)
-    zeros = spreading.filled(editor, anchor, 0, int64, rows)
-    ones = spreading.filled(editor, anchor, 1, int64, size)
-    counts = add("ScatterElements", zeros, index, ones, reduction="add")
+    counts = spreading.counted(editor, anchor, index, rows)
     ends = add("CumSum", counts, zero)
     starts = add("Sub", ends, counts)
     keys = add("Where", add("Less", index, zero), add("Add", index, rows), index)

@@ -113,6 +113,17 @@ def averaged(
     return add("Div", total, as_column(editor, anchor, count, fact.rank or 0))
 
 
+def counted(editor: Editor, anchor: ir.Node, index: ir.Value, rows: ir.Value) -> ir.Value:
+    """How often a flat index holds each row.
+
+    Before 1.30, stock adds integers on CUDA as the floats with their bits. Counts are then
+    subnormal, which float64 keeps and float32 flushes to 0, so they must be int64.
+    """
+    zeros = filled(editor, anchor, 0, ir.DataType.INT64, rows)
+    ones = filled(editor, anchor, 1, ir.DataType.INT64, editor.add(anchor, "Shape", index))
+    return editor.add(anchor, "ScatterElements", zeros, index, ones, reduction="add")
+
+
 def filled(
     editor: Editor, anchor: ir.Node, number: float, dtype: ir.DataType, shape: ir.Value
 ) -> ir.Value:

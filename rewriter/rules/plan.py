@@ -26,7 +26,7 @@ from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.analysis.index_uses import ROW_OPS, Index, IndexUse, index_uses, named_input
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.spreading import expanded, filled, row_count
+from ortweld.rewriter.editing.spreading import counted, expanded, row_count
 from ortweld.rewriter.editing.welding import index_attributes, weld
 from ortweld.rewriter.rules.rule import Finding
 
@@ -126,8 +126,7 @@ def define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value)
     # The definitions of the plan's users check the index.
     some = add(node, "Max", rows, [1])
     keys, length = add(node, "Mod", flat, some), add(node, "Shape", flat)
-    zeros, ones = (filled(editor, node, n, DataType.INT32, s) for n, s in ((0, some), (1, length)))
-    counts = add(node, "ScatterElements", zeros, keys, ones, reduction="add")
+    counts = add(node, "Cast", counted(editor, node, keys, some), to=DataType.INT32)
     counts = add(node, "Slice", counts, [0], rows)
     padded = add(node, "Concat", editor.constant(np.zeros(1, np.int32)), counts, axis=0)
     offsets = add(node, "CumSum", padded, editor.constant(np.array(0)))
