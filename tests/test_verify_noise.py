@@ -38,12 +38,13 @@ REORDERED = "p{k} = Mul(h{k}, gain)  q{k} = MatMul(p{k}, w{k})  h{next} = Tanh(q
 def test_a_deep_bf16_model_is_judged_by_its_distance_from_float32(provider):
     a, b = (network(layer, 16, ml_dtypes.bfloat16, gain=1.3) for layer in (LAYER, REORDERED))
     b = ortweld.rewrite(b, provider).model
-    result = verify(a, b)
+    result = verify(a, b, target=provider)
     assert result.passed
     assert any("from a float32 run of A" in note for note in result.notes)
-    assert not verify(a, b, tolerance=0.08).passed
-    wrong = network(REORDERED, 16, ml_dtypes.bfloat16, gain=1.4)
-    assert not verify(a, ortweld.rewrite(wrong, provider).model).passed
+    assert not verify(a, b, target=provider, tolerance=0.08).passed
+    wrong = ortweld.rewrite(network(REORDERED, 16, ml_dtypes.bfloat16, gain=1.4), provider).model
+    result = verify(a, wrong, target=provider)
+    assert result.data_sets and not result.passed
 
 
 @pytest.mark.parametrize(("dtype", "gain"), [(ml_dtypes.bfloat16, 1.05), (np.float16, 1.008)])
