@@ -156,7 +156,7 @@ def _attempt(
         report.exporter_bugs = describe_bugs(bugs)
         runner.run(table.PREPARING)
         runner.run(table.REWRITING)
-        report.warnings += standard_scatter.races_left(editor)
+        report.warnings += standard_scatter.faults_left(editor)
     elif editor.opset:
         report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")
     if editor.target.is_device:

@@ -174,6 +174,24 @@ def test_on_a_gpu_nothing_is_sorted(cuda):
     assert ops["ScatterElements"] == 1 and not ops.keys() & {"TopK", "ScatterND"}
 
 
+TUPLES = """({0}[N, 4] d, int64[E, {1}] i, {0}[{2}] u) => ({0}[N, 4] y) {{
+    [total] y = ScatterND<reduction = "add">(d, i, u) }}"""
+
+
+def test_on_a_gpu_a_float64_scatter_gets_an_op_that_takes_it(cuda):
+    feed = {"d": floats(4, 4, dtype="f8"), "i": indices(4, 30, 2), "u": floats(30, dtype="f8")}
+    ops = check(parse(TUPLES.format("double", 2, "E")), feed, cuda, tolerance=1e-12)
+    assert ops["ScatterElements"] == 1 and "ScatterND" not in ops
+
+
+def test_on_a_gpu_integers_get_no_op_that_old_runtimes_add_wrongly():
+    model = parse(TUPLES.format("int32", 1, "E, 4"))
+    report = ortweld.rewrite(model, "cuda", **STANDARD).report
+    assert not report.changed
+    assert "on CUDA, the ScatterND 'total' cannot reduce its type" in report.warnings
+    assert ortweld.rewrite(model, "cuda").report.needs_library
+
+
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
 def test_a_mean_is_spelled_out():
     skip_before(1, 32)

@@ -35,15 +35,15 @@ def needs_library(model: ir.Model, facts: Facts, target: Target) -> bool:
             dtype = support.kernel_type(facts, node)
             if support.is_known_to_lack(target, graphs.op_of(node), dtype, opset):
                 return True
-            if target.is_device and _fails_on_device(node, dtype):
+            if target.is_device and fails_on_device(node, dtype):
                 return True
     return False
 
 
-def _fails_on_device(node: ir.Node, dtype: ir.DataType) -> bool:
+def fails_on_device(node: ir.Node, dtype: ir.DataType) -> bool:
     """Stock loads these on CUDA, and then fails the run."""
     if node.op_type == "Cast" and dtype == ir.DataType.BFLOAT16:
         result = graphs.data_type(graphs.attribute(node, "to"))
         return is_float8(result) and bool(graphs.attribute(node, "saturate", 1))
-    reduces = node.op_type == "ScatterND" and "reduction" in node.attributes
+    reduces = node.op_type == "ScatterND" and graphs.attribute(node, "reduction", "none") != "none"
     return reduces and dtype not in _DEVICE_REDUCTIONS

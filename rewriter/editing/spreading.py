@@ -14,6 +14,7 @@ from ortweld.rewriter.analysis.graphs import operands
 from ortweld.rewriter.analysis.row_scatters import Reach, RowScatter
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
+from ortweld.rewriter.narrow_types import FLOATS
 
 
 def unexpanded(editor: Editor, value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
@@ -81,8 +82,10 @@ def scattered(
 ) -> ir.Value:
     """The scatter with its reset, by the op that it had: stock's two differ greatly in speed."""
     add, op_type = partial(editor.add, anchor), scatter.node.op_type
-    if editor.facts[start].dtype != ir.DataType.FLOAT and editor.target.is_device:
-        op_type = "ScatterElements"  # there ScatterND reduces few types
+    # There ScatterND reduces few types. Integers stay: it fails on them, where
+    # ScatterElements is wrong before 1.30.
+    if editor.facts[start].dtype in FLOATS - {ir.DataType.FLOAT} and editor.target.is_device:
+        op_type = "ScatterElements"
     if op_type == "ScatterND":
         indices = as_column(editor, anchor, index, 2)
         if editor.facts[index].dtype != ir.DataType.INT64:

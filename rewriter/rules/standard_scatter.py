@@ -19,6 +19,7 @@ from onnx_ir import DataType
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.costs import DEFAULT_SIZE, known_size
 from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.definitions import fails_on_device
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, describe, made_by, operands
@@ -32,6 +33,7 @@ from ortweld.rewriter.analysis.row_scatters import (
 from ortweld.rewriter.editing import sorted_rows, spreading
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.sorted_rows import REDUCERS, Runs
+from ortweld.rewriter.narrow_types import FLOATS
 from ortweld.rewriter.rules.rule import Finding, each
 from ortweld.rewriter.rules.scatter import spelled_mean
 
@@ -56,14 +58,24 @@ def search(editor: Editor) -> Iterator[Finding]:
     yield from each(*SCATTER_OPS, match=match)(editor)
 
 
-def races_left(editor: Editor) -> Iterator[str]:
-    """A warning, if a standard model keeps a scatter that is right only on one thread."""
+def faults_left(editor: Editor) -> Iterator[str]:
+    """A warning, if a standard model keeps a scatter that stock gets wrong or cannot run."""
     is_promised = editor.options.standard_ops and editor.options.runs("scatter")
     nodes = editor.nodes("ScatterND") if is_promised else ()
-    names = [describe(node) for node in nodes if _can_lose_updates(editor.facts, node)]
-    if names and not editor.target.is_device:
-        others = f" and {len(names) - 1} more" * (len(names) > 1)
-        yield f"on several threads, the ScatterND {names[0]!r}{others} can lose updates"
+    if editor.target.is_device:
+        is_faulty, fault = _fails_on_device, "on CUDA, the ScatterND {} cannot reduce its type"
+    else:
+        is_faulty, fault = (
+            _can_lose_updates,
+            "on several threads, the ScatterND {} can lose updates",
+        )
+    if names := [describe(node) for node in nodes if is_faulty(editor.facts, node)]:
+        yield fault.format(repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1))
+
+
+def _fails_on_device(facts: Facts, node: ir.Node) -> bool:
+    dtype = facts[node.inputs[0]].dtype
+    return bool(dtype) and fails_on_device(node, dtype)
 
 
 def _can_lose_updates(facts: Facts, node: ir.Node) -> bool:
@@ -194,13 +206,16 @@ def _sorted(
 
 def _match_nd(editor: Editor, node: ir.Node, shared: _Shared) -> Finding | None:
     facts, (data, indices, _) = editor.facts, operands(node)
-    if not _can_lose_updates(facts, node):
+    fails = editor.target.is_device and _fails_on_device(facts, node)
+    if not (fails or _can_lose_updates(facts, node)):
         return None
     shape, space = facts[data].shape, facts[indices].shape
     if not shape or not space or not isinstance(depth := space[-1], int):
         raise Declined("its shapes are unknown")
     require(0 < depth <= len(shape), "its indices do not fit its data")
-    require(depth == 1 or not editor.target.is_device, "on a GPU it loses no update")
+    if editor.target.is_device:
+        require(fails or depth == 1, "on a GPU it loses no update")
+        require(facts[data].dtype in FLOATS, "on CUDA before 1.30, only floats are reduced rightly")
     positions = dims.product(space[:-1])
     unsorted = _why_unsorted(editor, node, positions, depth)
     sorts = unsorted is None and attribute(node, "reduction") in REDUCERS
@@ -222,7 +237,8 @@ def _match_nd(editor: Editor, node: ir.Node, shared: _Shared) -> Finding | None:
         _take_over(editor, node, result)
 
     if editor.target.is_device:
-        return Finding(node, "ScatterElements is faster on a GPU", rewrite)
+        gain = "takes its type" if fails else "is faster"
+        return Finding(node, f"ScatterElements {gain} on a GPU", rewrite)
     return Finding(node, SLOWER, rewrite)
 
 

@@ -95,7 +95,7 @@ def safe_feeds(case):
 def fails_on_stock_cuda(case, feed):
     """There a standard node may fail: a reduction of nothing, or a ScatterND of integers."""
     ops = {node.op_type for node in protos.nodes(case.model)}
-    keeps_scatters = "scatter" in case.options.get("skip", ())
+    keeps_scatters = "scatter" in case.options.get("skip", ()) or "standard_ops" in case.options
     if keeps_scatters and "ScatterND" in ops and not {I32, I64}.isdisjoint(case.types):
         return True
     return any(op.startswith("Reduce") for op in ops) and any(x.size == 0 for x in feed.values())
