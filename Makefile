@@ -65,17 +65,20 @@ sanitize: $(INSTALLED)
 # The CUDA kernels' tests under compute-sanitizer. Needs a GPU, so CI leaves it out.
 # With host backtraces, it is ten times slower and takes 7 GB of GPU memory a worker, not 1.
 # Memcheck can make any conditional graph node fail while another process uses the GPU, so those
-# run in a pass of their own.
+# run in a pass of their own. Each one that a process has launched slows its later waits for the
+# device, so a process takes two tests, and those with most launches run only in the second pass.
 SANITIZER_WORKERS ?= 4
 SANITIZER := compute-sanitizer --target-processes all --launch-timeout 600 \
   --show-backtrace device --report-api-errors no --error-exitcode 1
 GPU_TESTS := pytest -q -m "kernel and gpu"
-CONDITIONAL_TESTS := heavy_branches or device_if or capture_claim
+MANY_LAUNCHES := concurrent or past_the_limit or changing_shapes and nested
+NEEDS_CONDITIONAL_NODES := heavy_branches or device_if and (replays or several_outputs)
 IN_PARALLEL := -n $(SANITIZER_WORKERS) --dist worksteal
 sanitize-cuda: $(INSTALLED)
-	$(SANITIZER) --tool memcheck $(GPU_TESTS) -k "$(CONDITIONAL_TESTS)"
+	$(GPU_TESTS) --collect-only -k "heavy_branches or device_if and not ($(MANY_LAUNCHES))" \
+	  | grep :: | xargs -d '\n' -n 2 $(SANITIZER) --tool memcheck $(GPU_TESTS)
 	ORTWELD_CONDITIONAL_NODES=0 $(SANITIZER) --tool memcheck $(GPU_TESTS) $(IN_PARALLEL) \
-	  -k "not ($(CONDITIONAL_TESTS) or support_table)"
+	  -k "not ($(NEEDS_CONDITIONAL_NODES) or support_table)"
 	$(SANITIZER) --tool racecheck $(GPU_TESTS) $(IN_PARALLEL) -k "strategy or reduc or plan"
 
 # Needs clang with libFuzzer. The arithmetic joins conditions with & and |, so that it vectorizes.
