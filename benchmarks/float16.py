@@ -14,7 +14,7 @@ F16 = torch.float16
 NOISE = 1.05
 MLP = """(float16[N,WIDTH] x) => (float16[N,WIDTH] y) {
     h = Gemm<transB = 1>(x, up, bias) a = Relu(h) p = MatMul(a, down) y = Add(p, x) }"""
-TEXTS = {f"{b} x {t}": padded_tokens(b, t) for b, t in ((1, 8), (1, 32), (4, 128))}
+TEXTS = {f"{b} x {t}": padded_tokens(b, t) for b, t in ((1, 4), (1, 16), (1, 32), (4, 128))}
 FEEDS = {
     **dict.fromkeys(("bert64", "bert256", "bert768", "llama1024"), TEXTS),
     "resnet18_imagenet": {f"{b} images": images(b, 3, 224, 224) for b in (1, 4)},
@@ -31,7 +31,7 @@ def perceptrons(table: Table) -> None:
         shapes = {"up": (width, width), "bias": (width,), "down": (width, width)}
         weights = {k: (normal(*shape) / width).astype(np.float16) for k, shape in shapes.items()}
         model = parse(MLP.replace("WIDTH", str(width)), **weights)
-        for rows in (1, 8, 32, 512):
+        for rows in (1, 4, 8, 16, 32, 64, 512):
             feed = {"x": normal(rows, width).astype(np.float16)}
             compare(table, f"mlp, {rows} x {width}", stock_and_welded(model, feed, "cpu"))
 

@@ -37,6 +37,10 @@ struct Upcoming {
   ORTWELD_INLINE int lines_per_step(int64_t steps) const {
     return int(ceil_div(runs * ceil_div(bytes, 64), steps));
   }
+  ORTWELD_INLINE Upcoming share(int64_t k, int64_t shares) const {
+    const int64_t first = runs * k / shares;
+    return {data + first * stride, runs * (k + 1) / shares - first, bytes, stride};
+  }
   ORTWELD_INLINE void fetch(int lines) {
     for (; lines > 0 && runs > 0; --lines) {
       __builtin_prefetch(data + done, 0, 2);
@@ -64,8 +68,9 @@ struct PackedProduct {
 struct Multiplier {
   const char* name;
   int row_unit, column_unit, depth_unit;
-  int max_depth;  // of a block. Those for pairs take more, but are tuned for this
-  int few_rows;   // up to which packing the right factor does not pay
+  int max_depth;    // of a block. Those for pairs take more, but are tuned for this
+  int l1_columns;   // of the right factor that fit in L1 at that depth, packed
+  int dotted_rows;  // up to which `dots` beats packing the right factor
   int element_bytes;
   int left_row_bytes;  // what a row of a block takes at most, packed
   void (*pack_left)(const Block&, char* out);
@@ -85,6 +90,12 @@ struct PairMultipliers {
 // `out` = `a`[m, b.rows] x `b`, for a few rows in float32.
 using FewRowsLoop = void (*)(const Block& b, const float* a, int64_t a_stride, int64_t m,
                              float* out, int64_t out_stride);
+
+// Beyond this many rows, a product's arithmetic takes longer than reading its weights.
+inline constexpr int kMemoryBoundRows = 4;
+
+// Up to this many, `stream` beats packing the right factor.
+inline constexpr int kStreamedRows = 8;
 
 // The float32 products keep the sums of this many rows in registers.
 inline constexpr int kProductRows = 6;

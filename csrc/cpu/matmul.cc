@@ -1,5 +1,6 @@
 #include "cpu/matmul.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 
@@ -13,6 +14,8 @@
 
 namespace ortweld::cpu {
 namespace {
+
+constexpr int64_t kSumsPerTask = 32 << 10;
 
 enum Way : size_t { kFloat32, kEmulated, kAvx512, kAmx };
 constexpr std::string_view kWayNames[] = {"float32", "emulated", "avx512_bf16", "amx"};
@@ -43,8 +46,8 @@ bool obtain_amx() { return false; }
 // Equal tasks, a power of two of them, so that no thread is left to finish alone. The number of
 // threads has no say, since it would change the order of the sums.
 int64_t depth_per_task(int64_t rows, int64_t depth, int64_t width, int64_t slices) {
-  // Each task's sums are added up afterwards, on one thread.
-  const int64_t most = lesser(ceil_div(depth, 16 + 16 * rows), ceil_div(64, slices));
+  // Each task's sums are added up afterwards.
+  const int64_t most = lesser(ceil_div(depth, 32 * rows), ceil_div(64, slices));
   const int64_t wanted = lesser(ceil_div(depth * width, weights_per_task(rows)), most);
   const auto tasks = int64_t(std::bit_floor(uint64_t(wanted)));
   return ceil_div(depth, 4 * tasks) * 4;
@@ -92,19 +95,28 @@ void stream(Context& context, const Block& left, const Block& right, float* out)
       lesser(n, round_up(ceil_div(n, ceil_div(n * greater<int64_t>(m, 2), 8192)), 64));
   const int64_t slices = ceil_div(n, width);
   const int64_t depth = depth_per_task(m, k, width, slices), parts = ceil_div(k, depth);
-  float* partials = context.scratch_array<float>((parts - 1) * m * n + m * k);
-  float* a = partials + (parts - 1) * m * n;
+  // An odd number of cache lines, so that its rows do not compete for the same sets.
+  const int64_t stride = round_up(n, 32) + 16;
+  float* partials = context.scratch_array<float>(parts * m * stride + m * k);
+  float* a = partials + parts * m * stride;
   widen(left, a);
   context.parallel_for(parts * slices, [&](int64_t task) {
     const int64_t part = task / slices, column = task % slices * width;
     const Block b = right.part({part * depth, lesser(k, (part + 1) * depth)},
                                {column, lesser(n, column + width)});
-    float* sums = part == 0 ? out : partials + (part - 1) * m * n;
-    simd().matmul.stream(b, a + part * depth, k, m, sums + column, n);
+    float* sums = partials + part * m * stride + column;
+    simd().matmul.stream(b, a + part * depth, k, m, sums, stride);
   });
-  for (int64_t part = 0; part < parts - 1; ++part) {
-    for (int64_t i = 0; i < m * n; ++i) out[i] += partials[part * m * n + i];
-  }
+  parallel_ranges(context, m, ceil_div(kSumsPerTask, parts * n), [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* total = out + row * n;
+      std::copy_n(partials + row * stride, n, total);
+      for (int64_t part = 1; part < parts; ++part) {
+        const float* sums = partials + (part * m + row) * stride;
+        for (int64_t j = 0; j < n; ++j) total[j] += sums[j];
+      }
+    }
+  });
 }
 
 }  // namespace ortweld::cpu

@@ -5,8 +5,8 @@
 
 namespace ortweld::cpu {
 
-// Of a product of few rows. From about four on, arithmetic takes longer than memory.
-inline int64_t weights_per_task(int64_t rows) { return (96 << 10) / ceil_div(rows, 4); }
+// Of a product of few rows.
+inline int64_t weights_per_task(int64_t rows) { return (96 << 10) / ceil_div(rows, 2); }
 
 inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 

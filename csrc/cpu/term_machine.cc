@@ -63,7 +63,9 @@ const Multiplier* TermPlanner::multiplier_of(const MatrixTerm& product) const {
   const bool has_lines = right.kind != TermKind::memory || right.place.row_stride == 1 ||
                          right.place.column_stride == 1;
   const Multiplier& multiplier = choice_.for_type(product.arithmetic);
-  return product.rows <= multiplier.few_rows && has_lines ? nullptr : &multiplier;
+  const bool takes_dots = right.kind == TermKind::memory && right.place.row_stride == 1;
+  const int few_rows = takes_dots ? multiplier.dotted_rows : kStreamedRows;
+  return product.rows <= few_rows && has_lines ? nullptr : &multiplier;
 }
 
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {
@@ -261,12 +263,18 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
     for (int64_t d = 0; d < depth; d += step) {
       const Range depths{d, lesser(depth, d + step)};
       const Range some{column, lesser(columns.end, column + kPanelColumns)};
-      if (!is_packed) multiplier.pack_right(block(right, batch, depths, some), panel);
-      multiplier.multiply({memory_ + plan.left + d / step * left_bytes, panel, int(rows.size()),
-                           int(depths.size()), int(some.size()), out + (column - columns.begin),
-                           stride, d > 0,
-                           is_packed ? Upcoming{} : after(*right.term, batch, depths, some, step)});
-      if (plan.keeps_right) panel += panel_bytes(multiplier, depth);
+      const Block source = is_packed ? Block{} : block(right, batch, depths, some);
+      const Upcoming next = is_packed ? Upcoming{} : after(*right.term, batch, depths, some, step);
+      const int64_t width = multiplier.l1_columns, strips = ceil_div(some.size(), width);
+      for (int64_t k = 0; k < strips; ++k) {
+        const Range strip{k * width, lesser(some.size(), (k + 1) * width)};
+        if (!is_packed) multiplier.pack_right(source.part({0, source.rows}, strip), panel);
+        multiplier.multiply({memory_ + plan.left + d / step * left_bytes, panel, int(rows.size()),
+                             int(depths.size()), int(strip.size()),
+                             out + (column - columns.begin) + strip.begin, stride, d > 0,
+                             next.share(k, strips)});
+        if (plan.keeps_right) panel += panel_bytes(multiplier, depth) / kPanelColumns * width;
+      }
     }
   }
   multiplier.end();

@@ -14,6 +14,8 @@ using TermKind = MatrixTerm::Kind;
 constexpr int64_t kMaxRows = 256, kLeftElements = 1 << 20, kSmallMatrix = 64 << 10;
 constexpr int64_t kScoreElements = 32 << 10, kTileElements = 8 << 10;
 constexpr int64_t kWorkPerTask = 50'000;
+// A smaller one is in cache, and too shallow to be cut into enough tasks by its rows.
+constexpr int64_t kLargeMatrix = 1 << 20;
 
 struct Tile {
   int64_t rows, columns;
@@ -79,8 +81,8 @@ void stream_weights(Context& context, MatrixTerm& term, const TermPlanner& plann
     if (factor.kind != TermKind::memory || place.column_stride != 1) return;
     factors[k] = {place.data, factor.type, factor.rows, factor.columns, place.row_stride, 1};
   }
-  if (term.columns < kPanelColumns || factors[1].rows * term.columns < weights_per_task(term.rows))
-    return;
+  const int64_t least = term.rows > kMemoryBoundRows ? kLargeMatrix : weights_per_task(term.rows);
+  if (term.columns < kPanelColumns || factors[1].rows * term.columns < least) return;
   float* out = context.scratch_array<float>(term.rows * term.columns);
   stream(context, factors[0], factors[1], out);
   term.kind = TermKind::memory;

@@ -128,20 +128,27 @@ void pack_right(const Block& given, char* packed) {
   }
 }
 
+constexpr int kDepthPerFetch = 16;
+
 template <int kRows>
 void multiply_tile(const PackedProduct& product, const float* a, const float* panel, float* out,
-                   int rows) {
+                   int rows, Upcoming& upcoming, int lines) {
   if constexpr (kRows > 2) {
-    if (rows <= kRows - 2) return multiply_tile<kRows - 2>(product, a, panel, out, rows);
+    if (rows <= kRows - 2)
+      return multiply_tile<kRows - 2>(product, a, panel, out, rows, upcoming, lines);
   }
   Vector left[kRows] = {}, right[kRows] = {};
+  for (const float* last = a + product.depth; a != last;) {
+    upcoming.fetch(lines);
+    const float* end = upcoming.runs > 0 ? lesser(a + kDepthPerFetch, last) : last;
 #pragma GCC unroll 4
-  for (const float* end = a + product.depth; a != end; ++a, panel += kTileColumns) {
-    const Vector b0 = load(panel), b1 = load(panel + kLanes);
+    for (; a != end; ++a, panel += kTileColumns) {
+      const Vector b0 = load(panel), b1 = load(panel + kLanes);
 #pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      left[r] += a[r * kLeftStride] * b0;
-      right[r] += a[r * kLeftStride] * b1;
+      for (int r = 0; r < kRows; ++r) {
+        left[r] += a[r * kLeftStride] * b0;
+        right[r] += a[r * kLeftStride] * b1;
+      }
     }
   }
   const int64_t stride = product.out_stride;
@@ -154,16 +161,15 @@ void multiply_tile(const PackedProduct& product, const float* a, const float* pa
 }
 
 void multiply(const PackedProduct& product) {
+  const int64_t tiles = ceil_div(product.rows, kTileRows) * ceil_div(product.columns, kTileColumns);
   Upcoming upcoming = product.upcoming;
-  const int lines = upcoming.lines_per_step(ceil_div(product.rows, kTileRows) *
-                                            ceil_div(product.columns, kTileColumns));
+  const int lines = upcoming.lines_per_step(tiles * ceil_div(product.depth, kDepthPerFetch));
   const float* panel = reinterpret_cast<const float*>(product.right);
   for (int column = 0; column < product.columns; column += kTileColumns) {
     for (int row = 0; row < product.rows; row += kTileRows) {
-      upcoming.fetch(lines);
       multiply_tile<kTileRows>(
           product, reinterpret_cast<const float*>(product.left) + row * kLeftStride, panel,
-          product.out + row * product.out_stride + column, product.rows - row);
+          product.out + row * product.out_stride + column, product.rows - row, upcoming, lines);
     }
     panel += panel_size(product.depth);
   }
@@ -196,10 +202,10 @@ ORTWELD_INLINE float sum_of(Vector lanes) {
 }
 
 // Calls step<kRows>(first) for groups of rows, which share the work of widening `b`.
-template <int kRows = kLanes == 16 ? 4 : 2, class Step>
+template <int kRows, class Step>
 ORTWELD_INLINE void in_groups(int64_t row, int64_t m, Step step) {
   for (; row + kRows <= m; row += kRows) step.template operator()<kRows>(row);
-  if constexpr (kRows > 1) in_groups<kRows / 2>(row, m, step);
+  if constexpr (kRows > 1) in_groups<greater(kRows - 2, 1)>(row, m, step);
 }
 
 // kRows rows times kCount columns that lie `apart`. Their results lie `spacing` apart.
@@ -216,12 +222,12 @@ ORTWELD_INLINE void dot_some(const float* a, int64_t a_stride, const T* b, int64
       const int r = k % kCount, half = k / kCount;
       if (half == 0) __builtin_prefetch(b + r * apart + d + kAhead<T>);
       const Vector weights = load(b + r * apart + d + half * kLanes);
-#pragma GCC unroll 4
+#pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row)
         sums[row][r][half % kChains] += load(a + row * a_stride + d + half * kLanes) * weights;
     }
   }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int k = 0; k < kRows * kCount; ++k) {
     const Vector* chains = sums[k / kCount][k % kCount];
     out[k / kCount * out_stride + k % kCount * spacing] =
@@ -242,7 +248,7 @@ void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float
   const Block block = given;
   in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
-    in_groups(0, m, [&]<int kRows>(int64_t row) {
+    in_groups<kLanes == 16 ? 6 : 2>(0, m, [&]<int kRows>(int64_t row) {
       dot_some<kRows, kCount>(a + row * a_stride, a_stride, b, spacing * block.column_stride,
                               block.rows, out + row * out_stride + column, out_stride, spacing);
     });
@@ -257,19 +263,19 @@ ORTWELD_INLINE void add_some(const float (&x)[kRows][kCount], const T* b, int64_
   for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
 #pragma GCC unroll 2
     for (int64_t at = j; at != j + 2 * kLanes; at += kLanes) {
-      Vector weights[kCount];
+      // All loads come before the stores. Intel's cores hold a load up behind a store 4 KB away.
+      Vector sums[kRows];
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) sums[row] = load(out + row * out_stride + at);
 #pragma GCC unroll 4
       for (int r = 0; r < kCount; ++r) {
         if (at == j) __builtin_prefetch(b + r * apart + j + ahead);
-        weights[r] = load(b + r * apart + at);
+        const Vector weights = load(b + r * apart + at);
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) sums[row] += x[row][r] * weights;
       }
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        Vector sum = load(out + row * out_stride + at);
-#pragma GCC unroll 4
-        for (int r = 0; r < kCount; ++r) sum += x[row][r] * weights[r];
-        store(out + row * out_stride + at, sum);
-      }
+      for (int row = 0; row < kRows; ++row) store(out + row * out_stride + at, sums[row]);
     }
   }
   for (int row = 0; row < kRows; ++row) {
@@ -291,7 +297,7 @@ void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, flo
     memset(sums + row * out_stride, 0, block.columns * sizeof(float));
   in_runs({0, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + depth * block.row_stride;
-    in_groups(0, m, [&]<int kRows>(int64_t first) {
+    in_groups<kLanes == 16 ? 4 : 2>(0, m, [&]<int kRows>(int64_t first) {
       float x[kRows][kCount];
       for (int row = 0; row < kRows; ++row) {
         for (int r = 0; r < kCount; ++r)
@@ -353,7 +359,7 @@ void small(float* out, const float* a, const float* b, int m, int k, int n) {
 }  // namespace
 
 extern const MatMulLoops kMatMul{
-    {"float32", kTileRows, kTileColumns, kLanes, kDepth, 16, sizeof(float),
+    {"float32", kTileRows, kTileColumns, kLanes, kDepth, kTileColumns, 16, sizeof(float),
      kLeftStride * sizeof(float), ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right), multiply,
      nothing, nothing},
     ORTWELD_BY_TYPE(dots),

@@ -172,8 +172,8 @@ void nothing() {}
 
 constexpr Multiplier with(const char* name, void (*multiply)(const PackedProduct&),
                           void (*begin)() = nothing, void (*end)() = nothing) {
-  return {name,          2 * kStrip, 2 * kStrip, kStep,    kMaxDepth, 8,  2,
-          2 * kMaxDepth, pack_left,  pack_right, multiply, begin,     end};
+  return {name, 2 * kStrip,    2 * kStrip, kStep,      kMaxDepth, 4 * kStrip, 8,
+          2,    2 * kMaxDepth, pack_left,  pack_right, multiply,  begin,      end};
 }
 
 constexpr Multiplier kEmulated = with("emulated", multiply_tiles<EmulatedUnit>);
