@@ -21,6 +21,7 @@ from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.editing.inlining import inline_definitions
 from ortweld.rewriter.finishing import finish
 from ortweld.rewriter.fixed_inputs import FixedInputs
+from ortweld.rewriter.narrow_types import SMALL_FLOATS
 from ortweld.rewriter.old_runtimes import add_refusals, overloaded_ops, unguarded_ops
 from ortweld.rewriter.opsets import OLDEST_OPSET
 from ortweld.rewriter.options import Options
@@ -163,7 +164,7 @@ def _attempt(
         report.capture_blockers = capture_blockers(editor.model, editor.facts, editor.target)
     report.needs_library = needs_library(editor.model, editor.facts, editor.target)
     if not runner.has_gained:
-        if report.applied and editor.facts.has_any({*TO_FLOAT32, *WHERE_WIDENING}):
+        if report.applied and editor.facts.has_any({*TO_FLOAT32, *WHERE_WIDENING, *SMALL_FLOATS}):
             # What was tidied away comes back with the original, and stock may lack it.
             untidy = replace(options, skip=(*options.skip, "tidy"))
             return _attempt(original, untidy, progress, exclusions, is_wary)

@@ -178,3 +178,10 @@ def test_bit_casts(provider):
 def test_what_stock_runs_is_left_alone():
     model = parse("(float[N] x) => (float[N] y) { n = Cast<to = 18>(x) y = Cast<to = 1>(n) }", 24)
     assert not ortweld.rewrite(model).report.changed
+
+
+@pytest.mark.parametrize("to", [onnx.TensorProto.FLOAT4E2M1, onnx.TensorProto.FLOAT8E4M3FNUZ])
+def test_a_node_that_nothing_reads_does_not_keep_the_model_from_loading(to):
+    graph = f"(float[2] x) => (float[2] y) {{ a = Cast<to = {to}>(x) b = Flatten(a) y = Neg(x) }}"
+    x = np.float32([1, -2])
+    assert_same(*stock(weld(parse(graph, 23), "cpu"), {"x": x}), -x)
