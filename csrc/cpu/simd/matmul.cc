@@ -257,55 +257,74 @@ void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float
 
 // Adds kCount rows of `b`, which lie `apart`, to each of kRows rows of sums.
 template <int kRows, int kCount, class T>
-ORTWELD_INLINE void add_some(const float (&x)[kRows][kCount], const T* b, int64_t apart,
+ORTWELD_INLINE void add_some(const float (&x)[kCount][kRows], const T* b, int64_t apart,
                              int64_t ahead, int64_t end, float* out, int64_t out_stride) {
+  // So many runs would push each other out of L1.
+  constexpr int kLocality = kCount > kRuns ? 2 : 3;
   int64_t j = 0;
-  for (; j + 2 * kLanes <= end; j += 2 * kLanes) {
-#pragma GCC unroll 2
-    for (int64_t at = j; at != j + 2 * kLanes; at += kLanes) {
-      // All loads come before the stores. Intel's cores hold a load up behind a store 4 KB away.
-      Vector sums[kRows];
+  for (; j + kTileColumns <= end; j += kTileColumns) {
+    // All loads come before the stores. Intel's cores hold a load up behind a store 4 KB away.
+    Vector left[kRows], right[kRows];
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+      left[r] = load(out + r * out_stride + j);
+      right[r] = load(out + r * out_stride + j + kLanes);
+    }
+    const T* from = b + j;
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) sums[row] = load(out + row * out_stride + at);
-#pragma GCC unroll 4
-      for (int r = 0; r < kCount; ++r) {
-        if (at == j) __builtin_prefetch(b + r * apart + j + ahead);
-        const Vector weights = load(b + r * apart + at);
-#pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) sums[row] += x[row][r] * weights;
+    for (int k = 0; k < kCount; ++k, from += apart) {
+      __builtin_prefetch(from + ahead, 0, kLocality);
+      if (kCount > kRuns) __builtin_prefetch(from + kTileColumns);
+      const Vector b0 = load(from), b1 = load(from + kLanes);
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        left[r] += x[k][r] * b0;
+        right[r] += x[k][r] * b1;
       }
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) store(out + row * out_stride + at, sums[row]);
+    }
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+      store(out + r * out_stride + j, left[r]);
+      store(out + r * out_stride + j + kLanes, right[r]);
     }
   }
-  for (int row = 0; row < kRows; ++row) {
+  for (int r = 0; r < kRows; ++r) {
     for (int64_t at = j; at < end; ++at) {
-      for (int r = 0; r < kCount; ++r)
-        out[row * out_stride + at] += x[row][r] * element(b, r * apart + at);
+      for (int k = 0; k < kCount; ++k)
+        out[r * out_stride + at] += x[k][r] * element(b, k * apart + at);
     }
   }
 }
+
+// Where arithmetic is the limit, the sums stay in registers for this many neighbouring rows of `b`.
+constexpr int kNeighbours = 16;
 
 template <class T>
 void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, float* sums,
             int64_t out_stride) {
   const Block block = given;
-  const int64_t ahead = block.row_stride == block.columns
-                            ? kAhead<T>
-                            : ceil_div(kAhead<T>, block.columns) * block.row_stride;
   for (int64_t row = 0; row < m; ++row)
     memset(sums + row * out_stride, 0, block.columns * sizeof(float));
-  in_runs({0, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
+  const auto add = [&]<int kMostRows, int kCount>(int64_t depth, int64_t spacing, int64_t ahead) {
     const T* b = reinterpret_cast<const T*>(block.data) + depth * block.row_stride;
-    in_groups<kLanes == 16 ? 4 : 2>(0, m, [&]<int kRows>(int64_t first) {
-      float x[kRows][kCount];
-      for (int row = 0; row < kRows; ++row) {
-        for (int r = 0; r < kCount; ++r)
-          x[row][r] = a[(first + row) * a_stride + depth + r * spacing];
+    in_groups<kMostRows>(0, m, [&]<int kRows>(int64_t first) {
+      float x[kCount][kRows];
+      for (int k = 0; k < kCount; ++k) {
+        for (int r = 0; r < kRows; ++r) x[k][r] = a[(first + r) * a_stride + depth + k * spacing];
       }
       add_some(x, b, spacing * block.row_stride, ahead, block.columns, sums + first * out_stride,
                out_stride);
     });
+  };
+  int64_t done = 0;
+  for (; m > kMemoryBoundRows && done + kNeighbours <= block.rows; done += kNeighbours)
+    add.template operator()<lesser(kTileRows, kStreamedRows), kNeighbours>(
+        done, 1, kNeighbours * block.row_stride);
+  const int64_t ahead = block.row_stride == block.columns
+                            ? kAhead<T>
+                            : ceil_div(kAhead<T>, block.columns) * block.row_stride;
+  in_runs({done, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
+    add.template operator()<kLanes == 16 ? 4 : 2, kCount>(depth, spacing, ahead);
   });
 }
 
