@@ -1,4 +1,4 @@
-"""Finds the nodes that keep a model from being captured as a CUDA graph."""
+"""Finds the nodes that need the host, and so keep a model from being captured as a CUDA graph."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _HOST_POSITIONS = {
     **dict.fromkeys(("TopK", "CumSum", "Trilu"), (1,)),
     **dict.fromkeys(("Slice", "Pad", "Resize", "OneHot"), (1, 2, 3, 4)),
     **dict.fromkeys(("ConstantOfShape", "Range"), (0, 1, 2)),
+    "If": (0,),
+    "Loop": (0, 1),
 }
 
 
@@ -67,6 +69,21 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
         if value is not None and not fact.foldable and fact.on_host != wanted_on_host:
             return f"an operand is copied to the {'host' if wanted_on_host else 'device'}"
     return None
+
+
+def is_copied_to_host(node: ir.Node, position: int, facts: Facts, target: Target) -> bool:
+    """Whether a node on the device makes this operand, and this node reads it on the host."""
+    value = node.inputs[position]
+    maker, fact = value and value.producer(), facts[value]
+    if not maker or not fact.dtype or fact.on_host or fact.foldable:
+        return False
+
+    def is_on_device(each: ir.Node) -> bool:
+        opset, dtype = min(facts.opset, support.OPSETS[-1]), support.kernel_type(facts, each)
+        return bool(subgraphs(each)) or _has_kernel(each, dtype, target, opset)
+
+    is_known = facts.opset >= support.OPSETS[0] and is_on_device(maker)
+    return is_known and (_reads_on_host(node, position) or not is_on_device(node))
 
 
 def _may_train(dropout: ir.Node, facts: Facts) -> bool:

@@ -1,6 +1,6 @@
-"""Rows of nodes that ONNX Runtime mishandles while it loads, and a copy that breaks each up.
+"""Rows of nodes that ONNX Runtime mishandles, and a copy that breaks each up.
 
-The copy is a Concat, Sum or Max of one tensor, which its optimizer leaves in place.
+The copy is a Concat, Sum, Max or And of one tensor, which its optimizer leaves in place.
 """
 
 from __future__ import annotations
@@ -118,3 +118,14 @@ def concatenate_operand(editor: Editor, node: ir.Node, position: int = 0) -> Non
 
 def copy_operand(editor: Editor, node: ir.Node) -> None:
     editor.set_input(node, 0, editor.add(node, "Max", operands(node)[0]))
+
+
+def copy_on_device(editor: Editor, node: ir.Node, position: int) -> None:
+    value = node.inputs[position]
+    assert value is not None
+    if editor.facts[value].rank:
+        copy = editor.add(node, "Concat", value, axis=0)
+    else:
+        is_bool = editor.facts[value].dtype == ir.DataType.BOOL
+        copy = editor.add(node, "And" if is_bool else "Max", value, value)
+    editor.set_input(node, position, copy)

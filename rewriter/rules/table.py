@@ -114,5 +114,6 @@ REWRITING = (
     # Once more, for what now follows a custom node.
     Rule("guard", guards.quantized_results, is_finishing=True),
     Rule("guard", guards.clips_after_relus, is_finishing=True),
+    Rule("guard", guards.unordered_reads, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),
 )
