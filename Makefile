@@ -68,10 +68,10 @@ sanitize: $(INSTALLED)
 # run in a pass of their own. Each one that a process has launched slows its later waits for the
 # device, so a process takes two tests, and those with most launches run only in the second pass.
 SANITIZER_WORKERS ?= 4
-SANITIZER := compute-sanitizer --target-processes all --launch-timeout 600 \
+SANITIZER := compute-sanitizer --target-processes all --launch-timeout 600 --max-connections 64 \
   --show-backtrace device --report-api-errors no --error-exitcode 1
 GPU_TESTS := pytest -q -m "kernel and gpu"
-MANY_LAUNCHES := concurrent or past_the_limit or changing_shapes and nested
+MANY_LAUNCHES := concurrent or hand_edited or past_the_limit or changing_shapes and nested
 NEEDS_CONDITIONAL_NODES := heavy_branches or device_if and (replays or several_outputs)
 IN_PARALLEL := -n $(SANITIZER_WORKERS) --dist worksteal
 sanitize-cuda: $(INSTALLED)
