@@ -5,15 +5,18 @@ The whole models are exported into build/exports once.
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 import torch
 from checkpoints import exported, images, padded_tokens, running, welded
-from common import EXPORTS, Contender, Table, arguments, normal, parse, race, stock_and_welded
+from common import EXPORTS, Contender, Table, arguments, normal, on_ort, parse, race, rewritten
 
 F16 = torch.float16
 NOISE = 1.05
 MLP = """(float16[N,WIDTH] x) => (float16[N,WIDTH] y) {
-    h = Gemm<transB = 1>(x, up, bias) a = Relu(h) p = MatMul(a, down) y = Add(p, x) }"""
+    h = PRODUCT(x, up) a = Relu(h) p = PRODUCT(a, down) y = Add(p, x) }"""
+PRODUCTS = {"plain": "MatMul", "transposed": "Gemm<transB = 1>"}
 TEXTS = {f"{b} x {t}": padded_tokens(b, t) for b, t in ((1, 4), (1, 16), (1, 32), (4, 128))}
 FEEDS = {
     **dict.fromkeys(("bert64", "bert256", "bert768", "llama1024"), TEXTS),
@@ -27,13 +30,17 @@ def compare(table: Table, case: str, contenders: dict[str, Contender]) -> None:
 
 
 def perceptrons(table: Table) -> None:
-    for width in (256, 1024, 2048):
-        shapes = {"up": (width, width), "bias": (width,), "down": (width, width)}
-        weights = {k: (normal(*shape) / width).astype(np.float16) for k, shape in shapes.items()}
-        model = parse(MLP.replace("WIDTH", str(width)), **weights)
-        for rows in (1, 4, 8, 16, 32, 64, 512):
+    for width, (layout, product) in itertools.product((1024, 2048, 6144), PRODUCTS.items()):
+        weights = {
+            name: (normal(width, width, seed=seed) / width**0.5).astype(np.float16)
+            for seed, name in enumerate(("up", "down"))
+        }
+        model = parse(MLP.replace("WIDTH", str(width)).replace("PRODUCT", product), **weights)
+        forms = {"stock": model, "ortweld": rewritten(model, "cpu")}
+        for rows in (1, 4, 8, 12, 16, 32, 64, 256):
             feed = {"x": normal(rows, width).astype(np.float16)}
-            compare(table, f"mlp, {rows} x {width}", stock_and_welded(model, feed, "cpu"))
+            contenders = {key: on_ort(form, feed, "cpu") for key, form in forms.items()}
+            compare(table, f"mlp, {layout}, {rows} x {width}", contenders)
 
 
 def whole_model(table: Table, name: str) -> None:
