@@ -12,6 +12,7 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.naming import name_new_nodes
 from ortweld.rewriter.opsets import lower_opset
 from ortweld.rewriter.report import Report
+from ortweld.rewriter.rules.einsum_sizes import name_doubtful_sizes
 from ortweld.rewriter.validation import put_in_order
 
 _IR_VERSION_WITH_OVERLOADS = 10
@@ -24,6 +25,9 @@ def finish(editor: Editor, report: Report) -> None:
     for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
         del model.functions[identifier]
     _mend_declarations(editor, model.graph, None, in_loop=False)
+    for node in editor.nodes("Einsum"):
+        if editor.facts[node.outputs[0]].dtype and node.outputs[0] not in model.graph.outputs:
+            name_doubtful_sizes(editor, node)
     for copy in filter(None, (graphs.made_by(value, "Identity") for value in model.graph.outputs)):
         if workarounds.shares_its_operand_with_a_gemm(editor, copy):
             workarounds.concatenate_operand(editor, copy)

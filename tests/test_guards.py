@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import assert_all_same, check_parity, floats, parse, session, stock, weld
+from ml_dtypes import bfloat16
 
 import ortweld
 
@@ -39,6 +40,26 @@ def test_no_branch_is_made_of_an_einsum_whose_size_is_misjudged():
     for rows, rules in (("E", {"where-to-if": 1}), (1, {})):
         result = ortweld.rewrite(parse(graph.format(rows)), only=["where-to-if"], dims={"E": 10**6})
         assert result.report.counts() == rules
+
+
+@pytest.mark.parametrize("rows", ["K", 1])
+@pytest.mark.parametrize(
+    ("equation", "first"),
+    [("zu,zuji->zu", "{},2"), ("...u,...uji->...u", "{},2"), ("z,zuji->z", "{}")],
+)
+def test_an_einsum_that_broadcasts_gets_buffers_of_its_own_size(equation, first, rows):
+    """Otherwise one of the results that are live at once takes the buffer of the widened `a`."""
+    graph = f"""(bfloat16[{first.format(rows)}] a, bfloat16[E,2,3,3] b, bfloat16 k) => (float y) {{
+        p = Einsum<equation = "{equation}">(a, b) q = Min(p, k) r = Max(p, k) s = Sum(p, q, r)
+        t = Cast<to = 1>(s) y = ReduceSum<keepdims = 0>(t) }}"""
+    model = parse(graph)
+    feed = {"a": floats(1, 2) if "2" in first else floats(1), "b": floats(4, 2, 3, 3)}
+    feed = {name: np.round(x).astype(bfloat16) for name, x in {**feed, "k": np.ones(())}.items()}
+    result = ortweld.rewrite(model, "cpu", only=["emulate"])
+    assert result.report.counts().get("guard", 0) == (rows == 1)
+    p = np.einsum(equation, feed["a"].astype("f4"), feed["b"].astype("f4"))
+    expected = (p + np.minimum(p, 1) + np.maximum(p, 1)).sum()
+    assert_all_same(session(result.model).run(None, feed), [np.asarray(expected)])
 
 
 LATE_OPERAND = """(float[N,N] x, bool k, bool j) => (float[?] y) <int64[1] first = {{0}}> {{

@@ -56,7 +56,8 @@ def _spelled_out(term: str, rank: int) -> Labels:
     return (*before, *map(str, reversed(range(count))), *after)
 
 
-def _read(facts: Facts, node: ir.Node) -> tuple[list[Labels], Labels, list[dims.Shape]]:
+def read(facts: Facts, node: ir.Node) -> tuple[list[Labels], Labels, list[dims.Shape]]:
+    """The operands' labels, the result's, and the operands' shapes."""
     equation = _MATMUL if node.op_type == "MatMul" else str(attribute(node, "equation"))
     left, arrow, right = equation.replace(" ", "").partition("->")
     shapes = [shape for value in operands(node) if (shape := facts[value].shape) is not None]
@@ -75,7 +76,7 @@ def _read(facts: Facts, node: ir.Node) -> tuple[list[Labels], Labels, list[dims.
 
 def plan(facts: Facts, node: ir.Node) -> Contraction:
     """Declines an Einsum that ONNX Runtime does as well."""
-    labels, output, shapes = _read(facts, node)
+    labels, output, shapes = read(facts, node)
     found: dict[str, set[dims.Dim]] = {label: set() for term in labels for label in term}
     terms = []
     for term, shape in zip(labels, shapes, strict=True):

@@ -20,6 +20,8 @@ from ortweld.rewriter.narrow_types import IMITABLE
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.targets import TARGETS
 
+_OPSET_OF_AXES_INPUTS = 13
+
 
 class Editor:
     """A model with its facts. It removes nothing, so a rule's values stay valid while it edits."""
@@ -152,6 +154,16 @@ class Editor:
         node = self.insert(anchor, op_type, values, attributes)
         self.facts.infer(node)
         return node.outputs[0]
+
+    def add_on_axes(
+        self, anchor: ir.Node, op_type: str, value: ir.Value, axes: list[int], **attributes: int
+    ) -> ir.Value:
+        """A Squeeze, Unsqueeze or ReduceSum as this opset spells it, or without axes the value."""
+        if not axes:
+            return value
+        if self.opset < _OPSET_OF_AXES_INPUTS:
+            return self.add(anchor, op_type, value, axes=axes, **attributes)
+        return self.add(anchor, op_type, value, axes, **attributes)
 
     def declare(self, value: ir.Value, like: ir.Value | None = None) -> None:
         """Write a value's fact into the model, where ONNX Runtime needs it for a custom node."""

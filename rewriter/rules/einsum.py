@@ -23,8 +23,6 @@ from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.narrow_types import FLOATS, wide
 from ortweld.rewriter.rules.rule import Finding, each
 
-_OPSET_OF_AXES_INPUTS = 13
-
 
 class _Term(NamedTuple):
     value: ir.Value
@@ -63,11 +61,9 @@ class _Speller:
         return value if is_done else self._add("Cast", value, to=dtype)
 
     def _on_axes(self, op_type: str, value: ir.Value, axes: list[int], **named: int) -> ir.Value:
-        if not axes:
-            return value
-        if self._editor.opset < _OPSET_OF_AXES_INPUTS:
-            return self._add(op_type, value, axes=axes, **named)
-        return self._add(op_type, value, axes, **named)
+        result = self._editor.add_on_axes(self._node, op_type, value, axes, **named)
+        self._editor.row_work += filter(None, [result.producer()] if axes else [])
+        return result
 
     def _summed(self, term: _Term, kept: Labels) -> _Term:
         axes = [k for k, label in enumerate(term.labels) if label not in kept]
