@@ -16,10 +16,14 @@ struct BFloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
     return {uint16_t(pair >> 16)};
 #else
-    const uint32_t wide = bit_cast<uint32_t>(x);
-    const uint32_t rounded = wide + 0x7fff + ((wide >> 16) & 1);
-    return {uint16_t((x != x ? wide | 0x400000 : rounded) >> 16)};
+    return {uint16_t(rounded_bits(x) >> 16)};
 #endif
+  }
+
+  // The upper half is the nearest bf16.
+  static ORTWELD_INLINE uint32_t rounded_bits(float x) {
+    const uint32_t wide = bit_cast<uint32_t>(x);
+    return x != x ? wide | 0x400000 : wide + 0x7fff + ((wide >> 16) & 1);
   }
 };
 

@@ -174,6 +174,9 @@ template <class To, bool kSaturate>
 struct Cast {
   template <class From>
   ORTWELD_INLINE Wide<To> operator()(From x) const {
+    // By way of 16 bits, the compiler would pack the lanes and unpack them again.
+    if constexpr (kSame<To, BFloat16>)
+      return bit_cast<float>(BFloat16::rounded_bits(float(x)) & 0xffff0000);
     return op::cast<To, kSaturate>(x);
   }
 };
