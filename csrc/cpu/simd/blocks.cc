@@ -59,16 +59,19 @@ using Group = Floats;
 ORTWELD_INLINE Group load(const float* from) { return Floats::load(from); }
 ORTWELD_INLINE void store(float* to, Group group) { group.store(to); }
 #else
-using elementary::if_less;
 using Group = float;
 ORTWELD_INLINE Group load(const float* from) { return *from; }
 ORTWELD_INLINE void store(float* to, Group group) { *to = group; }
 #endif
 
-// e^x for x <= 0. A masked score would take the processor's slow path for underflow.
+// 2^64 * e^x for x <= 0. The factor, which the division by the sum removes, keeps it clear of the
+// subnormals. A masked score gives 0.
 ORTWELD_INLINE Group decay(Group x) {
-  const Group lowest = -104.0f, zero = 0.0f;
-  return if_less(x, lowest, zero, elementary::exp(if_less(x, lowest, zero, x)));
+  using namespace elementary;
+  const Group lowest = -104.0f, rounder = kRounder + 64, held = greater(x, lowest);
+  const Group shifted = mad(held, Group(1.442695f), rounder);
+  const Group weight = exp_mantissa(held, shifted - rounder) * low_bits_as_exponent(shifted);
+  return if_less(x, lowest, Group(0.0f), weight);
 }
 
 constexpr int kSize = 64;
