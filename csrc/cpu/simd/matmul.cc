@@ -40,8 +40,11 @@ ORTWELD_INLINE Vector load(const T* values) {
   } else if constexpr (kSame<T, Float16>) {
     vector = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
   } else if constexpr (kSame<T, BFloat16>) {
+    // One shuffle within the register's halves, where a widening and a shift would take two steps.
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
-    vector = Vector(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+    const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
+                                             -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    vector = Vector(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places));
 #endif
   } else {
     float lanes[kLanes];
