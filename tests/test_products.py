@@ -90,6 +90,15 @@ def test_bias_activation_and_residual_join_the_product(way, rows, depth, width, 
     check(model, feed, expected, {"Dense": 1})
 
 
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_each_number_of_rows_is_grouped_whole(transposed):
+    w = whole(70, 83)
+    for rows in range(1, 18):
+        feed, body = {"x": whole(rows, 70)}, f"y = Gemm<transB = {transposed}>(x, w)"
+        model = model_of(feed, body, 2, w=w.T.copy() if transposed else w)
+        check(model, feed, wide(feed["x"]) @ wide(w), {"Dense": 1})
+
+
 @pytest.mark.parametrize("shape", [(6, 1), (3, 1, 40), (1, 6, 40), (2, 3, 6, 40), ()])
 def test_what_follows_a_product_may_broadcast_either_way(shape):
     feed, w = {"x": whole(3, 6, 9), "r": whole(*shape)}, whole(9, 40)

@@ -207,8 +207,13 @@ ORTWELD_INLINE float sum_of(Vector lanes) {
 // Calls step<kRows>(first) for groups of rows, which share the work of widening `b`.
 template <int kRows, class Step>
 ORTWELD_INLINE void in_groups(int64_t row, int64_t m, Step step) {
-  for (; row + kRows <= m; row += kRows) step.template operator()<kRows>(row);
-  if constexpr (kRows > 1) in_groups<greater(kRows - 2, 1)>(row, m, step);
+  // With AVX2, a last group of one or two rows costs nearly as much as one of four.
+  constexpr bool kBalances = kLanes == 8;
+  for (; row + kRows <= m; row += kRows) {
+    if (kBalances && kRows > 4 && (m - row - kRows == 1 || m - row - kRows == 2)) break;
+    step.template operator()<kRows>(row);
+  }
+  if constexpr (kRows > 1) in_groups<greater(kRows - (kBalances ? 1 : 2), 1)>(row, m, step);
 }
 
 // kRows rows times kCount columns that lie `apart`. Their results lie `spacing` apart.
@@ -251,9 +256,15 @@ void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float
   const Block block = given;
   in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
-    in_groups<kLanes == 16 ? 6 : 2>(0, m, [&]<int kRows>(int64_t row) {
-      dot_some<kRows, kCount>(a + row * a_stride, a_stride, b, spacing * block.column_stride,
-                              block.rows, out + row * out_stride + column, out_stride, spacing);
+    const int64_t apart = spacing * block.column_stride;
+    in_groups<kLanes >= 8 ? kProductRows : 2>(0, m, [&]<int kRows>(int64_t row) {
+      // Without AVX-512's registers, many rows take the columns in twos.
+      constexpr int kAtOnce = kRows * kCount > 2 * kTileRows ? kCount / 2 : kCount;
+      for (int k = 0; k < kCount; k += kAtOnce) {
+        dot_some<kRows, kAtOnce>(a + row * a_stride, a_stride, b + k * apart, apart, block.rows,
+                                 out + row * out_stride + column + k * spacing, out_stride,
+                                 spacing);
+      }
     });
   });
 }
@@ -327,7 +338,7 @@ void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, flo
                             ? kAhead<T>
                             : ceil_div(kAhead<T>, block.columns) * block.row_stride;
   in_runs({done, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
-    add.template operator()<kLanes == 16 ? 4 : 2, kCount>(depth, spacing, ahead);
+    add.template operator()<kLanes >= 8 ? kMemoryBoundRows : 2, kCount>(depth, spacing, ahead);
   });
 }
 
