@@ -153,6 +153,27 @@ def test_layers_share_a_plan(provider, deterministic):
     assert [node.input[-2:] for node in users] == [group.output] * 2
 
 
+@pytest.mark.parametrize("sharers", [["wide"], ["wide", "narrow"]])
+def test_an_index_that_scatters_into_two_sizes_takes_no_shared_plan(provider, sharers):
+    """A plan for the more rows would name some that the other scatter lacks."""
+    others = " ".join(
+        f'{x}_sum = ScatterElements<reduction = "add">({x}, i, other)' for x in sharers
+    )
+    outputs = ", ".join(f"float[?,4] {x}_sum" for x in sharers)
+    graph = f"""(int64[E] index, float[N,4] wide,
+        float[M,4] narrow) => (float[M,4] y, {outputs})
+        <int64[1] last = {{1}}, float zero = {{0}}> {{
+        x = Gather(wide, index) other = Gather(narrow, index)
+        c = Unsqueeze(index, last) s = Shape(x) i = Expand(c, s) {others}
+        ws = Shape(wide) wz = Expand(zero, ws) ns = Shape(narrow) nz = Expand(zero, ns)
+        e = Exp(x) t = ScatterElements<reduction = "add">(wz, i, e) g = Gather(t, index)
+        d = Sub(e, g) m = Mul(d, x) y = ScatterElements<reduction = "add">(nz, i, m) }}"""
+    feed = {"index": indices(5, EDGES), "wide": floats(ROWS, 4), "narrow": floats(5, 4)}
+    welded = check_parity(parse(graph), feed, provider, None, tolerance=1e-3, deterministic=True)
+    program = text_attribute(welded, "Rows", "program")
+    assert "segment" in program and "plan" not in program
+
+
 def test_a_scatter_that_needs_another_is_not_merged_with_it(provider):
     body = f"m = Sub(a, b) {scatter('h', 'm')} g = Gather(h, src) n = Mul(m, g) {scatter('y', 'n')}"
     welded = check_parity(layer(body), feed_of(), provider, None, tolerance=1e-3)

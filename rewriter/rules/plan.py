@@ -37,8 +37,11 @@ _MAX_STORED_ROWS = 1 << 24
 def search(editor: Editor) -> Iterator[Finding]:
     users: dict[tuple[Hashable, Index, dims.Dim], list[IndexUse]] = defaultdict(list)
     for node in editor.nodes(*ROW_OPS, domain=DOMAIN):
-        for use in index_uses(editor.facts, node):
-            if use.scatters and not use.is_planned:
+        uses = [use for use in index_uses(editor.facts, node) if use.scatters]
+        for use in uses:
+            # A program's index takes one plan, which must fit each scatter by it.
+            sizes = {other.rows for other in uses if other.instruction == use.instruction}
+            if not use.is_planned and len(sizes) == 1:
                 users[node.graph, use.index, use.rows].append(use)
     for (_, index, rows), found in users.items():
         uses = [use for use in found if _has_room(editor, use.node)]
