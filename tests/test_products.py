@@ -284,6 +284,21 @@ def test_grouped_convolution_is_emulated():
     assert "Tiled" not in custom_ops(ortweld.rewrite(model).model)
 
 
+@pytest.mark.parametrize(
+    ("groups", "options", "kernels"), [(80, {}, 2), (80, {"imitate": ["bf16"]}, 4), (2, {}, 4)]
+)
+def test_only_depthwise_filters_are_left_for_stock_to_widen(groups, options, kernels):
+    """Two kernels cast the images. Two more widen the weights and the bias in each run."""
+    given = {"x": whole(2, 80, 5, 6), "w": whole(80, 80 // groups, 3, 3), "bias": whole(80)}
+    floating = {name: wide(x) for name, x in given.items()}
+    body = f"y = Conv<group = {groups}, pads = [1, 1, 1, 1]>(x, w, bias)"
+    (exact,) = stock(parse(f"({signature(floating)}) => (float[] y) {{ {body} }}"), floating)
+    feed = {"x": given.pop("x")}
+    welded = weld(model_of(feed, body, 4, **given), "cpu", {"Fused": kernels}, **options)
+    assert {tensor.data_type for tensor in welded.graph.initializer}.isdisjoint({TensorProto.FLOAT})
+    assert_same(run_kernels(welded, feed, "cpu")[0] + 0, exact.astype(BF16) + 0)
+
+
 def tiled(steps, feed, result="float"):
     lines = [f"%{k} = {step}" for k, step in enumerate(steps, len(feed))]
     chain = "\n".join(["ortweld 1", *lines, f"output %{len(feed) + len(steps) - 1}"])

@@ -97,7 +97,20 @@ def must_fuse(editor: Editor, node: ir.Node) -> bool:
     if source.dtype not in STORAGE or not source.foldable:
         return False
     size = dims.product(source.shape or ())
-    return isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
+    is_large = isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
+    return is_large and not _feeds_depthwise_filters(editor, node.outputs[0])
+
+
+def _feeds_depthwise_filters(editor: Editor, value: ir.Value) -> bool:
+    """Stock's fast kernel for these needs constants, and they are few of a model's weights."""
+
+    def is_depthwise(reader: ir.Node) -> bool:
+        shape = editor.facts[reader.inputs[1]].shape if op_of(reader) == "Conv" else None
+        return shape is not None and len(shape) == 4 and shape[1] == 1
+
+    uses = value.uses()
+    is_filter = bool(uses) and all(position and is_depthwise(reader) for reader, position in uses)
+    return is_filter and not editor.target.is_device
 
 
 def _stock_merges_it(editor: Editor, node: ir.Node) -> bool:
