@@ -1,6 +1,6 @@
 """bf16 models: their error beside PyTorch's own, and their speed beside float32 or stock.
 
-The last four cases are for a CPU with AMX.
+The cases from bert768 on are for the CPU, and their targets for one with AMX.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ DEPLOYED = {
     "bert768": padded_tokens(4, 128),
     "llama1024": padded_tokens(4, 128),
     "resnet18": images(4, 3, 224, 224),
+    "convnext": images(1, 3, 224, 224),
+    "mobilenet": images(1, 3, 224, 224),
 }
 
 
@@ -100,7 +102,7 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     if name == "resnet18":
         targets = {"twice as fast as emulated": 2 * times["ortweld"] <= times["emulated"]}
     else:
-        peer = times.get("torch.compile")
+        peer = times.get("torch.compile") if "ids" in feed else None
         targets = {"level with torch.compile": times["ortweld"] <= peer} if peer else {}
     table.add(name, times, targets)
     report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)

@@ -76,6 +76,22 @@ def resnet(labels: int) -> nn.Module:
     return transformers.ResNetForImageClassification(config)
 
 
+def convnext() -> nn.Module:
+    return transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.5))
+
+
+def mobilenet() -> nn.Module:
+    """With statistics from one batch. With the initial ones, its activations vanish."""
+    net = transformers.MobileNetV2Model(transformers.MobileNetV2Config(tf_padding=False))
+    for norm in (x for x in net.modules() if isinstance(x, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        nn.init.constant_(norm.weight, 0.5)
+        nn.init.normal_(norm.bias, 1.0, 0.3)
+    with torch.no_grad():
+        net.train()(images(4, 3, 224, 224)["x"])
+    return net
+
+
 def encode(net: nn.Module, ids: Tensor, mask: Tensor) -> list[Tensor]:
     return [net(input_ids=ids, attention_mask=mask)[0]]
 
@@ -122,16 +138,17 @@ def encoder(net: Callable[[], nn.Module]) -> Checkpoint:
     return Checkpoint(net, encode, lambda _: padded_tokens(3, 9), lambda _: {0: "B", 1: "T"})
 
 
-def classifier(labels: int) -> Checkpoint:
-    net = partial(resnet, labels)
+def vision(net: Callable[[], nn.Module]) -> Checkpoint:
     return Checkpoint(net, perceive, lambda _: images(2, 3, 224, 224), lambda _: {0: "B"})
 
 
 CHECKPOINTS = {
     **{f"bert{width}": encoder(partial(bert, width)) for width in (64, 256, 768)},
     "llama1024": encoder(llama),
-    "resnet18": classifier(10),
-    "resnet18_imagenet": classifier(1000),
+    "resnet18": vision(partial(resnet, 10)),
+    "resnet18_imagenet": vision(partial(resnet, 1000)),
+    "convnext": vision(convnext),
+    "mobilenet": vision(mobilenet),
     "whisper": Checkpoint(
         lambda: transformers.WhisperModel.from_pretrained(WHISPER, dtype=torch.float32).encoder,
         perceive,
