@@ -92,18 +92,21 @@ def rotation(s):
 
 def convolution(s):
     dtype, rank = narrowest(s), s.choice(1, 2, 2, 3)
-    channels, width = s.choice(1, 3), s.choice(8, 35)
+    groups = s.choice(1, 1, 16, 68)
+    depth = s.choice(1, 3) if groups == 1 else s.choice(1, 1, 1, 2)
+    width = s.choice(8, 35) if groups == 1 else groups * s.choice(1, 1, 2)
     sizes, kernel, strides, dilations, before, after = (
         s.random.integers(low, high, rank)
         for low, high in ((5, 9), (1, 4), (1, 4), (1, 3), (0, 3), (0, 3))
     )
-    x = arranged(s, dtype, ("N", channels, *sizes.tolist()))
-    w = networks.weights(s, channels * math.prod(kernel), width).T.reshape(width, -1, *kernel)
+    x = arranged(s, dtype, ("N", groups * depth, *sizes.tolist()))
+    w = networks.weights(s, depth * math.prod(kernel), width).T.reshape(width, -1, *kernel)
     bias = [s.constant(s.random.integers(-2, 3, width), dtype)] * s.chance(0.6)
     positions = (sizes + before + after - (kernel - 1) * dilations - 1) // strides + 1
     y = s.op(
         "Conv", [x, s.constant(w, dtype), *bias], dtype, ("N", width, *positions.tolist()), 11,
         strides=strides.tolist(), dilations=dilations.tolist(), pads=[*before, *after],
+        group=groups,
     )  # fmt: skip
     s.keep(with_neighbours(s, y))
 
