@@ -127,7 +127,7 @@ def stock_answers(case, provider):
 
 def lacks_stock_cuda_kernel(model):
     """Its ScatterND reduces few types, and its Cast does not saturate bf16 to float8."""
-    nodes = [node for function in model.functions for node in function.node]
+    nodes = list(protos.nodes(onnx.ModelProto(functions=model.functions)))
     types = {each.i for node in nodes for each in node.attribute if each.name == "to"}
     has_float8 = not types.isdisjoint({onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT8E5M2})
     return has_float8 or any(node.op_type == "ScatterND" for node in nodes)
