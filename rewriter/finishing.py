@@ -55,7 +55,7 @@ def _mend_declarations(editor: Editor, graph: ir.Graph, owner: str | None, in_lo
             value.shape = proven
         elif _is_contradicted(editor, value):
             editor.declare(value)
-        elif owner is None and value.uses():
+        elif owner is None and (value.uses() or _is_read_in_its_definition(editor, value)):
             _part_from_readers(editor, value, proven)
     for node in graph:
         for body in graphs.subgraphs(node):
@@ -82,6 +82,15 @@ def _is_contradicted(editor: Editor, value: ir.Value) -> bool:
     pairs = zip(declared, shape, strict=False)
     return len(shape) != len(declared) or any(
         isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs
+    )
+
+
+def _is_read_in_its_definition(editor: Editor, value: ir.Value) -> bool:
+    node, position = value.producer(), value.index()
+    assert node is not None and position is not None
+    definition = editor.model.functions.get(node.op_identifier())
+    return definition is not None and any(
+        result.uses() for result in definition.outputs[position : position + 1]
     )
 
 

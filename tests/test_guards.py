@@ -34,6 +34,17 @@ def test_a_definition_is_not_held_to_a_stale_output_shape():
     assert_all_same(stock(weld(model, "cuda", {"Rows": 1}), feed), stock(model, feed), 1e-5)
 
 
+def test_a_stale_output_shape_does_not_pass_through_a_definition():
+    """From `a` to `b` inside it, and on to the If, which would allocate its result by it."""
+    graph = """(float[N] x, bool[N] c, bool k) => (float[2] a, float[?] y) {
+        n = Neg(x) a = Where(c, x, n) b = Mul(a, a)
+        y = If(k) <then_branch = t () => (float[?] r) { r = Softmax(b) },
+                   else_branch = e () => (float[?] q) { q = Hardmax(b) }> }"""
+    feed = {"x": floats(5), "c": floats(5, seed=1) > 0, "k": np.array(True)}
+    expected = stock(parse(graph.replace("float[2]", "float[N]")), feed)
+    check_parity(parse(graph), feed, "cpu", {"Fused": 1}, oracle=lambda *_: expected)
+
+
 def test_no_branch_is_made_of_an_einsum_whose_size_is_misjudged():
     graph = """(float[{},3] a, float[E,3] b, bool c) => (float[?,3] y) {{
         p = Einsum<equation = "zj,zj->zj">(a, b) q = Tanh(p) r = Exp(q) y = Where(c, r, b) }}"""
