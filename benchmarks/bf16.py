@@ -102,7 +102,7 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     if name == "resnet18":
         targets = {"twice as fast as emulated": 2 * times["ortweld"] <= times["emulated"]}
     else:
-        peer = times.get("torch.compile") if "ids" in feed else None
+        peer = times.get("torch.compile")
         targets = {"level with torch.compile": times["ortweld"] <= peer} if peer else {}
     table.add(name, times, targets)
     report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)
