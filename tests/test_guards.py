@@ -71,36 +71,3 @@ def test_an_einsum_that_broadcasts_gets_buffers_of_its_own_size(equation, first,
     p = np.einsum(equation, feed["a"].astype("f4"), feed["b"].astype("f4"))
     expected = (p + np.minimum(p, 1) + np.maximum(p, 1)).sum()
     assert_all_same(session(result.model).run(None, feed), [np.asarray(expected)])
-
-
-LATE_OPERAND = """(float[N,N] x, bool k, bool j) => (float[?] y) <int64[1] first = {{0}}> {{
-    p = MatMul(x, x) m = ReduceMax<keepdims = 0>(p, first) n = Neg(m)
-    c = Less(m, n) s = Sigmoid(n) a = Where(c, s, m) top = ReduceMax<keepdims = 0>(a)
-    d = Cast<to = 9>(top)
-    y = If(k) <then_branch = t () => (float[?] r) {{ {} }},
-               else_branch = e () => (float[?] q) {{ q = Hardmax(a) }}> }}"""
-INNER_IF = """r = If({}) <then_branch = u () => (float[?] v) {{ v = Concat<axis = 0>(a, a) }},
-    else_branch = w () => (float[?] z) {{ z = Neg(a) }}>"""
-
-
-@pytest.mark.parametrize(
-    ("branch", "copies"),
-    [
-        ("r = Softmax(a)", 1),
-        ("r = Hardmax(a)", 2),
-        (INNER_IF.format("d"), 2),
-        (INNER_IF.format("j"), 1),
-    ],
-    ids=["on the device", "no kernel", "a computed condition", "an input as condition"],
-)
-def test_the_host_reads_in_a_branch_only_what_is_finished(provider, branch, copies):
-    """On CUDA the product is still running when the branch starts."""
-    model = parse(LATE_OPERAND.format(branch))
-    result = ortweld.rewrite(model, "cuda")
-    assert result.report.counts()["guard"] == copies
-    assert "guard" not in ortweld.rewrite(model, "cpu").report.counts()
-    runner = session(weld(model, "cuda"), provider)
-    for seed in range(4):
-        feed = {"x": np.round(floats(1024, 1024, seed=seed)), "k": np.array(seed < 3)}
-        feed["j"] = np.array(True)
-        assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)

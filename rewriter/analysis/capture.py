@@ -65,25 +65,17 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
     if op_of(node) == "Mod" and _checks_divisor(node, facts):
         return "the host waits to learn whether its divisor is zero"
     for position, value in enumerate(node.inputs):
-        fact, wanted_on_host = facts[value], _reads_on_host(node, position)
+        fact, wanted_on_host = facts[value], reads_on_host(node, position)
         if value is not None and not fact.foldable and fact.on_host != wanted_on_host:
             return f"an operand is copied to the {'host' if wanted_on_host else 'device'}"
     return None
 
 
-def is_copied_to_host(node: ir.Node, position: int, facts: Facts, target: Target) -> bool:
-    """Whether a node on the device makes this operand, and this node reads it on the host."""
-    value = node.inputs[position]
-    maker, fact = value and value.producer(), facts[value]
-    if not maker or not fact.dtype or fact.on_host or fact.foldable:
-        return False
-
-    def is_on_device(each: ir.Node) -> bool:
-        opset, dtype = min(facts.opset, support.OPSETS[-1]), support.kernel_type(facts, each)
-        return bool(subgraphs(each)) or _has_kernel(each, dtype, target, opset)
-
-    is_known = facts.opset >= support.OPSETS[0] and is_on_device(maker)
-    return is_known and (_reads_on_host(node, position) or not is_on_device(node))
+def is_on_device(node: ir.Node, facts: Facts, target: Target) -> bool:
+    """Whether the device has a kernel for it, as far as the table's nearest opset tells."""
+    opset = min(max(facts.opset, support.OPSETS[0]), support.OPSETS[-1])
+    dtype = support.kernel_type(facts, node)
+    return bool(subgraphs(node)) or _has_kernel(node, dtype, target, opset)
 
 
 def _may_train(dropout: ir.Node, facts: Facts) -> bool:
@@ -107,7 +99,7 @@ def _has_kernel(node: ir.Node, dtype: ir.DataType, target: Target, opset: int) -
     return any(support.is_listed(target, node.op_type, t, opset) for t in support.WHOLLY_PROBED)
 
 
-def _reads_on_host(node: ir.Node, position: int) -> bool:
+def reads_on_host(node: ir.Node, position: int) -> bool:
     if node.domain == DOMAIN:
         return position in HOST_INPUTS.get(node.op_type, ())
     if op_of(node).startswith("Reduce"):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands, optional_input
+from ortweld.rewriter.analysis.support import WHOLLY_PROBED
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.narrow_types import NARROW
 
@@ -16,6 +17,7 @@ from ortweld.rewriter.narrow_types import NARROW
 _CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
 _REMOVABLE_OPS = ("Cast", "Expand", "Dropout", "Relu", "Clip", "Add", "Sub", "Mul", "Div")
 RESHAPING_OPS = ("Reshape", "Squeeze", "Unsqueeze")
+_OPSET_OF_INTEGER_MAX = 12
 _MERGED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -40,15 +42,21 @@ def guard_product(editor: Editor, product: ir.Node) -> None:
         concatenate_operand(editor, product, position)
 
 
+def passed_on(editor: Editor, value: ir.Value) -> ir.Value | None:
+    """The operand that takes this value's place, if it removes or moves the node between them."""
+    node = made_by(value, *_CROSSED_OPS, *_REMOVABLE_OPS)
+    computed = [x for x in operands(node) if not editor.facts[x].foldable] if node else []
+    if not computed or (made_by(value, *_REMOVABLE_OPS) and len(computed) > 1):
+        return None
+    return computed[0]
+
+
 def reader_that_loses_a_type(editor: Editor, quantize: ir.Node) -> ir.Node | None:
     """A QuantizeLinear that it moves up to a custom node leaves that node's output with no type.
     This is the node on the way that reads the output."""
     value, reader = operands(quantize)[0], None
-    while node := made_by(value, *_CROSSED_OPS, *_REMOVABLE_OPS):
-        computed = [x for x in operands(node) if not editor.facts[x].foldable]
-        if not computed or (node.op_type in _REMOVABLE_OPS and len(computed) > 1):
-            return None
-        value, reader = computed[0], node
+    while (earlier := passed_on(editor, value)) is not None:
+        value, reader = earlier, value.producer()
     producer = value.producer()
     return reader if producer is not None and producer.domain == DOMAIN else None
 
@@ -118,6 +126,12 @@ def concatenate_operand(editor: Editor, node: ir.Node, position: int = 0) -> Non
 
 def copy_operand(editor: Editor, node: ir.Node) -> None:
     editor.set_input(node, 0, editor.add(node, "Max", operands(node)[0]))
+
+
+def can_copy(editor: Editor, value: ir.Value) -> bool:
+    fact = editor.facts[value]
+    has_max = editor.opset >= _OPSET_OF_INTEGER_MAX and fact.dtype in WHOLLY_PROBED
+    return bool(fact.rank) or has_max or fact.dtype in (ir.DataType.BOOL, ir.DataType.FLOAT)
 
 
 def copy_on_device(editor: Editor, node: ir.Node, position: int) -> None:

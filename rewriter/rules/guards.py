@@ -6,9 +6,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis.capture import is_copied_to_host
 from ortweld.rewriter.analysis.graphs import attribute, operands
-from ortweld.rewriter.analysis.support import WHOLLY_PROBED
 from ortweld.rewriter.editing import workarounds
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.rule import Finding, each
@@ -92,27 +90,6 @@ def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "its operand is emptied first, or ONNX Runtime would drop it", rewrite)
 
 
-def _unordered_read(editor: Editor, node: ir.Node) -> Finding | None:
-    """What a subgraph needs only on the host is copied there as it starts, with no wait for the
-    kernel that makes it. A result of the subgraph's own is copied in order."""
-    if not editor.target.is_device or node.graph is editor.model.graph:
-        return None
-    positions = [
-        position
-        for position, value in enumerate(node.inputs)
-        if value is not None and value.graph is not node.graph
-        if is_copied_to_host(node, position, editor.facts, editor.target)
-        if editor.facts[value].rank or editor.facts[value].dtype in WHOLLY_PROBED
-    ]
-
-    def rewrite() -> None:
-        for position in positions:
-            workarounds.copy_on_device(editor, node, position)
-
-    reason = "a copy makes ONNX Runtime wait for its operand before the host reads it"
-    return Finding(node, reason, rewrite) if positions else None
-
-
 captured_casts = each("Cast", match=_captured_cast)
 clips_after_relus = each("Clip", match=_clip_after_relu)
 merged_views = each(*workarounds.RESHAPING_OPS, match=_merged_view)
@@ -120,4 +97,3 @@ overcounted_pools = each("MaxPool", "AveragePool", "LpPool", match=_overcounted_
 empty_expands = each("Expand", match=_empty_expand)
 float16_products = each("MatMul", match=_float16_product)
 quantized_results = each("QuantizeLinear", match=_quantized_result)
-unordered_reads = each(match=_unordered_read)

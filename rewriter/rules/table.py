@@ -19,6 +19,7 @@ from ortweld.rewriter.rules import (
     gather,
     gather_nd,
     guards,
+    host_reads,
     imitate,
     index_checks,
     known_if,
@@ -116,6 +117,6 @@ REWRITING = (
     # Once more, for what now follows a custom node.
     Rule("guard", guards.quantized_results, is_finishing=True),
     Rule("guard", guards.clips_after_relus, is_finishing=True),
-    Rule("guard", guards.unordered_reads, is_finishing=True),
+    Rule("guard", host_reads.search, is_finishing=True),
     Rule("imitate", imitate.search, serves=("emulate",)),
 )

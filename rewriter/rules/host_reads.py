@@ -1,0 +1,74 @@
+"""Orders the host's reads in a stock If, Loop or Scan after the kernels that they depend on.
+
+A value that enters a subgraph, and that a node there needs on the host, is fetched as the subgraph
+starts, with no wait for the device. A result of the subgraph's own is fetched in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.capture import is_on_device, reads_on_host
+from ortweld.rewriter.analysis.graphs import op_of, optional_input
+from ortweld.rewriter.editing import workarounds
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.rules.rule import Finding, each
+
+
+def _entry(editor: Editor, node: ir.Node, value: ir.Value) -> ir.Value | None:
+    """The value from outside the node's graph that this operand may turn out to be."""
+    while (maker := value.producer()) and maker.graph is node.graph:
+        earlier = workarounds.passed_on(editor, value)
+        if earlier is None or not is_on_device(maker, editor.facts, editor.target):
+            return None
+        value = earlier
+    return value
+
+
+def _may_be_unfinished(editor: Editor, node: ir.Node, value: ir.Value) -> bool:
+    facts = editor.facts
+    if facts[value].on_host or facts[value].foldable:
+        return False
+    if maker := value.producer():
+        return is_on_device(maker, facts, editor.target)
+    for body, owner in zip(editor.scopes(node), editor.owners(node), strict=False):
+        if value.graph is body and op_of(owner) == "Loop":
+            # It counts on the host, and waits after each iteration.
+            position = body.inputs.index(value)
+            return position >= 2 and not facts[optional_input(owner, position)].foldable
+    return value.graph is not editor.model.graph
+
+
+def _unordered_positions(editor: Editor, node: ir.Node) -> Iterator[int]:
+    facts = editor.facts
+    has_kernel = is_on_device(node, facts, editor.target)
+    # A node that joins shape arithmetic may be moved to the host, with its graph's inputs.
+    on_device = (facts[x] for k, x in enumerate(node.inputs) if not reads_on_host(node, k))
+    may_move = any(fact.on_host and not fact.foldable for fact in on_device)
+    for position, value in enumerate(node.inputs):
+        is_certain = not has_kernel or reads_on_host(node, position)
+        if value is None or not (is_certain or may_move):
+            continue
+        entry = _entry(editor, node, value)
+        if entry is None or not (is_certain or entry.graph is node.graph):
+            continue
+        if _may_be_unfinished(editor, node, entry) and workarounds.can_copy(editor, value):
+            yield position
+
+
+def _match(editor: Editor, node: ir.Node) -> Finding | None:
+    if not editor.target.is_device or node.graph is editor.model.graph:
+        return None
+    positions = list(_unordered_positions(editor, node))
+
+    def rewrite() -> None:
+        for position in positions:
+            workarounds.copy_on_device(editor, node, position)
+
+    reason = "a copy makes ONNX Runtime wait for its operand before the host reads it"
+    return Finding(node, reason, rewrite) if positions else None
+
+
+search = each(match=_match)

@@ -1,0 +1,75 @@
+"""On CUDA a product is still running when a subgraph starts, and the host reads what follows it."""
+
+import numpy as np
+import pytest
+from harness import assert_all_same, floats, parse, session, stock, weld
+
+import ortweld
+
+LATE = """(float[N,N] x, bool k, bool j, int64 trips) => (float[?] y)
+    <int64[1] first = {{0}}, int64[1] two = {{2}}, float[1] one = {{1}}> {{
+    p = MatMul(x, x) m = ReduceMax<axes = [0], keepdims = 0>(p) n = Neg(m)
+    c = Less(m, n) s = Sigmoid(n) a = Where(c, s, m) top = ReduceMax<keepdims = 0>(a)
+    d = Cast<to = 9>(top) low = ReduceMin(a) at = Cast<to = 7>(low) {} }}"""
+
+
+def branch(nodes):
+    return f"""y = If(k) <then_branch = t () => (float[?] r) {{ {nodes} }},
+        else_branch = e () => (float[?] q) {{ q = Hardmax<axis = 0>(a) }}>"""
+
+
+def inner_if(condition):
+    return f"""r = If({condition}) <
+        then_branch = u () => (float[?] v) {{ v = Concat<axis = 0>(a, a) }},
+        else_branch = w () => (float[?] z) {{ z = Neg(a) }}>"""
+
+
+def loop(start, nodes, kind="float", result="y"):
+    return f"""{result} = Loop(trips, k, {start}) <
+        body = b (int64 i, bool go, {kind}[?] v) => (bool on, {kind}[?] w) {{
+            on = Identity(go) {nodes} }}>"""
+
+
+def counting(start, nodes):
+    return f"{loop(start, nodes, 'int64', 'count')} y = Cast<to = 1>(count)"
+
+
+def scan(start, nodes):
+    return f"""rows = Slice(p, first, two) y = Scan({start}, rows) <num_scan_inputs = 1,
+        body = b (float[?] v, float[?] row) => (float[?] w) {{ {nodes} }}>"""
+
+
+SLICED = "z = Slice(a, first, v) u = ReduceSum(z) w = Cast<to = 7>(u)"
+CASES = {
+    "on the device": (branch("r = Softmax<axis = 0>(a)"), 1),
+    "no kernel": (branch("r = Hardmax<axis = 0>(a)"), 2),
+    "a result of its own": (branch("z = Softsign(a) r = Hardmax<axis = 0>(z)"), 1),
+    "an Identity": (branch("z = Identity(a) r = Hardmax<axis = 0>(z)"), 2),
+    "a Cast to the same type": (branch("z = Cast<to = 1>(a) r = Hardmax<axis = 0>(z)"), 2),
+    "a computed condition": (branch(inner_if("d")), 2),
+    "an input as condition": (branch(inner_if("j")), 1),
+    "captured by a loop": (loop("one", "z = Hardmax<axis = 0>(a) w = Add(z, v)"), 1),
+    "a loop's state": (loop("a", "z = Hardmax<axis = 0>(v) w = Add(z, v)"), 1),
+    "a loop's state on the device": (loop("a", "w = Softmax<axis = 0>(v)"), 0),
+    "a bound from the device": (counting("at", SLICED), 1),
+    "a bound from a shape": (f"end = Shape(a) {counting('end', SLICED)}", 1),
+    "a bound from a constant": (counting("two", SLICED), 0),
+    "beside shape arithmetic": (counting("at", "z = Shape(a) w = Add(z, v)"), 1),
+    "a scan's state": (scan("a", "z = Hardmax<axis = 0>(v) u = MatMul(z, p) w = Add(u, row)"), 1),
+    "a scan's slice": (scan("a", "z = Hardmax<axis = 0>(row) w = Add(z, v)"), 1),
+}
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("name", CASES)
+def test_the_host_reads_in_a_subgraph_only_what_is_finished(provider, name, opset):
+    nodes, copies = CASES[name]
+    model = parse(LATE.format(nodes), opset)
+    assert ortweld.rewrite(model, "cuda").report.counts().get("guard", 0) == copies
+    assert "guard" not in ortweld.rewrite(model, "cpu").report.counts()
+    size = 2048 if provider == "cuda" else 64
+    runner = session(weld(model, "cuda"), provider)
+    for seed in range(4):
+        feed = {"x": np.round(floats(size, size, seed=seed)), "trips": np.array(1 + seed % 2)}
+        feed |= {"k": np.array(seed < 3), "j": np.array(True)}
+        assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)
