@@ -6,22 +6,16 @@ from harness import assert_all_same, floats, parse, session, stock, weld
 
 import ortweld
 
-LATE = """(float[N,N] x, bool k, bool j, int64 trips) => (float[?] y)
+LATE = """(float[N,N] x, bool k, int64 trips) => (float[?] y)
     <int64[1] first = {{0}}, int64[1] two = {{2}}, float[1] one = {{1}}> {{
     p = MatMul(x, x) m = ReduceMax<axes = [0], keepdims = 0>(p) n = Neg(m)
-    c = Less(m, n) s = Sigmoid(n) a = Where(c, s, m) top = ReduceMax<keepdims = 0>(a)
-    d = Cast<to = 9>(top) low = ReduceMin(a) at = Cast<to = 7>(low) {} }}"""
+    c = Less(m, n) s = Sigmoid(n) a = Where(c, s, m) low = ReduceMin(a) at = Cast<to = 7>(low)
+    odd = Mod(at, two) d = Cast<to = 9>(odd) {} }}"""
 
 
 def branch(nodes):
     return f"""y = If(k) <then_branch = t () => (float[?] r) {{ {nodes} }},
         else_branch = e () => (float[?] q) {{ q = Hardmax<axis = 0>(a) }}>"""
-
-
-def inner_if(condition):
-    return f"""r = If({condition}) <
-        then_branch = u () => (float[?] v) {{ v = Concat<axis = 0>(a, a) }},
-        else_branch = w () => (float[?] z) {{ z = Neg(a) }}>"""
 
 
 def loop(start, nodes, kind="float", result="y"):
@@ -39,22 +33,24 @@ def scan(start, nodes):
         body = b (float[?] v, float[?] row) => (float[?] w) {{ {nodes} }}>"""
 
 
-SLICED = "z = Slice(a, first, v) u = ReduceSum(z) w = Cast<to = 7>(u)"
+INNER_IF = """r = If(d) <then_branch = u () => (float[?] v) { v = Concat<axis = 0>(a, a) },
+    else_branch = w () => (float[?] z) { z = Neg(a) }>"""
+SLICED = "z = Slice(a, first, v) u = ReduceSum(z) t = Cast<to = 7>(u)"
+ADDED = "h = Shape(a) g = Add(h, v)"
 CASES = {
     "on the device": (branch("r = Softmax<axis = 0>(a)"), 1),
     "no kernel": (branch("r = Hardmax<axis = 0>(a)"), 2),
     "a result of its own": (branch("z = Softsign(a) r = Hardmax<axis = 0>(z)"), 1),
     "an Identity": (branch("z = Identity(a) r = Hardmax<axis = 0>(z)"), 2),
     "a Cast to the same type": (branch("z = Cast<to = 1>(a) r = Hardmax<axis = 0>(z)"), 2),
-    "a computed condition": (branch(inner_if("d")), 2),
-    "an input as condition": (branch(inner_if("j")), 1),
+    "a computed condition": (branch(INNER_IF), 1),
     "captured by a loop": (loop("one", "z = Hardmax<axis = 0>(a) w = Add(z, v)"), 1),
     "a loop's state": (loop("a", "z = Hardmax<axis = 0>(v) w = Add(z, v)"), 1),
     "a loop's state on the device": (loop("a", "w = Softmax<axis = 0>(v)"), 0),
-    "a bound from the device": (counting("at", SLICED), 1),
-    "a bound from a shape": (f"end = Shape(a) {counting('end', SLICED)}", 1),
-    "a bound from a constant": (counting("two", SLICED), 0),
-    "beside shape arithmetic": (counting("at", "z = Shape(a) w = Add(z, v)"), 1),
+    "a bound from the device": (counting("at", f"{SLICED} w = Identity(t)"), 0),
+    "a bound that the CPU reads too": (counting("at", f"{ADDED} {SLICED} w = Add(t, g)"), 1),
+    "a state that starts constant": (loop("one", "z = Hardmax<axis = 0>(v) w = Add(z, a)"), 0),
+    "beside shape arithmetic": (counting("at", f"{ADDED} w = Identity(g)"), 1),
     "a scan's state": (scan("a", "z = Hardmax<axis = 0>(v) u = MatMul(z, p) w = Add(u, row)"), 1),
     "a scan's slice": (scan("a", "z = Hardmax<axis = 0>(row) w = Add(z, v)"), 1),
 }
@@ -71,5 +67,5 @@ def test_the_host_reads_in_a_subgraph_only_what_is_finished(provider, name, opse
     runner = session(weld(model, "cuda"), provider)
     for seed in range(4):
         feed = {"x": np.round(floats(size, size, seed=seed)), "trips": np.array(1 + seed % 2)}
-        feed |= {"k": np.array(seed < 3), "j": np.array(True)}
+        feed["k"] = np.array(seed < 3)
         assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)

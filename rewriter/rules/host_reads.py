@@ -1,7 +1,8 @@
 """Orders the host's reads in a stock If, Loop or Scan after the kernels that they depend on.
 
-A value that enters a subgraph, and that a node there needs on the host, is fetched as the subgraph
-starts, with no wait for the device. A result of the subgraph's own is fetched in order.
+A value that enters a subgraph, and is read there by a node on the CPU, is fetched as the subgraph
+starts, with no wait for the device. A result of the subgraph's own is fetched in order, and so is
+what a node on the device reads on the host, such as a condition or a Slice's bounds.
 """
 
 from __future__ import annotations
@@ -47,12 +48,10 @@ def _unordered_positions(editor: Editor, node: ir.Node) -> Iterator[int]:
     # A node that joins shape arithmetic may be moved to the host, with its graph's inputs.
     on_device = (facts[x] for k, x in enumerate(node.inputs) if not reads_on_host(node, k))
     may_move = any(fact.on_host and not fact.foldable for fact in on_device)
-    for position, value in enumerate(node.inputs):
-        is_certain = not has_kernel or reads_on_host(node, position)
-        if value is None or not (is_certain or may_move):
+    for position, value in enumerate(node.inputs if may_move or not has_kernel else ()):
+        if value is None or (entry := _entry(editor, node, value)) is None:
             continue
-        entry = _entry(editor, node, value)
-        if entry is None or not (is_certain or entry.graph is node.graph):
+        if has_kernel and entry.graph is not node.graph:
             continue
         if _may_be_unfinished(editor, node, entry) and workarounds.can_copy(editor, value):
             yield position
