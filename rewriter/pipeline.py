@@ -161,7 +161,9 @@ def _attempt(
     elif editor.opset:
         report.warnings.append(f"opset {editor.opset} is older than {OLDEST_OPSET}, so no rule ran")
     if editor.target.is_device:
-        report.capture_blockers = capture_blockers(editor.model, editor.facts, editor.target)
+        is_undone = report.applied and not runner.has_gained
+        kept = Editor(prepare(original), options) if is_undone else editor
+        report.capture_blockers = capture_blockers(kept.model, kept.facts, kept.target)
     report.needs_library = needs_library(editor.model, editor.facts, editor.target)
     if not runner.has_gained:
         if report.applied and editor.facts.has_any({*TO_FLOAT32, *WHERE_WIDENING, *SMALL_FLOATS}):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import op_probes
 import pytest
-from harness import CapturedRun, assert_all_same, custom_ops, session
+from harness import CapturedRun, assert_all_same, custom_ops, parse, session
 from onnx import helper, numpy_helper
 
 import ortweld
@@ -84,3 +84,50 @@ def test_every_op_that_is_said_to_be_capturable_is(cuda, part):
                 raise AssertionError(f"{op}: {onnx.printer.to_text(model)}") from error
     assert {} in captured
     assert {"DeviceIf": 1} in captured
+
+
+SLICED = """s = Shape(x) d = Gather(s, one) t = Slice(s, {}, three) top = ReduceMax<keepdims = 0>(x)
+    y = Expand(top, t)"""
+SCALED = "s = Shape(x) d = Gather(s, one) f = Cast<to = 1>(d) y = Div(x, f)"
+FUNCTIONS = """<domain: "local", opset_import: ["" : 20]> F (a) => (b) { b = Acos(a) }
+    <domain: "local", opset_import: ["" : 20, "local" : 1]> G (a) => (b) { b = local.F(a) }
+    <domain: "local", opset_import: ["" : 20]> H (a) => (b) { b = Neg(a) }"""
+CLAIMS = [
+    ("N", "y = Neg(x)", []),
+    ("N", "n = Neg(x) y = Acos(n)", ["y (Acos): it has no kernel"]),
+    ("N", "y = Hardmax(x)", ["y (Hardmax): it has no kernel"]),
+    ("N", SLICED.format("one"), []),
+    ("N", SLICED.format("d"), ["t (Slice): a computed size"]),
+    ("4", SLICED.format("d"), []),
+    ("N", SCALED, ["y (Div): an operand is copied"]),
+    ("4", SCALED, []),
+    ("N", "unread = Acos(x) y = Neg(x)", ["unread (Acos): it has no kernel"]),
+    ("N", "n = Neg(x) y = local.G(n)", ["b (Acos): it has no kernel"]),
+    ("N", "y = local.H(x)", None),
+]
+
+
+def claimed(rows, body):
+    constants = "<int64[1] one = {1}, int64[1] three = {3}>"
+    graph = f"(float[{rows},2,3] x) => (float[] y) {constants} {{ {body} }}"
+    model = parse(graph, functions=FUNCTIONS if "local." in body else "")
+    return model, ortweld.rewrite(model, "cuda").report.capture_blockers
+
+
+@pytest.mark.parametrize(("rows", "body", "starts"), CLAIMS)
+def test_the_node_in_the_way_is_named(rows, body, starts):
+    blockers = claimed(rows, body)[1]
+    assert (blockers is None) == (starts is None)
+    for blocker, start in zip(blockers or (), starts or (), strict=True):
+        assert blocker.startswith(start)
+
+
+@pytest.mark.parametrize(("rows", "body"), [*(each[:2] for each in CLAIMS), ("N", "y = Mish(x)")])
+def test_what_is_said_of_capture_is_what_onnx_runtime_does(cuda, rows, body):
+    model, blockers = claimed(rows, body)
+    try:
+        session(model, cuda, enable_cuda_graph=1)
+        refused = False
+    except Exception as error:
+        refused = "graph capture" in str(error)
+    assert bool(blockers) == refused

@@ -32,12 +32,26 @@ _HOST_POSITIONS = {
 
 
 def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str] | None:
-    """None if none is known, at an opset too old for the table of kernels to vouch for."""
-    reasons = ((node, blocker(node, facts, target)) for node in model.graph)
-    found = [explained(node, reason) for node, reason in reasons if reason]
+    """None if none is known and that proves nothing: at an opset too old for the table of kernels,
+    or with local functions, which are judged by one call each."""
+    found: list[str] = []
+    entered: set[ir.Function] = set()
+    sizes: set[ir.Value] = set()
+    pending = list(reversed(model.graph))
+    while pending:
+        node = pending.pop()
+        function = None if node.domain == DOMAIN else model.functions.get(node.op_identifier())
+        if function is None:
+            copy = _copied_size(node, facts, sizes)
+            if reason := blocker(node, facts, target) or copy:
+                found.append(explained(node, reason))
+        elif function not in entered:
+            entered.add(function)
+            facts.enter(node)
+            pending += reversed(function)
     on_host = (v for v in model.graph.outputs if facts[v].on_host or facts[v].foldable)
     found += [f"the output {value.name}: it is made on the host" for value in on_host]
-    return found if found or facts.opset >= support.OPSETS[0] else None
+    return found if found or (facts.opset >= support.OPSETS[0] and not entered) else None
 
 
 def explained(node: ir.Node, reason: str) -> str:
@@ -76,6 +90,25 @@ def is_on_device(node: ir.Node, facts: Facts, target: Target) -> bool:
     opset = min(max(facts.opset, support.OPSETS[0]), support.OPSETS[-1])
     dtype = support.kernel_type(facts, node)
     return bool(subgraphs(node)) or _has_kernel(node, dtype, target, opset)
+
+
+def _copied_size(node: ir.Node, facts: Facts, sizes: set[ir.Value]) -> str | None:
+    """`sizes` gathers what the host derives on each run, also where the result is known: ONNX
+    Runtime folds a Shape only if all of it is fixed, as it is inside a DeviceIf."""
+    if op_of(node) == "Shape":
+        shape = facts[node.inputs[0]].shape
+        if shape is None or not all(isinstance(size, int) for size in shape):
+            sizes.update(node.outputs)
+        return None
+    on_host = {reads_on_host(node, k) for k, value in enumerate(node.inputs) if value in sizes}
+    if not on_host:
+        return None
+    if not all(facts[value].on_host for value in node.outputs):
+        return "an operand is copied to the device" if False in on_host else None
+    if True in on_host:
+        return "a computed size moves this shape arithmetic to the device"
+    sizes.update(node.outputs)
+    return None
 
 
 def _may_train(dropout: ir.Node, facts: Facts) -> bool:

@@ -185,6 +185,8 @@ def check(recipe, provider):
     if not report.changed:
         known = [(feed, answer) for feed, answer in known if not fails_on(case, feed, provider)]
     compare("kernels", case, known, lambda: runners.with_library(model, provider, threads=1))
+    if provider == "cuda" and report.capture_blockers == []:
+        check_capture(case, model, known)
     if not report.changed:
         return Counter(["unchanged"])
 
@@ -197,8 +199,6 @@ def check(recipe, provider):
     custom = [node.op_type for node in protos.nodes(model) if node.domain == DOMAIN]
     if "DeviceIf" in custom and provider == "cpu":
         compare("nested models", case, known, lambda: by_name(harness.session(model, threads=1)))
-    if provider == "cuda" and report.capture_blockers == []:
-        check_capture(case, model, known)
     if custom and "standard_ops" in case.options:
         raise Failure("standard ops", f"the model has {custom}")
     if "imitate" in case.options:
