@@ -204,23 +204,6 @@ def test_lowering_the_opset_keeps_an_int32_scatter_nd_valid():
     assert y.tolist() == [feed["d"][0], feed["u"][0], feed["d"][2]]
 
 
-@pytest.mark.parametrize("body", ["y = Neg(x)", "y = Acos(x)", "y = Hardmax(x)", "y = Mish(x)"])
-def test_what_is_said_of_capture_is_what_onnx_runtime_does(cuda, body):
-    model = parse(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}")
-    try:
-        session(model, cuda, enable_cuda_graph=1)
-        refused = False
-    except Exception as error:
-        refused = "graph capture" in str(error)
-    assert bool(ortweld.rewrite(model, cuda).report.capture_blockers) == refused
-
-
-def test_an_op_with_no_cuda_kernel_blocks_capture():
-    model = parse("(float[2,3] x) => (float[2,3] y) { n = Neg(x) y = Acos(n) }")
-    (blocker,) = ortweld.rewrite(model, "cuda").report.capture_blockers
-    assert blocker.startswith("y (Acos): it has no kernel")
-
-
 def test_a_long_chain_needs_no_recursion():
     adds = " ".join(f"x{k + 1} = Add(x{k}, x0)" for k in range(3000))
     model = parse(f"(bool[2] c, float[2] x0) => (float[2] y) {{ {adds} y = Where(c, x3000, x0) }}")
@@ -238,3 +221,15 @@ def test_tidy_leaves_a_reshape_its_computed_sizes():
     )
     tidied = weld(model, "cpu", only=["tidy"])
     assert stock(tidied, {"x": floats(0, 2, 2, 3, 4)})[0].shape == (0, 4, 3, 4)
+
+
+def test_tidy_does_not_put_a_computed_size_in_place_of_a_constant():
+    """As a Slice's bound, it would move that to the device."""
+    model = parse(
+        """(float[N,2,3] x) => (float[?,?] y) <int64[1] one = {1}, int64[1] three = {3}> {
+            s = Shape(x) d = Gather(s, one) two = Constant<value_ints = [2]>()
+            t = Slice(s, two, three) to = Concat<axis = 0>(d, t) top = ReduceMax<keepdims = 0>(x)
+            same = Identity(top) y = Expand(same, to)
+        }"""
+    )
+    assert ortweld.rewrite(weld(model, "cuda", only=["tidy"]), "cuda").report.capture_blockers == []

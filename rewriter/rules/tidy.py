@@ -51,20 +51,24 @@ def repeats(editor: Editor) -> Iterator[Finding]:
     """The rules for gathers and scatters compare values, so equal ones have to be the same one."""
     if "tidy" not in editor.options.only and not any(editor.nodes(*SCATTER_OPS, "GatherElements")):
         return
+    facts = editor.facts
     first: dict[Hashable, ir.Value] = {}
     for node in editor.nodes():
         if not op_of(node) or len(node.outputs) != 1 or subgraphs(node):
             continue
         result = node.outputs[0]
-        if node.op_type in RANDOM_OPS or result in editor.facts.undeclarable:
+        if node.op_type in RANDOM_OPS or result in facts.undeclarable:
             continue
-        if does_nothing(editor.facts, node):
+        if does_nothing(facts, node):
             twin = operands(node)[0]
         else:
             key = _identity(editor, node)
             twin = first.setdefault(key, result)
             producer = twin.producer()
-            if producer is None or producer is node or producer.graph not in editor.scopes(node):
+            is_seen = producer and producer is not node and producer.graph in editor.scopes(node)
+            # A computed bound would move a Slice of a shape to the device.
+            is_worse = facts[twin].constant is None and facts[result].constant is not None
+            if not is_seen or is_worse:
                 first[key] = result
                 continue
         if _fixes_a_reshape(editor, result, twin):
