@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from functools import partial
+from itertools import zip_longest
 
 import onnx_ir as ir
 
@@ -71,10 +72,29 @@ def repeats(editor: Editor) -> Iterator[Finding]:
             if not is_seen or is_worse:
                 first[key] = result
                 continue
+            if _may_be_stale(editor, result):
+                yield Finding(
+                    node, "its value is there already", partial(_copy, editor, node, twin)
+                )
+                continue
         if _fixes_a_reshape(editor, result, twin):
             continue
         if result.uses():
             yield Finding(node, "its value is there already", partial(editor.forward, result, twin))
+
+
+def _may_be_stale(editor: Editor, value: ir.Value) -> bool:
+    """Whether an output is declared with an unproven size. ONNX Runtime would merge its node with
+    an equal one, whose readers would then go by that size."""
+    if not value.is_graph_output() or value.graph is not editor.model.graph:
+        return False
+    sizes = zip_longest(value.shape or (), editor.facts[value].shape or ())
+    return any(isinstance(claim, int) and claim != size for claim, size in sizes)
+
+
+def _copy(editor: Editor, node: ir.Node, twin: ir.Value) -> None:
+    editor.forward(node.outputs[0], twin)
+    editor.replace(node.outputs, [editor.add(node, "Identity", twin)])
 
 
 def _fixes_a_reshape(editor: Editor, size: ir.Value, twin: ir.Value) -> bool:
