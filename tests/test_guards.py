@@ -97,3 +97,13 @@ def test_a_stale_output_shape_does_not_reach_an_equal_value():
     assert "algebra" in result.report.counts()
     model.graph.output[1].type.tensor_type.shape.dim[0].dim_param = "E"
     assert_all_same(run_kernels(result.model, feed, "cpu"), stock(model, feed), 1e-4)
+
+
+@pytest.mark.parametrize("view", ["Reshape(d, to)", "Transpose(d)"])
+def test_a_dequantized_output_loses_its_last_reader(view):
+    graph = f"""(float[N,4] x, bool[N,4] c) => (float[?,?] y)
+        <float scale = {{0.5}}, int8 zero = {{0}}, int64[2] to = {{-1, 2}}> {{
+        n = Neg(x) w = Where(c, n, x) q = QuantizeLinear(w, scale, zero)
+        d = DequantizeLinear(q, scale, zero) y = {view} unread = Neg(y) }}"""
+    feed = {"x": floats(3, 4), "c": floats(3, 4, seed=1) > 0}
+    check_parity(parse(graph, opset=21), feed, "cpu", {"Fused": 1})

@@ -14,10 +14,11 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.narrow_types import NARROW
 
 # ONNX Runtime moves a QuantizeLinear up through the first of these, and may remove the second.
-_CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
+CROSSED_OPS = (*VIEW_OPS, "Transpose", "MaxPool", "Slice", "DepthToSpace", "SpaceToDepth")
 _REMOVABLE_OPS = ("Cast", "Expand", "Dropout", "Relu", "Clip", "Add", "Sub", "Mul", "Div")
 RESHAPING_OPS = ("Reshape", "Squeeze", "Unsqueeze")
 _OPSET_OF_INTEGER_MAX = 12
+_OPSET_OF_OUTPUT_DTYPE = 21
 _MERGED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -44,7 +45,7 @@ def guard_product(editor: Editor, product: ir.Node) -> None:
 
 def passed_on(editor: Editor, value: ir.Value) -> ir.Value | None:
     """The operand that takes this value's place, if it removes or moves the node between them."""
-    node = made_by(value, *_CROSSED_OPS, *_REMOVABLE_OPS)
+    node = made_by(value, *CROSSED_OPS, *_REMOVABLE_OPS)
     computed = [x for x in operands(node) if not editor.facts[x].foldable] if node else []
     if not computed or (made_by(value, *_REMOVABLE_OPS) and len(computed) > 1):
         return None
@@ -68,6 +69,16 @@ def guard_types(editor: Editor, reader: ir.Node) -> None:
             editor.set_input(
                 reader, position, editor.add(reader, "Sum" if is_float else "Max", value)
             )
+
+
+def is_quantized_again(editor: Editor, view: ir.Node) -> bool:
+    """It quantizes a view of a dequantized value, unless that is an output that a node reads too.
+    On x86 it then turns int8 into uint8, but not in `output_dtype`, and refuses the model."""
+    result, source = view.outputs[0], made_by(view.inputs[0], "DequantizeLinear")
+    if source is None or editor.opset < _OPSET_OF_OUTPUT_DTYPE:
+        return False
+    is_int8 = editor.facts[source.inputs[0]].dtype == ir.DataType.INT8
+    return is_int8 and result.is_graph_output() and not result.uses()
 
 
 def is_fragile_clip(editor: Editor, node: ir.Node, in_definition: bool = False) -> bool:

@@ -31,6 +31,13 @@ def _quantized_result(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, reason, partial(workarounds.guard_types, editor, reader))
 
 
+def _dequantized_view(editor: Editor, node: ir.Node) -> Finding | None:
+    if not workarounds.is_quantized_again(editor, node):
+        return None
+    reason = "a copy keeps ONNX Runtime from quantizing it again, which fails in int8"
+    return Finding(node, reason, partial(workarounds.copy_operand, editor, node))
+
+
 def _clip_after_relu(editor: Editor, node: ir.Node) -> Finding | None:
     if not workarounds.is_fragile_clip(editor, node):
         return None
@@ -92,6 +99,7 @@ def _empty_expand(editor: Editor, node: ir.Node) -> Finding | None:
 
 captured_casts = each("Cast", match=_captured_cast)
 clips_after_relus = each("Clip", match=_clip_after_relu)
+dequantized_views = each(*workarounds.CROSSED_OPS, match=_dequantized_view)
 merged_views = each(*workarounds.RESHAPING_OPS, match=_merged_view)
 overcounted_pools = each("MaxPool", "AveragePool", "LpPool", match=_overcounted_pool)
 empty_expands = each("Expand", match=_empty_expand)

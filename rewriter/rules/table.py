@@ -107,6 +107,7 @@ REWRITING = (
     Rule("guard", guards.float16_products, is_finishing=True),
     Rule("guard", guards.quantized_results, is_finishing=True),
     Rule("guard", guards.clips_after_relus, is_finishing=True),
+    Rule("guard", guards.dequantized_views, is_finishing=True),
     Rule("guard", guards.overcounted_pools, is_finishing=True),
     Rule("guard", guards.captured_casts, is_finishing=True),
     Rule("guard", guards.empty_expands, is_finishing=True),
