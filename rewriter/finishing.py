@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
+
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, TARGET_KEY
 from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.support import WHOLLY_PROBED
+from ortweld.rewriter.analysis.twins import with_twins
 from ortweld.rewriter.editing import workarounds
 from ortweld.rewriter.editing.definitions import part_by_depth
 from ortweld.rewriter.editing.editor import Editor
@@ -45,6 +49,7 @@ def _mend_declarations(editor: Editor, graph: ir.Graph, owner: str | None, in_lo
 
     In a loop that goes for names too, since exporters declare the first iteration's."""
     values = [value for node in graph for value in node.outputs]
+    twins = cache(partial(with_twins, editor.facts, graph))
     for value in values + list(graph.inputs[2:]) if owner == "Loop" else values:
         if value.shape is None:
             continue
@@ -55,8 +60,11 @@ def _mend_declarations(editor: Editor, graph: ir.Graph, owner: str | None, in_lo
             value.shape = proven
         elif _is_contradicted(editor, value):
             editor.declare(value)
+        elif owner is None and _can_concatenate(editor, value) and value in twins():
+            # It would remove an Identity, and then give the twin's readers the declared size.
+            _part_from_readers(editor, value, proven, "Concat", axis=0)
         elif owner is None and (value.uses() or _is_read_in_its_definition(editor, value)):
-            _part_from_readers(editor, value, proven)
+            _part_from_readers(editor, value, proven, "Identity")
     for node in graph:
         for body in graphs.subgraphs(node):
             _mend_declarations(editor, body, node.op_type, in_loop or node.op_type == "Loop")
@@ -85,6 +93,10 @@ def _is_contradicted(editor: Editor, value: ir.Value) -> bool:
     )
 
 
+def _can_concatenate(editor: Editor, value: ir.Value) -> bool:
+    return bool(editor.facts[value].rank) and editor.facts[value].dtype in WHOLLY_PROBED
+
+
 def _is_read_in_its_definition(editor: Editor, value: ir.Value) -> bool:
     node, position = value.producer(), value.index()
     assert node is not None and position is not None
@@ -94,12 +106,13 @@ def _is_read_in_its_definition(editor: Editor, value: ir.Value) -> bool:
     )
 
 
-def _part_from_readers(editor: Editor, output: ir.Value, proven: ir.Shape | None) -> None:
+def _part_from_readers(
+    editor: Editor, output: ir.Value, proven: ir.Shape | None, op_type: str, **attributes: int
+) -> None:
     """The model's signature stays, but no node reads the value under a claim that is unproven."""
     node = output.producer()
     assert node is not None
-    identity = editor.insert(node, "Identity", [output], {})
-    declared = identity.outputs[0]
+    declared = editor.insert(node, op_type, [output], attributes).outputs[0]
     declared.name, output.name = output.name, declared.name
     declared.type, declared.shape, declared.doc_string = (
         output.type,

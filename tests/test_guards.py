@@ -83,7 +83,8 @@ def test_an_einsum_that_broadcasts_gets_buffers_of_its_own_size(equation, first,
     assert_all_same(session(result.model).run(None, feed), [np.asarray(expected)])
 
 
-def test_a_stale_output_shape_does_not_reach_an_equal_value():
+@pytest.mark.parametrize("skip", [[], ["tidy"]])
+def test_a_stale_output_shape_does_not_reach_an_equal_value(skip):
     """ONNX Runtime would merge the Gathers of `j`, and fold the length of the index to 1."""
     graph = """(float[N,512] x, int64[2,E] edges) => (float[N,512] y, int64[1] again)
         <int64 zero = {0}, int64 one = {1}, int64[1] axes = {1}> {
@@ -93,7 +94,7 @@ def test_a_stale_output_shape_does_not_reach_an_equal_value():
         y = ScatterElements<reduction = "add">(x, wide, m) again = Gather(edges, one) }"""
     model, feed = parse(graph), {"x": floats(5, 512), "edges": indices(5, 2, 9)}
     model.graph.initializer.append(onnx.numpy_helper.from_array(floats(512, 512) / 32, "w"))
-    result = ortweld.rewrite(model, "cpu")
+    result = ortweld.rewrite(model, "cpu", skip=skip)
     assert "algebra" in result.report.counts()
     model.graph.output[1].type.tensor_type.shape.dim[0].dim_param = "E"
     assert_all_same(run_kernels(result.model, feed, "cpu"), stock(model, feed), 1e-4)

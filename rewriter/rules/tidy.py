@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from functools import partial
-from itertools import zip_longest
 
 import onnx_ir as ir
 
@@ -23,6 +22,7 @@ from ortweld.rewriter.analysis.graphs import (
 from ortweld.rewriter.analysis.no_ops import does_nothing
 from ortweld.rewriter.analysis.onnx_inference import attribute_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
+from ortweld.rewriter.analysis.twins import value_key
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.pruning import is_read, is_removable
 from ortweld.rewriter.rules.rule import Finding, each
@@ -72,29 +72,10 @@ def repeats(editor: Editor) -> Iterator[Finding]:
             if not is_seen or is_worse:
                 first[key] = result
                 continue
-            if _may_be_stale(editor, result):
-                yield Finding(
-                    node, "its value is there already", partial(_copy, editor, node, twin)
-                )
-                continue
         if _fixes_a_reshape(editor, result, twin):
             continue
         if result.uses():
             yield Finding(node, "its value is there already", partial(editor.forward, result, twin))
-
-
-def _may_be_stale(editor: Editor, value: ir.Value) -> bool:
-    """Whether an output is declared with an unproven size. ONNX Runtime would merge its node with
-    an equal one, whose readers would then go by that size."""
-    if not value.is_graph_output() or value.graph is not editor.model.graph:
-        return False
-    sizes = zip_longest(value.shape or (), editor.facts[value].shape or ())
-    return any(isinstance(claim, int) and claim != size for claim, size in sizes)
-
-
-def _copy(editor: Editor, node: ir.Node, twin: ir.Value) -> None:
-    editor.forward(node.outputs[0], twin)
-    editor.replace(node.outputs, [editor.add(node, "Identity", twin)])
 
 
 def _fixes_a_reshape(editor: Editor, size: ir.Value, twin: ir.Value) -> bool:
@@ -112,18 +93,10 @@ def _fixes_a_reshape(editor: Editor, size: ir.Value, twin: ir.Value) -> bool:
 
 def _identity(editor: Editor, node: ir.Node) -> Hashable:
     """Equal for nodes that compute the same thing."""
-
-    def value_key(value: ir.Value | None) -> Hashable:
-        fact = editor.facts[value]
-        if fact.contents is not None and fact.shape is not None:
-            return fact.dtype, fact.shape, fact.contents
-        scalar = fact.scalar
-        return value if scalar is None else (fact.dtype, fact.shape, scalar.tobytes())
-
     result = node.outputs[0]
     if node.op_type == "Constant" or editor.facts[result].on_host:
-        return value_key(result)
-    return node.op_type, attribute_key(node), tuple(map(value_key, node.inputs))
+        return value_key(editor.facts, result)
+    return node.op_type, attribute_key(node), *(value_key(editor.facts, x) for x in node.inputs)
 
 
 def filled_sides(editor: Editor) -> Iterator[Finding]:
