@@ -62,24 +62,10 @@ sanitize: $(INSTALLED)
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  pytest -q -n auto -m kernel -k "not cuda and not support_table and not 2_to_the_31 and not ulp"
 
-# The CUDA kernels' tests under compute-sanitizer. Needs a GPU, so CI leaves it out.
-# With host backtraces, it is ten times slower and takes 7 GB of GPU memory a worker, not 1.
-# Memcheck can make any conditional graph node fail while another process uses the GPU, so those
-# run in a pass of their own. Each one that a process has launched slows its later waits for the
-# device, so a process takes two tests, and those with most launches run only in the second pass.
+# Needs a GPU, so CI leaves it out.
 SANITIZER_WORKERS ?= 4
-SANITIZER := compute-sanitizer --target-processes all --launch-timeout 600 --max-connections 64 \
-  --show-backtrace device --report-api-errors no --error-exitcode 1
-GPU_TESTS := pytest -q -m "kernel and gpu"
-MANY_LAUNCHES := concurrent or hand_edited or past_the_limit or changing_shapes and nested
-NEEDS_CONDITIONAL_NODES := heavy_branches or device_if and (replays or several_outputs)
-IN_PARALLEL := -n $(SANITIZER_WORKERS) --dist worksteal
 sanitize-cuda: $(INSTALLED)
-	$(GPU_TESTS) --collect-only -k "heavy_branches or device_if and not ($(MANY_LAUNCHES))" \
-	  | grep :: | xargs -d '\n' -n 2 $(SANITIZER) --tool memcheck $(GPU_TESTS)
-	ORTWELD_CONDITIONAL_NODES=0 $(SANITIZER) --tool memcheck $(GPU_TESTS) $(IN_PARALLEL) \
-	  -k "not ($(NEEDS_CONDITIONAL_NODES) or support_table)"
-	$(SANITIZER) --tool racecheck $(GPU_TESTS) $(IN_PARALLEL) -k "strategy or reduc or plan"
+	tests/check_cuda_sanitizer.sh $(SANITIZER_WORKERS)
 
 # Needs clang with libFuzzer. The arithmetic joins conditions with & and |, so that it vectorizes.
 FUZZ_SECONDS ?= 20

@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import os
 import shutil
@@ -50,6 +51,8 @@ def cuda():
     """With a GPU present, a CUDA provider that does not start is a failure."""
     if not has_gpu():
         pytest.skip(NO_GPU)
+    if lock := os.environ.get("ORTWELD_TEST_GPU_LOCK"):  # held until the process ends
+        fcntl.flock(os.open(lock, os.O_CREAT), fcntl.LOCK_EX)
     harness.session(harness.parse("(float x) => (float y) { y = Neg(x) }"), "cuda")
     return "cuda"
 
