@@ -40,6 +40,7 @@ ADDED = "h = Shape(a) g = Add(h, v)"
 CASES = {
     "on the device": (branch("r = Softmax<axis = 0>(a)"), 1),
     "no kernel": (branch("r = Hardmax<axis = 0>(a)"), 2),
+    "the model's input": (branch("z = Hardmax<axis = 1>(x) r = MatMul(a, z)"), 2),
     "a result of its own": (branch("z = Softsign(a) r = Hardmax<axis = 0>(z)"), 1),
     "an Identity": (branch("z = Identity(a) r = Hardmax<axis = 0>(z)"), 2),
     "a Cast to the same type": (branch("z = Cast<to = 1>(a) r = Hardmax<axis = 0>(z)"), 2),

@@ -39,7 +39,7 @@ def _may_be_unfinished(editor: Editor, node: ir.Node, value: ir.Value) -> bool:
             # It counts on the host, and waits after each iteration.
             position = body.inputs.index(value)
             return position >= 2 and not facts[optional_input(owner, position)].foldable
-    return value.graph is not editor.model.graph
+    return True  # even the model's input, whose upload is not waited for
 
 
 def _unordered_positions(editor: Editor, node: ir.Node) -> Iterator[int]:
