@@ -57,12 +57,12 @@ def model_of(nodes, inputs, outputs, weights, opset):
 
 def check_claim(model, feed):
     """Gives the custom ops of a model that was captured, or None."""
+    result = ortweld.rewrite(model, "cuda", only=["device-if"])
+    if result.report.capture_blockers:  # first, since stock can crash on a CPU node in an If
+        return None
     try:
         expected = session(model, "cuda").run(None, feed)
     except Exception:  # stock cannot run it at all
-        return None
-    result = ortweld.rewrite(model, "cuda", only=["device-if"])
-    if result.report.capture_blockers:
         return None
     blank = {name: np.zeros_like(x) for name, x in feed.items()}
     replay = CapturedRun(result.model, feed, expected)
