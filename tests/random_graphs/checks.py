@@ -102,12 +102,14 @@ def fails_on_stock_cuda(case, feed):
 
 
 def fails_on(case, feed, provider):
-    """Whether stock loads the original and then fails, where only the reference had an answer."""
+    """Whether stock fails on the original, for another cause than a missing kernel."""
     run = None
     with suppress(RunError):
         run = runners.on_stock(case.model, provider)
         run(feed)
         return False
+    with suppress(RunError):
+        run = run or unoptimized(case.model)
     return run is not None
 
 
@@ -133,9 +135,12 @@ def lacks_stock_cuda_kernel(model):
     return has_float8 or any(node.op_type == "ScatterND" for node in nodes)
 
 
-def is_valid(model):
+def is_valid(case):
+    """The checker passes over stale sizes in a model with an op that it does not know."""
+    if case.is_stale and any(node.domain == "com.microsoft" for node in protos.nodes(case.model)):
+        return False
     try:
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(case.model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return False
     return True
@@ -184,13 +189,15 @@ def check(recipe, provider):
     model, report = result.model, result.report
     if not report.changed:
         known = [(feed, answer) for feed, answer in known if not fails_on(case, feed, provider)]
+        if not known:
+            return Counter(["no answer"])
     compare("kernels", case, known, lambda: runners.with_library(model, provider, threads=1))
     if provider == "cuda" and report.capture_blockers == []:
         check_capture(case, model, known)
     if not report.changed:
         return Counter(["unchanged"])
 
-    if is_valid(case.model) and not report.needs_library:
+    if is_valid(case) and not report.needs_library:
         with stage("checker"):
             onnx.checker.check_model(model, full_check=True)
     with stage("rewriting again"):
