@@ -136,8 +136,9 @@ def lacks_stock_cuda_kernel(model):
 
 
 def is_valid(case):
-    """The checker passes over stale sizes in a model with an op that it does not know."""
-    if case.is_stale and any(node.domain == "com.microsoft" for node in protos.nodes(case.model)):
+    """The checker misses stale sizes after a Loop, and beside an op that it does not know."""
+    nodes = protos.nodes(case.model)
+    if case.is_stale and any(n.op_type == "Loop" or n.domain == "com.microsoft" for n in nodes):
         return False
     try:
         onnx.checker.check_model(case.model, full_check=True)
