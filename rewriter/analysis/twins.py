@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import onnx_ir as ir
 
@@ -21,6 +21,10 @@ def value_key(facts: Facts, value: ir.Value | None) -> Hashable:
     return value if scalar is None else (fact.dtype, fact.shape, scalar.tobytes())
 
 
+def node_key(facts: Facts, node: ir.Node, inputs: Iterable[ir.Value | None]) -> Hashable:
+    return node.op_identifier(), attribute_key(node), *(value_key(facts, x) for x in inputs)
+
+
 def with_twins(facts: Facts, graph: ir.Graph) -> set[ir.Value | None]:
     """The values that more than one node computes."""
     firsts: dict[Hashable, ir.Node] = {}
@@ -33,8 +37,7 @@ def with_twins(facts: Facts, graph: ir.Graph) -> set[ir.Value | None]:
         if op_of(node) and does_nothing(facts, node):
             same[node.outputs[0]] = inputs[0]
             continue
-        key = node.op_identifier(), attribute_key(node), *(value_key(facts, x) for x in inputs)
-        first = firsts.setdefault(key, node)
+        first = firsts.setdefault(node_key(facts, node, inputs), node)
         same.update(zip(node.outputs, first.outputs, strict=False))
         repeated.update(() if first is node else first.outputs)
     return {value for value, first in same.items() if first in repeated}

@@ -20,9 +20,8 @@ from ortweld.rewriter.analysis.graphs import (
     subgraphs,
 )
 from ortweld.rewriter.analysis.no_ops import does_nothing
-from ortweld.rewriter.analysis.onnx_inference import attribute_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
-from ortweld.rewriter.analysis.twins import value_key
+from ortweld.rewriter.analysis.twins import node_key, value_key
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.pruning import is_read, is_removable
 from ortweld.rewriter.rules.rule import Finding, each
@@ -96,7 +95,7 @@ def _identity(editor: Editor, node: ir.Node) -> Hashable:
     result = node.outputs[0]
     if node.op_type == "Constant" or editor.facts[result].on_host:
         return value_key(editor.facts, result)
-    return node.op_type, attribute_key(node), *(value_key(editor.facts, x) for x in node.inputs)
+    return node_key(editor.facts, node, node.inputs)
 
 
 def filled_sides(editor: Editor) -> Iterator[Finding]:
