@@ -135,13 +135,14 @@ def lacks_stock_cuda_kernel(model):
     return has_float8 or any(node.op_type == "ScatterND" for node in nodes)
 
 
-def is_valid(case):
+def blind_spots(model):
     """The checker misses stale sizes after a Loop, and beside an op that it does not know."""
-    nodes = protos.nodes(case.model)
-    if case.is_stale and any(n.op_type == "Loop" or n.domain == "com.microsoft" for n in nodes):
-        return False
+    return sum(n.op_type == "Loop" or n.domain == "com.microsoft" for n in protos.nodes(model))
+
+
+def is_valid(model):
     try:
-        onnx.checker.check_model(case.model, full_check=True)
+        onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return False
     return True
@@ -198,7 +199,8 @@ def check(recipe, provider):
     if not report.changed:
         return Counter(["unchanged"])
 
-    if is_valid(case) and not report.needs_library:
+    may_show_stale = case.is_stale and blind_spots(model) < blind_spots(case.model)
+    if is_valid(case.model) and not report.needs_library and not may_show_stale:
         with stage("checker"):
             onnx.checker.check_model(model, full_check=True)
     with stage("rewriting again"):
