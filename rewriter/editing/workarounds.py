@@ -123,7 +123,9 @@ def shares_its_operand_with_a_gemm(editor: Editor, identity: ir.Node) -> bool:
     """Merging a Transpose into a Gemm hides that the Gemm reads its other factor. It then gives
     that factor the name of the output that copies it, and the Gemm is left without."""
     source = operands(identity)[0]
-    for reader in source.consumers() if editor.facts[source].rank else ():
+    readers = source.consumers()
+    is_matrix = any(node.op_type == "Gemm" and source in node.inputs[:2] for node in readers)
+    for reader in readers if is_matrix or editor.facts[source].rank else ():
         definition = editor.model.functions.get(reader.op_identifier())
         has_gemm = any(node.op_type == "Gemm" for node in definition or [reader])
         if has_gemm and any(made_by(value, "Transpose") for value in reader.inputs):
