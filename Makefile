@@ -1,5 +1,5 @@
 # `make quick` and `make test` set up all they need in .venv, and `make demo` in build/demo.
-# .ci/run runs the other checks too. docs/architecture.md describes each.
+# .ci/run runs the other checks too. docs/internals/architecture.md describes each.
 
 PYTHON ?= python3
 # onnxruntime-gpu where there is a GPU and nvcc; the tests then run on CUDA as well.

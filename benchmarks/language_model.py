@@ -54,7 +54,7 @@ def text_feeds(new: int, cached: int) -> list[Feed]:
 
     One position's error is mostly chance, so there are several, each a token further on.
     """
-    text = Path(__file__).parents[1].joinpath("docs", "rewrites.md").read_text()
+    text = Path(__file__).parents[1].joinpath("docs", "internals", "rewrites.md").read_text()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     ids = tokenizer(text[:8000], return_tensors="pt").input_ids
     length = cached + POSITIONS

@@ -1,7 +1,7 @@
 """Every feature of format 1, and which of them a model uses.
 
-A feature is a short phrase, such as "Rows slice backwards". The list follows docs/ops.md and
-docs/format_1.md.
+A feature is a short phrase, such as "Rows slice backwards". The list follows ops.md and
+format_1.md in docs/internals.
 """
 
 import re
