@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +22,7 @@ MOVING_OPS = VIEW_OPS | {
 QUANTIZING_OPS = ("QuantizeLinear", "DequantizeLinear")
 _TYPE_NAMING = ("dtype", "output_datatype", "output_dtype", "stash_type", "precision")
 _DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType}
+_Item = TypeVar("_Item", bound=Hashable)
 
 
 def data_type(number: int) -> ir.DataType:
@@ -38,6 +39,13 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The value's producer, if that is one of these standard ops."""
     node = value.producer() if value is not None else None
     return node if op_of(node) in op_types else None
+
+
+def producer_of(value: ir.Value) -> ir.Node:
+    """For a value that is known to be a node's result."""
+    node = value.producer()
+    assert node is not None
+    return node
 
 
 def holds_containers(node: ir.Node) -> bool:
@@ -157,15 +165,21 @@ def nodes_between(
     return list(ordered)
 
 
-def upstream_of(nodes: Iterable[ir.Node]) -> set[ir.Value]:
-    found: set[ir.Value] = set()
-    pending = [value for node in nodes for value in reads(node)]
+def reachable(starts: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
+    """The starts and all that steps lead to, each once, and before the step from it is taken."""
+    seen: set[_Item] = set()
+    pending = list(starts)
     while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            if producer := value.producer():
-                pending.extend(reads(producer))
-    return found
+        item = pending.pop()
+        if item not in seen:
+            seen.add(item)
+            yield item
+            pending += step(item)
+
+
+def upstream_of(nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    starts = (value for node in nodes for value in reads(node))
+    return set(reachable(starts, lambda value: reads(node) if (node := value.producer()) else ()))
 
 
 def sort(graph: ir.Graph) -> None:

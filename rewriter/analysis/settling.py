@@ -44,14 +44,9 @@ class _DependsOnData(Exception):
 
 def needs_of(model: ir.Model, facts: Facts, condition: ir.Value) -> Needs | None:
     """None if it depends on a large input's elements, or on an op that facts do not follow."""
-    seen: set[_Need] = set()
-    pending = [(condition, True)]
     try:
-        while pending:
-            need = pending.pop()
-            if need not in seen and not _is_known(facts, *need):
-                seen.add(need)
-                pending += _sources(model, facts, *need)
+        reached = graphs.reachable([(condition, True)], lambda need: _sources(model, facts, *need))
+        seen = {need for need in reached if not _is_known(facts, *need)}
     except _DependsOnData:
         return None
     inputs = model.graph.inputs
@@ -79,6 +74,8 @@ def _is_followed(facts: Facts, value: ir.Value, in_full: bool) -> bool:
 
 
 def _sources(model: ir.Model, facts: Facts, value: ir.Value, in_full: bool) -> Iterator[_Need]:
+    if _is_known(facts, value, in_full):
+        return
     node = value.producer()
     if node is None:
         if value.graph is not model.graph or (in_full and not facts[value].is_short):

@@ -66,23 +66,13 @@ def islands(facts: Facts, graph: ir.Graph) -> list[Island]:
     for node in graph:
         if node in links and node not in island_of:
             found.append([])
-            island_of.update(dict.fromkeys(_connected(links, node), found[-1]))
+            island_of.update(dict.fromkeys(graphs.reachable([node], links.__getitem__), found[-1]))
         if node in island_of:
             island_of[node].append(node)
     return [
         Island(nodes, next((node for node in nodes if is_obstacle(facts, node)), None))
         for nodes in found
     ]
-
-
-def _connected(links: dict[ir.Node, list[ir.Node]], start: ir.Node) -> set[ir.Node]:
-    reached = {start}
-    pending = [start]
-    while pending:
-        new = set(links[pending.pop()]) - reached
-        reached |= new
-        pending += new
-    return reached
 
 
 def _links(facts: Facts, graph: ir.Graph) -> dict[ir.Node, list[ir.Node]]:

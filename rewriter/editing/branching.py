@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import select
 from ortweld.rewriter.editing.moving import hoist, make_branch
 from ortweld.rewriter.editing.sizes import SizeBuilder
@@ -112,15 +112,12 @@ def to_if(editor: Editor, choice: Choice) -> ir.Node:
             end = editor.add(node, "Identity", value)
         else:
             end = editor.add(node, "Expand", value, shape)
-        last = end.producer()
-        assert last is not None
         facts[end] = result.type_and_shape
         if node.outputs[0] in facts.undeclarable:
             facts.undeclarable.add(end)
-        bodies[f"{name}_branch"] = make_branch(editor, [*side, last], end)
+        bodies[f"{name}_branch"] = make_branch(editor, [*side, graphs.producer_of(end)], end)
     branch = editor.insert(node, "If", [choice.condition], bodies)
-    inherit(branch, node)
-    editor.replace(node.outputs, branch.outputs)
+    editor.replace_node(node, branch.outputs[0])
     return branch
 
 

@@ -117,6 +117,9 @@ class Editor:
             self.released.append(value)
         return self._constants[key]
 
+    def scalar(self, number: float, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        return self.constant(np.array(number, dtype.numpy()))
+
     def vector(self, numbers: Sequence[int]) -> ir.Value:
         return self.constant(np.array(numbers, np.int64))
 
@@ -150,6 +153,11 @@ class Editor:
         self.facts.infer(node)
         return node.outputs[0]
 
+    def cast(self, anchor: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """The value in this type, with no node if it has that already."""
+        is_done = self.facts[value].dtype == dtype
+        return value if is_done else self.add(anchor, "Cast", value, to=dtype)
+
     def add_on_axes(
         self, anchor: ir.Node, op_type: str, value: ir.Value, axes: list[int], **attributes: int
     ) -> ir.Value:
@@ -173,9 +181,7 @@ class Editor:
     def replace(self, olds: Sequence[ir.Value], news: Sequence[ir.Value]) -> None:
         """Have new nodes' outputs take over old values' names, descriptions and readers."""
         for old, new in zip(olds, news, strict=True):
-            old.name, new.name = new.name, old.name
-            new.doc_string = old.doc_string
-            new.metadata_props.update(old.metadata_props)
+            inherit(new, old)
             self.facts.hand_over(old, new)
             if old.is_graph_output():
                 new.type = old.type or new.type
@@ -183,6 +189,19 @@ class Editor:
                     new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.released += (*olds, *news)
+
+    def replace_node(self, node: ir.Node, result: ir.Value) -> None:
+        """Have a new value, and the node that makes it, take over from a node with one output."""
+        inherit(graphs.producer_of(result), node)
+        self.replace(node.outputs, [result])
+
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Have a new value take an old one's place among the outputs, but not its readers."""
+        inherit(new, old)
+        new.shape = old.shape
+        outputs = self.model.graph.outputs
+        for position in [k for k, value in enumerate(outputs) if value is old]:
+            outputs[position] = new
 
     def forward(self, old: ir.Value, existing: ir.Value) -> None:
         """Have nodes read an equal value that is already there. A graph output keeps its node."""
@@ -196,9 +215,9 @@ class Editor:
         node.replace_input_with(position, value)
 
 
-def inherit(heir: ir.Node, node: ir.Node) -> None:
-    """Have a new node take over the name and descriptions of one that it replaces."""
-    if node.name:
-        heir.name, node.name = node.name, heir.name
-    heir.doc_string = node.doc_string
-    heir.metadata_props.update(node.metadata_props)
+def inherit(heir: ir.Node | ir.Value, old: ir.Node | ir.Value) -> None:
+    """Have a new node or value take over the name and descriptions of one that it replaces."""
+    if old.name or isinstance(old, ir.Value):
+        old.name, heir.name = heir.name, old.name
+    heir.doc_string = old.doc_string
+    heir.metadata_props.update(old.metadata_props)

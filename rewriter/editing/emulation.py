@@ -83,9 +83,7 @@ def emulate(editor: Editor, node: ir.Node, widening: Widening) -> ir.Node:
     for position, value in enumerate(node.inputs):
         is_condition = (node.op_type, position) == ("Where", 0)
         if value is not None and editor.facts[value].dtype in widening and not is_condition:
-            inputs[position] = editor.add(
-                node, "Cast", value, to=widening[editor.facts[value].dtype]
-            )
+            inputs[position] = editor.cast(node, value, widening[editor.facts[value].dtype])
     attributes = attributes_in_float32(node, NARROW & widening.keys())
     twin = editor.insert(node, node.op_type, inputs, attributes, len(node.outputs), node.domain)
     inherit(twin, node)

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, indexing, neighbours
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, made_by, operands, producer_of
 from ortweld.rewriter.analysis.neighbours import Features, Leaf
 from ortweld.rewriter.editing.editor import Editor
 
@@ -47,9 +46,8 @@ class Flattening:
                 editor.sizes.add(self.length, (self._facts[table].shape or ())[0])
                 table = self.add("Gather", table, index)
             self.rows[end] = table
-        self.grid = self.add(
-            "Shape", numbers[min(leaves, key=lambda x: self._is_gathered_flat(leaves[x]))]
-        )
+        replayed = min(leaves, key=lambda end: self._is_gathered_flat(leaves[end]))
+        self.grid = self.add("Shape", numbers[replayed])
 
     def add(self, op_type: str, *inputs: ir.Value | Sequence[int], **attributes: Any) -> ir.Value:
         return self._editor.add(self.anchor, op_type, *inputs, **attributes)
@@ -57,13 +55,10 @@ class Flattening:
     def of(self, tensor: Features) -> ir.Value:
         """The rows of a leaf, or of what rowwise nodes make of known ones."""
         if tensor not in self.rows:
-            node, sources = (
-                tensor.value.producer(),
-                neighbours.rowwise_operands(self._facts, tensor),
-            )
-            assert node is not None and sources is not None
+            sources = neighbours.rowwise_operands(self._facts, tensor)
+            assert sources is not None
             flat = {each.value: self.of(each) for each in sources}
-            self.rows[tensor] = self._copy(node, flat)
+            self.rows[tensor] = self._copy(producer_of(tensor.value), flat)
         return self.rows[tensor]
 
     def unflattened(self, rows: ir.Value, like: Features, grid: ir.Value) -> ir.Value:
@@ -72,9 +67,8 @@ class Flattening:
         result = self._sized(result, *like.grid(self._facts), like.width(self._facts))
         if like.axis == last:
             return result
-        return self.add(
-            "Transpose", result, perm=[*range(like.axis), last, *range(like.axis, last)]
-        )
+        order = [*range(like.axis), last, *range(like.axis, last)]
+        return self.add("Transpose", result, perm=order)
 
     def _is_gathered_flat(self, leaf: Leaf) -> bool:
         """Whether the model gathered these very rows, and only shaped them afterwards."""
@@ -110,7 +104,8 @@ class Flattening:
         if self._facts[shape].integers is not None:
             return self.add("Reshape", value, shape)
         # The first 0 is inferred. Any other is a 1 until the Expand.
-        is_zero, axis = self.add("Equal", shape, [0]), self._editor.constant(np.array(0, np.int64))
+        is_zero = self.add("Equal", shape, [0])
+        axis = self._editor.scalar(0)
         zeros = self.add("CumSum", self.add("Cast", is_zero, to=ir.DataType.INT64), axis)
         stand_ins = self.add("Where", self.add("Equal", zeros, [1]), [-1], [1])
         reshaped = self.add("Reshape", value, self.add("Where", is_zero, stand_ins, shape))
@@ -134,8 +129,8 @@ class Flattening:
 
     def _numbers(self, leaf: Leaf) -> ir.Value:
         """For each of the leaf's rows, the row of its source. The features' axis is gone."""
-        source, scalar = leaf.source, partial(np.array, dtype=np.int64)
-        zero, one = (self._editor.constant(scalar(k)) for k in (0, 1))
+        source = leaf.source
+        zero, one = self._editor.scalar(0), self._editor.scalar(1)
         count = self.add("Gather", self.add("Shape", self._table(source)), zero)
         shape = self._narrowed(self.add("Shape", source.value), source.axis)
         numbers = self._reshaped(self.add("Range", zero, count, one), shape)
@@ -147,14 +142,14 @@ class Flattening:
         return self._sized(numbers, *end.grid(self._facts))
 
     def _replayed(self, step: Features, numbers: ir.Value) -> ir.Value:
-        node = step.value.producer()
-        assert node is not None
+        node = producer_of(step.value)
         settings = operands(node)[1:]
         if node.op_type in ("Reshape", "Expand"):
             settings = [self._narrowed(settings[0], step.axis)]
         elif node.op_type == "GatherElements" and (spread := settings[0].producer()):
             index, shape = operands(spread)
             settings = [self.add(spread.op_type, index, self._narrowed(shape, step.axis))]
-        attributes = {name: attribute(node, name) for name in node.attributes}
         shape_now = (1 if k == step.axis else n for k, n in enumerate(step.shape(self._facts)))
-        return self._sized(self.add(node.op_type, numbers, *settings, **attributes), *shape_now)
+        return self._sized(
+            self.add(node.op_type, numbers, *settings, **node.attributes), *shape_now
+        )

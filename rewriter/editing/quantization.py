@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis.graphs import attribute, data_type, operands
@@ -71,21 +70,16 @@ def _quotient(editor: Editor, node: ir.Node, x: ir.Value, scale: ir.Value) -> ir
 def _spread(editor: Editor, node: ir.Node, x: ir.Value, setting: ir.Value) -> ir.Value:
     """A scale or zero point in a shape that broadcasts to `x`."""
     fact, rank, axis = editor.facts[setting], editor.facts[x].rank, attribute(node, "axis", 1)
-
-    def number(k: int) -> ir.Value:
-        return editor.constant(np.array(k, np.int64))
-
     if fact.is_single:
         return setting if fact.rank == 0 else editor.add(node, "Reshape", setting, [])
     if block := attribute(node, "block_size"):
-        length = editor.add(node, "Gather", editor.add(node, "Shape", x), number(axis))
-        positions = editor.add(node, "Range", number(0), length, number(1))
-        blocks = editor.add(node, "Div", positions, number(block))
+        length = editor.add(node, "Gather", editor.add(node, "Shape", x), editor.scalar(axis))
+        positions = editor.add(node, "Range", editor.scalar(0), length, editor.scalar(1))
+        blocks = editor.add(node, "Div", positions, editor.scalar(block))
         return editor.add(node, "Gather", setting, blocks, axis=axis)
     if rank is not None:
-        return editor.add(
-            node, "Reshape", setting, [-1, *[1] * (rank - 1 - axis % rank)] if rank else []
-        )
+        shape = [-1, *[1] * (rank - 1 - axis % rank)] if rank else []
+        return editor.add(node, "Reshape", setting, shape)
     sizes = editor.add(node, "Shape", x, start=axis)
     later = editor.add(node, "Slice", sizes, [1], [2**62])
     ones = editor.add(node, "Expand", [1], editor.add(node, "Shape", later))

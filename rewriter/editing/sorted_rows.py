@@ -35,7 +35,7 @@ class Runs:
 def cut_into_runs(editor: Editor, anchor: ir.Node, index: ir.Value, data: ir.Value) -> Runs:
     """For a vector of int64 rows of `data`. A bad one fails the run."""
     add = partial(editor.add, anchor)
-    zero, one = (editor.constant(np.array(number, np.int64)) for number in (0, 1))
+    zero, one = editor.scalar(0), editor.scalar(1)
 
     def count_to(limit: ir.Value) -> ir.Value:
         return add("Range", zero, add("Squeeze", limit), one)

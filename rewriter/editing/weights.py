@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.graphs import attribute, operands, producer_of
 from ortweld.rewriter.analysis.products import Product
 from ortweld.rewriter.editing.editor import Editor
 
@@ -20,13 +19,13 @@ def derived(
     """The result of a node beside the source, which is made once for all who ask."""
     key = op_type, source, settings, repr(named)
     known = editor.derived.get(key)
-    if known is None or (maker := known.producer()) is None or maker.graph is None:
-        producer, graph = source.producer(), source.graph
-        assert graph is not None
-        anchor = producer or graph[0]
+    if known is None or producer_of(known).graph is None:
+        producer = source.producer()
+        assert source.graph is not None
+        anchor = producer or source.graph[0]
         known = editor.add(anchor, op_type, source, *([each] for each in settings), **named)
-        if producer is not None and (maker := known.producer()):
-            producer.append(maker)
+        if producer is not None:
+            producer.append(producer_of(known))
         editor.derived[key] = known
     return known
 
@@ -66,8 +65,7 @@ def absorb_batch_norm(
 ) -> tuple[ir.Value, ir.Value]:
     """The matrix and bias of a product that does the BatchNormalization after it too."""
     _, scale, shift, mean, variance = operands(norm)
-    dtype = editor.facts[scale].dtype.numpy()
-    epsilon = editor.constant(np.array(attribute(norm, "epsilon", 1e-5), dtype))
+    epsilon = editor.scalar(attribute(norm, "epsilon", 1e-5), editor.facts[scale].dtype)
     deviation = editor.add(norm, "Sqrt", editor.add(norm, "Add", variance, epsilon))
     factor = editor.add(norm, "Div", scale, deviation)
     centred = editor.add(norm, "Neg", mean) if bias is None else editor.add(norm, "Sub", bias, mean)

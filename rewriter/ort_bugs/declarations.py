@@ -90,31 +90,19 @@ def _can_concatenate(editor: Editor, value: ir.Value) -> bool:
 
 
 def _is_read_in_its_definition(editor: Editor, value: ir.Value) -> bool:
-    node, position = value.producer(), value.index()
-    assert node is not None and position is not None
+    node = graphs.producer_of(value)
     definition = editor.model.functions.get(node.op_identifier())
-    return definition is not None and any(
-        result.uses() for result in definition.outputs[position : position + 1]
-    )
+    pairs = zip(node.outputs, definition.outputs if definition else (), strict=False)
+    return any(result.uses() for output, result in pairs if output is value)
 
 
 def _part_from_readers(
     editor: Editor, output: ir.Value, proven: ir.Shape | None, op_type: str, **attributes: int
 ) -> None:
     """The model's signature stays, but no node reads the value under a claim that is unproven."""
-    node = output.producer()
-    assert node is not None
-    declared = editor.insert(node, op_type, [output], attributes).outputs[0]
-    declared.name, output.name = output.name, declared.name
-    declared.type, declared.shape, declared.doc_string = (
-        output.type,
-        output.shape,
-        output.doc_string,
-    )
-    declared.metadata_props.update(output.metadata_props)
-    outputs = editor.model.graph.outputs
-    for position in [k for k, value in enumerate(outputs) if value is output]:
-        outputs[position] = declared
+    declared = editor.insert(graphs.producer_of(output), op_type, [output], attributes).outputs[0]
+    declared.type = output.type
+    editor.replace_output(output, declared)
     output.shape = proven
 
 

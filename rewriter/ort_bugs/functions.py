@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, INPUTS
@@ -33,8 +32,7 @@ def folded_if(editor: Editor, node: ir.Node) -> Finding | None:
 
     def rewrite() -> None:
         sequence = editor.add(node, "SequenceConstruct", graphs.operands(node)[0])
-        first = editor.constant(np.array(0, np.int64))
-        editor.set_input(node, 0, editor.add(node, "SequenceAt", sequence, first))
+        editor.set_input(node, 0, editor.add(node, "SequenceAt", sequence, editor.scalar(0)))
 
     reason = "a sequence keeps ONNX Runtime from folding it, which would mix up its nested branches"
     return Finding(node, reason, rewrite)

@@ -139,8 +139,8 @@ def _widen_cast(editor: Editor, cast: ir.Node, wide: dict[ir.Value, ir.Value]) -
     if source in wide:
         source = wide[source]
         editor.set_input(cast, 0, source)
-    elif editor.facts[source].dtype != DataType.FLOAT:
-        source = editor.add(cast, "Cast", source, to=DataType.FLOAT)
+    else:
+        source = editor.cast(cast, source, DataType.FLOAT)
     if editor.facts[result].dtype == DataType.FLOAT16:
         wide[result] = source
     elif editor.facts[result].dtype == DataType.FLOAT:

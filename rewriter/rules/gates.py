@@ -15,7 +15,7 @@ from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands, optional_input
 from ortweld.rewriter.analysis.opcodes import is_elementwise, is_predicate_step
 from ortweld.rewriter.analysis.products import is_quantized
-from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.rule import Finding, each
 
 _MOST_STEPS = 8
@@ -57,9 +57,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
     total = add("ReduceSum", add("Mul", row, add("Reshape", column, [-1])))
     if (bias := optional_input(node, 2)) is not None:
         total = add("Add", total, bias)
-    if maker := total.producer():
-        inherit(maker, node)
-    editor.replace(node.outputs, [total])
+    editor.replace_node(node, total)
 
 
 search = each("MatMul", "Gemm", match=_match)

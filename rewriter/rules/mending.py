@@ -58,8 +58,8 @@ def _avoid_races(editor: Editor, total: ir.Value) -> None:
 
 def _take_name(result: ir.Value, node: ir.Node) -> None:
     """The metadata stays behind, as it is the evidence of the bug."""
-    made = result.producer()
-    if made is not None and node.name:
+    made = graphs.producer_of(result)
+    if node.name:
         made.name, node.name = node.name, made.name
 
 
@@ -120,7 +120,7 @@ def _count(editor: Editor, node: ir.Node, start: int) -> ir.Value:
     starts = filled(editor, node, start, dtype, shape)
     count = add("ScatterElements", starts, indices, ones, axis=axis, reduction="add")
     if not start:
-        count = add("Max", count, editor.constant(np.ones((), dtype.numpy())))
+        count = add("Max", count, editor.scalar(1, dtype))
     return count if rows is None else as_column(editor, node, count, len(rows.shape))
 
 

@@ -53,7 +53,7 @@ def _gains(editor: Editor, root: Features, leaves: Mapping[Features, Leaf]) -> b
     is_last = root.axis == len(root.grid(facts))
     if is_last and all(indexing.as_row_gather(facts, end.value) for end in moved):
         return False
-    ops = [{op_of(_maker(step)) for step in leaf.steps} for leaf in moved.values()]
+    ops = [{op_of(step.value.producer()) for step in leaf.steps} for leaf in moved.values()]
     gathers = sum(not each.isdisjoint(GATHERS) for each in ops)
     # As with edges, it takes two ends: one gather may as well pick a few rows of many.
     is_assumed = len(moved) > 1 or not gathers
@@ -64,12 +64,6 @@ def _gains(editor: Editor, root: Features, leaves: Mapping[Features, Leaf]) -> b
         answer = editor.sizes.surely_outnumbers(count, dims.product(leaf.source.grid(facts)))
         gaining += end.width(facts) if answer or (answer is None and is_assumed) else 0
     return 4 * gaining >= root.width(facts)
-
-
-def _maker(tensor: Features) -> ir.Node:
-    node = tensor.value.producer()
-    assert node is not None
-    return node
 
 
 def _is_joined(root: Features) -> bool:
@@ -114,13 +108,12 @@ class _Rewrite:
         result = Features(node.outputs[0], axis)
         if axis >= rank or not result.width(facts):
             return None
-        settings = {name: attribute(node, name) for name in node.attributes}
         if source in flat.rows and neighbours.multiplied(facts, node) == source:
             rows = self._multiplied(node, flat.rows[source])
         elif source in flat.rows and axis == 1 and _is_plain_batch_norm(facts, node):
-            rows = flat.add(node.op_type, flat.rows[source], *operands(node)[1:], **settings)
+            rows = flat.add(node.op_type, flat.rows[source], *operands(node)[1:], **node.attributes)
         elif source in flat.rows and self._is_layer_norm(node, axis):
-            settings["axis"] = -1
+            settings = {**node.attributes, "axis": -1}
             rows = flat.add(node.op_type, flat.rows[source], *operands(node)[1:], **settings)
         elif (sources := neighbours.rowwise_operands(facts, result)) and all(
             each in flat.rows for each in sources

@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
@@ -18,7 +17,7 @@ from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.costs import Costs
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
+from ortweld.rewriter.analysis.graphs import attribute, made_by, operands, producer_of
 from ortweld.rewriter.analysis.ranges import counts_to
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES
 from ortweld.rewriter.editing import spreading
@@ -101,11 +100,9 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
 
 def _rewrite(editor: Editor, node: ir.Node, found: _OneHot) -> None:
     add, updates = partial(editor.add, node), operands(node)[1]
-    index = add("Reshape", found.index, [-1])
-    if editor.facts[index].dtype != DataType.INT64:
-        index = add("Cast", index, to=DataType.INT64)
+    index = editor.cast(node, add("Reshape", found.index, [-1]), DataType.INT64)
     rows = add("Reshape", add("Size", found.rows) if found.is_compared else found.rows, [1])
-    zero = editor.constant(np.zeros(1, np.int64))
+    zero = editor.vector([0])
     if not found.is_compared:
         index = add("Where", add("Less", index, zero), add("Add", index, rows), index)
     # An index that is in no row adds to a spare one.
@@ -115,8 +112,7 @@ def _rewrite(editor: Editor, node: ir.Node, found: _OneHot) -> None:
     zeros = spreading.filled(editor, node, 0, editor.facts[updates].dtype, shape)
     spread = add("Expand", add("Reshape", index, [-1, 1]), add("Concat", [1], width, axis=0))
     total = add("ScatterElements", zeros, spread, updates, reduction="add")
-    if made := total.producer():
-        inherit(made, node)
+    inherit(producer_of(total), node)
     editor.replace(node.outputs, [add("Slice", total, [0], [-1])])
 
 

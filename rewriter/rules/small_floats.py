@@ -144,10 +144,8 @@ def _take_in(editor: Editor, graph: ir.Graph, value: ir.Value, dtype: DataType) 
         value.const_value = ir.tensor(tensor.numpy().astype("f4"), name=value.name)
         return
     stored = dtype if is_signature and dtype not in editor.imitated else storage_of(dtype)
-    value.type, editor.facts[value] = (
-        ir.TensorType(stored),
-        replace(editor.facts[value], dtype=stored),
-    )
+    value.type = ir.TensorType(stored)
+    editor.facts[value] = replace(editor.facts[value], dtype=stored)
     if tensor is not None and stored != dtype:
         value.const_value = as_bits(tensor)
     readers = list(value.uses())
@@ -162,15 +160,11 @@ def _take_in(editor: Editor, graph: ir.Graph, value: ir.Value, dtype: DataType) 
 def _give_back(editor: Editor, position: int, dtype: DataType) -> None:
     graph = editor.model.graph
     value = graph.outputs[position]
-    last = editor.add(graph[-1], "Identity", value).producer()
-    assert last is not None
+    last = graphs.producer_of(editor.add(graph[-1], "Identity", value))
     graph.append(last)
     if dtype in editor.imitated:
         result = Converter(editor, last, dtype).encoded(value)
     else:
         result = editor.add(last, "Cast", value, to=dtype, saturate=0)
-    value.name, result.name = result.name, value.name
-    result.type, result.shape = ir.TensorType(editor.facts[result].dtype), value.shape
-    result.doc_string = value.doc_string
-    for k in [k for k, output in enumerate(graph.outputs) if output is value]:
-        graph.outputs[k] = result
+    result.type = ir.TensorType(editor.facts[result].dtype)
+    editor.replace_output(value, result)

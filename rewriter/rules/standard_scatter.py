@@ -31,7 +31,7 @@ from ortweld.rewriter.analysis.row_scatters import (
     row_scatter,
 )
 from ortweld.rewriter.editing import sorted_rows, spreading
-from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sorted_rows import REDUCERS, Runs
 from ortweld.rewriter.narrow_types import FLOATS
 from ortweld.rewriter.rules.rule import Finding, each
@@ -63,12 +63,11 @@ def faults_left(editor: Editor) -> Iterator[str]:
     is_promised = editor.options.standard_ops and editor.options.runs("scatter")
     nodes = editor.nodes("ScatterND") if is_promised else ()
     if editor.target.is_device:
-        is_faulty, fault = _fails_on_device, "on CUDA, the ScatterND {} cannot reduce its type"
+        is_faulty = _fails_on_device
+        fault = "on CUDA, the ScatterND {} cannot reduce its type"
     else:
-        is_faulty, fault = (
-            _can_lose_updates,
-            "on several threads, the ScatterND {} can lose updates",
-        )
+        is_faulty = _can_lose_updates
+        fault = "on several threads, the ScatterND {} can lose updates"
     if names := [describe(node) for node in nodes if is_faulty(editor.facts, node)]:
         yield fault.format(repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1))
 
@@ -108,9 +107,9 @@ def _match_mean(editor: Editor, node: ir.Node) -> Finding | None:
 
     def rewrite() -> None:
         data, indices, updates = operands(node)
-        indices = _as_int64(editor, node, indices)
+        indices = editor.cast(node, indices, DataType.INT64)
         settings = {name: attribute(node, name) for name in node.attributes}
-        _take_over(editor, node, spelled_mean(editor, node, data, indices, updates, settings))
+        editor.replace_node(node, spelled_mean(editor, node, data, indices, updates, settings))
 
     return Finding(node, "a sum over a count, as no runtime has the mean", rewrite)
 
@@ -124,9 +123,8 @@ def _why_unsorted(editor: Editor, node: ir.Node, positions: dims.Dim, depth: int
         return "stock's ScatterElements is the fastest spelling on a GPU"
     if editor.facts[node.outputs[0]].dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return "stock's reductions of integers are not exact"
-    if width < _LEAST_WIDTH or (
-        count is not None and count < max(_LEAST_ELEMENTS / width, rows or 0)
-    ):
+    are_few = count is not None and (count * width < _LEAST_ELEMENTS or count < (rows or 0))
+    if width < _LEAST_WIDTH or are_few:
         return "its updates are too narrow or too few to repay a sort"
     return None
 
@@ -150,7 +148,7 @@ def _match_elements(editor: Editor, node: ir.Node, shared: _Shared) -> Finding |
         key = (_identity(scatter.index), scatter.positions, scatter.shape[0])
         index = _whole_index(editor, scatter)
         result = _sorted(editor, node, scatter.data, index, scatter.updates, shared, key)
-        _take_over(editor, node, result)
+        editor.replace_node(node, result)
 
     return Finding(node, "sorts its updates, and reduces them by whole rows", sort)
 
@@ -169,9 +167,8 @@ def _identity(index: Operand) -> Hashable:
 
 def _whole_index(editor: Editor, scatter: RowScatter) -> ir.Value:
     node, add = scatter.node, partial(editor.add, scatter.node)
-    index = _as_int64(
-        editor, node, add("Reshape", spreading.row_index(editor, node, scatter), [-1])
-    )
+    index = add("Reshape", spreading.row_index(editor, node, scatter), [-1])
+    index = editor.cast(node, index, DataType.INT64)
     if scatter.reach is not Reach.UPDATES:
         return index
     return add("Expand", index, add("Gather", add("Shape", scatter.updates), [0]))
@@ -185,7 +182,7 @@ def _fill_rows(editor: Editor, scatter: RowScatter, fill: Operand) -> None:
     rows = add("Expand", value, add("Concat", add("Shape", index), row, axis=0))
     settings = {} if scatter.reduction == "none" else {"reduction": scatter.reduction}
     column = spreading.as_column(editor, node, index, 2)
-    _take_over(editor, node, add("ScatterND", scatter.data, column, rows, **settings))
+    editor.replace_node(node, add("ScatterND", scatter.data, column, rows, **settings))
 
 
 def _sorted(
@@ -233,17 +230,15 @@ def _match_nd(
         rows, index, updates = _as_rows(editor, node, depth)
         if sorts:
             source = indexing.without_views(indices) if depth == 1 else node
-            result = _sorted(
-                editor, node, rows, index, updates, shared, (source, positions, shape[0])
-            )
+            key = (source, positions, shape[0])
+            result = _sorted(editor, node, rows, index, updates, shared, key)
         else:
             reduction = attribute(node, "reduction")
             result = sorted_rows.by_elements(editor, node, rows, index, updates, reduction)
         if rows is not data:
-            result = editor.add(
-                node, "Reshape", result, editor.add(node, "Shape", data), allowzero=1
-            )
-        _take_over(editor, node, result)
+            sizes = editor.add(node, "Shape", data)
+            result = editor.add(node, "Reshape", result, sizes, allowzero=1)
+        editor.replace_node(node, result)
 
     if editor.target.is_device:
         gain = "takes its type" if fails else "is faster"
@@ -254,7 +249,8 @@ def _match_nd(
 def _as_rows(editor: Editor, node: ir.Node, depth: int) -> tuple[ir.Value, ir.Value, ir.Value]:
     """A ScatterND's operands, with the axes that it indexes merged into one."""
     add, facts, (data, indices, updates) = partial(editor.add, node), editor.facts, operands(node)
-    indices, shape = _as_int64(editor, node, indices), facts[data].shape or ()
+    indices = editor.cast(node, indices, DataType.INT64)
+    shape = facts[data].shape or ()
     sizes = add("Shape", data)
     row = add("Slice", sizes, [depth], [len(shape)])
 
@@ -267,22 +263,10 @@ def _as_rows(editor: Editor, node: ir.Node, depth: int) -> tuple[ir.Value, ir.Va
         # GatherND checks each coordinate, which arithmetic on them would not.
         leading = add("Slice", sizes, [0], [depth])
         count = add("ReduceProd", leading)
-        zero, one = (editor.constant(np.array(number, np.int64)) for number in (0, 1))
-        numbers = add("Range", zero, add("Squeeze", count), one)
+        numbers = add("Range", editor.scalar(0), add("Squeeze", count), editor.scalar(1))
         indices = add("GatherND", add("Reshape", numbers, leading, allowzero=1), indices)
         data = as_rows(data, count, dims.product(shape[:depth]))
     index = add("Reshape", indices, [-1])
     if facts[node.inputs[1]].rank != 2:
         updates = as_rows(updates, add("Shape", index), dims.fresh())
     return data, index, updates
-
-
-def _as_int64(editor: Editor, node: ir.Node, index: ir.Value) -> ir.Value:
-    is_done = editor.facts[index].dtype == DataType.INT64
-    return index if is_done else editor.add(node, "Cast", index, to=DataType.INT64)
-
-
-def _take_over(editor: Editor, node: ir.Node, result: ir.Value) -> None:
-    if made := result.producer():
-        inherit(made, node)
-    editor.replace(node.outputs, [result])

@@ -14,7 +14,7 @@ from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.graphs import RANDOM_OPS, made_by, op_of, operands, subgraphs
 from ortweld.rewriter.analysis.no_ops import does_nothing, node_key, value_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
-from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.pruning import is_read, is_removable
 from ortweld.rewriter.ort_bugs.fusions import fixed_reshape_size
 from ortweld.rewriter.rules.rule import Finding, each
@@ -32,10 +32,8 @@ def _cast_like(editor: Editor, node: ir.Node) -> Finding | None:
         return None
 
     def rewrite() -> None:
-        cast = editor.insert(node, "Cast", [source], {"to": dtype, **node.attributes})
-        editor.facts.infer(cast)
-        inherit(cast, node)
-        editor.replace(node.outputs, cast.outputs)
+        cast = editor.add(node, "Cast", source, **{"to": dtype, **node.attributes})
+        editor.replace_node(node, cast)
 
     return Finding(node, "it reads only the type of its second input", rewrite)
 
