@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ortweld.customops.library import NO_CUDA_KERNELS, build_info
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import DOMAIN, TARGET_KEY
 from ortweld.errors import OrtweldError, first_cause
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.capture import capture_blockers
@@ -18,23 +18,25 @@ from ortweld.rewriter.analysis.definitions import lacks_definitions, needs_libra
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, WHERE_WIDENING
 from ortweld.rewriter.editing.inlining import inline_definitions
-from ortweld.rewriter.finishing import finish
-from ortweld.rewriter.fixed_inputs import FixedInputs
+from ortweld.rewriter.fixed_inputs import IR_VERSION_WITH_CONSTANTS, FixedInputs
+from ortweld.rewriter.naming import name_new_nodes
 from ortweld.rewriter.narrow_types import SMALL_FLOATS
 from ortweld.rewriter.old_runtimes import add_refusals, overloaded_ops, unguarded_ops
-from ortweld.rewriter.opsets import OLDEST_OPSET
+from ortweld.rewriter.opsets import OLDEST_OPSET, lower_opset
 from ortweld.rewriter.options import Options
+from ortweld.rewriter.ort_bugs.table import guard_silently
 from ortweld.rewriter.preparation import prepare
 from ortweld.rewriter.repairs import repaired
 from ortweld.rewriter.report import Decision, Report
 from ortweld.rewriter.rules import standard_scatter, table
 from ortweld.rewriter.running import Exclusions, Progress, RuleFailure, RuleRunner
-from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes, check_types
+from ortweld.rewriter.validation import InvalidGraph, check_earlier_nodes, check_types, put_in_order
 
 Model = TypeVar("Model", onnx.ModelProto, ir.Model)
 NO_RECOVERY = "ORTWELD_NO_RECOVERY"
 """With this environment variable set, a rule's failure is raised."""
 _MAX_ROUNDS, _MAX_ATTEMPTS = 4, 12
+_IR_VERSION_WITH_OVERLOADS = 10
 
 
 @dataclass(frozen=True)
@@ -187,5 +189,21 @@ def _attempt(
         report.applied.clear()
         return Result(original.clone(), report)
     progress("validation")
-    finish(editor, report)
+    _finish(editor, report)
     return Result(editor.model, report)
+
+
+def _finish(editor: Editor, report: Report) -> None:
+    """What a model needs after the rules have changed it."""
+    model = editor.model
+    guard_silently(editor)
+    called = {node.op_identifier() for node in editor.nodes() if node.domain == DOMAIN}
+    for identifier in [key for key in model.functions if key[0] == DOMAIN and key not in called]:
+        del model.functions[identifier]
+    may_overload = DOMAIN in model.opset_imports
+    oldest = _IR_VERSION_WITH_OVERLOADS if may_overload else IR_VERSION_WITH_CONSTANTS
+    model.ir_version = max(model.ir_version, oldest)
+    model.metadata_props[TARGET_KEY] = report.target
+    lower_opset(model, report)
+    put_in_order(editor)
+    name_new_nodes(model.graph)

@@ -110,11 +110,8 @@ def _inline_functions(model: ir.Model) -> None:
     if not functions:
         return
     bodies = [model.graph, *(function.graph for function in functions.values())]
-    chosen = (
-        set(functions)
-        if any(graphs.mentions(b, {*STORAGE, *SMALL_FLOATS}) for b in bodies)
-        else set()
-    )
+    has_narrow_types = any(graphs.mentions(body, {*STORAGE, *SMALL_FLOATS}) for body in bodies)
+    chosen = set(functions) if has_narrow_types else set()
     calls = {key: {node.op_identifier() for node in f.all_nodes()} for key, f in functions.items()}
     wanted = {("", op, "") for op in (*_CANDIDATES, *_GUARDED)}
     while found := {key for key in calls.keys() - chosen if calls[key] & (wanted | chosen)}:
@@ -122,9 +119,8 @@ def _inline_functions(model: ir.Model) -> None:
     for key in chosen:
         opsets = functions[key].opset_imports
         # ONNX allows them to differ only where the ops in use mean the same in both.
-        opsets.update(
-            {domain: model.opset_imports.get(domain, opsets[domain]) for domain in opsets}
-        )
+        for domain in opsets.keys() & model.opset_imports.keys():
+            opsets[domain] = model.opset_imports[domain]
     try:
         InlinePass(lambda function: function.identifier() in chosen)(model)
     except (ir.passes.PassError, ir.passes.PreconditionError, ValueError, RuntimeError) as error:

@@ -210,7 +210,7 @@ class Facts:
         if all(fact.dtype for fact in results):
             return results
         # A node that refers to the function's attributes has no facts of its own.
-        types = self._nodes.types_of_call(node, function, inputs)
+        types = self._nodes.onnx.types_of_call(node, function, inputs)
         return [fact.typed_like(other) for fact, other in zip(results, types, strict=False)]
 
 

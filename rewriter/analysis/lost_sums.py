@@ -40,7 +40,7 @@ def is_added_overwrite(facts: Facts, node: ir.Node) -> bool:
     if addition is None or not indexing.is_filled_with(facts, zeros, 0):
         return False
     base = operands(addition)[0]
-    if _filled_like(zeros) is base:
+    if _sized_like(zeros, "ConstantOfShape") is base:
         return True
     return facts[zeros].shape is not None and facts[zeros].shape == facts[base].shape
 
@@ -77,10 +77,10 @@ def _is_index_add(node: ir.Node, base: ir.Value, previous: Order) -> bool:
     """
     zeros, indices, updates = operands(node)
     expand = made_by(updates, "Expand")
-    if expand is None or _expanded_like(indices) is not updates:
+    if expand is None or _sized_like(indices, "Expand") is not updates:
         return False
     axis = attribute(node, "axis", 0)
-    if piece := made_by(_expanded_like(updates), "Slice"):
+    if piece := made_by(_sized_like(updates, "Expand"), "Slice"):
         return piece.inputs[0] is base and _slice_ends(piece).get(axis) == 1
     # Of a constant base, the exporter works out that slice's shape. A simplifier makes the same of
     # `expand(-1, 4)`, but leaves no Constant node for the zeros.
@@ -117,21 +117,16 @@ def _start_of_own_zeros(node: ir.Node, base: ir.Value, previous: Order) -> ir.No
     if maker.op_type == "Constant":
         return maker
     sizes = operands(maker)[0]
-    if made_by(sizes, "Constant") is None and _filled_like(zeros) is not base:
+    if made_by(sizes, "Constant") is None and _sized_like(zeros, "ConstantOfShape") is not base:
         return None
     start = sizes.producer()
     return start if len(sizes.uses()) == 1 and previous.get(maker) is start else None
 
 
-def _filled_like(value: ir.Value) -> ir.Value | None:
-    filling = made_by(value, "ConstantOfShape")
-    shape = made_by(filling.inputs[0], "Shape") if filling else None
-    return shape.inputs[0] if shape else None
-
-
-def _expanded_like(value: ir.Value) -> ir.Value | None:
-    expand = made_by(value, "Expand")
-    shape = made_by(expand.inputs[1], "Shape") if expand else None
+def _sized_like(value: ir.Value, op_type: str) -> ir.Value | None:
+    """The tensor whose shape a ConstantOfShape or an Expand gives the value."""
+    node = made_by(value, op_type)
+    shape = made_by(node.inputs[-1], "Shape") if node else None
     return shape.inputs[0] if shape else None
 
 

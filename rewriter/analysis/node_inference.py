@@ -30,14 +30,8 @@ class NodeInference:
 
     def __init__(self, model: ir.Model, unknowns: dims.Unknowns) -> None:
         self._unknowns = unknowns
-        self._onnx = OnnxInference(model)
+        self.onnx = OnnxInference(model)
         self.misleads_runtime = False
-
-    def types_of_call(
-        self, node: ir.Node, function: ir.Function, inputs: Sequence[Fact]
-    ) -> list[Fact]:
-        types = self._onnx.infer_call(node, function, [fact.type_only for fact in inputs])
-        return [fact.type_only for fact in types]
 
     def infer(self, node: ir.Node, inputs: Sequence[Fact]) -> Inferred:
         if all(fact.loose_shape is None for fact in inputs):
@@ -52,7 +46,7 @@ class NodeInference:
         op = op_of(node)
         if op == "Constant":
             return Inferred(_constant(node))
-        claims = self._onnx.infer(node, inputs)
+        claims = self.onnx.infer(node, inputs)
         is_rejected = claims == []
         if not claims or not claims[0].dtype:
             claims = result_types(node, inputs)

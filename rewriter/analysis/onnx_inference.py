@@ -56,10 +56,10 @@ class OnnxInference:
             self._claims[key] = found or self._run_in_float32(node, inputs) or found
         return self._claims[key]
 
-    def infer_call(
+    def types_of_call(
         self, node: ir.Node, function: ir.Function, inputs: Sequence[Fact]
     ) -> list[Fact]:
-        types = [self._to_proto(fact) if fact.dtype else onnx.TypeProto() for fact in inputs]
+        types = [self._to_proto(f.type_only) if f.dtype else onnx.TypeProto() for f in inputs]
         attributes = [ir.serde.serialize_attribute(attr) for attr in node.attributes.values()]
         try:
             found = onnx.shape_inference.infer_function_output_types(
@@ -67,7 +67,7 @@ class OnnxInference:
             )
         except (onnx.shape_inference.InferenceError, *_FAILURES):
             found = [onnx.TypeProto()] * len(function.outputs)
-        return list(map(self._to_fact, found))
+        return [self._to_fact(proto).type_only for proto in found]
 
     def _run_in_float32(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact] | None:
         """For nodes like a bf16 Conv at opset 20, which exporters write and ONNX rejects."""

@@ -219,12 +219,9 @@ def _range(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape |
 
 def _one_hot(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
     shape, depth, axis = inputs[0].shape, _sizes_in(inputs[1]), attribute(node, "axis", -1)
-    if (
-        shape is None
-        or depth is None
-        or len(depth) != 1
-        or not -len(shape) - 1 <= axis <= len(shape)
-    ):
+    if shape is None or depth is None or len(depth) != 1:
+        return None
+    if not -len(shape) - 1 <= axis <= len(shape):
         return None
     axis %= len(shape) + 1
     return shape[:axis] + depth + shape[axis:]

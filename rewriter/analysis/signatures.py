@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
@@ -39,41 +38,6 @@ def schema_allows(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     return schema is None or any(name in each.allowed_type_strs for each in schema.type_constraints)
 
 
-@dataclass(frozen=True)
-class _Form:
-    """What is checked of a schema, whose own properties are slow to read."""
-
-    inputs: range
-    outputs: range
-    optional_inputs: frozenset[int]
-    attribute_types: dict[str, int]
-    required_attributes: frozenset[str]
-    takes_any_attribute: bool
-    is_in_opset: bool
-
-
-@functools.cache
-def _form_of(op_type: str, opset: int) -> _Form | None:
-    newest = onnx.defs.onnx_opset_version()
-    own = schema_of(op_type, opset)
-    schema = own or schema_of(op_type, newest)
-    if schema is None:
-        return None
-    is_withdrawn = schema.deprecated and op_type in _WITHDRAWN
-    return _Form(
-        range(schema.min_input, schema.max_input + 1),
-        range(schema.min_output, schema.max_output + 1),
-        frozenset(k for k, each in enumerate(schema.inputs) if each.option == _OPTIONAL),
-        {
-            name: int(each.type)  # type: ignore[call-overload]
-            for name, each in schema.attributes.items()
-        },
-        frozenset(name for name, each in schema.attributes.items() if each.required),
-        takes_any_attribute=op_type in _WITH_ANY_ATTRIBUTES or opset > newest,
-        is_in_opset=not is_withdrawn and (own is not None or op_type in _EARLY_IN_ONNX_RUNTIME),
-    )
-
-
 def malformed(op_type: str, name: str, flaw: str) -> ModelError:
     return ModelError(
         f"the {op_type!r} node {name!r} has the wrong inputs, outputs or attributes: {flaw}"
@@ -84,39 +48,50 @@ def flaw_of(node: ir.Node, opset: int, in_function: bool = False) -> str | None:
     """Why ONNX Runtime would refuse the node. In a function, attributes may refer to the call's."""
     if node.domain != "":
         return None
-    form = _form_of(node.op_type, opset)
-    if form is None:
-        return None if node.outputs else "it has no output"
-    if not form.is_in_opset:
-        return f"opset {opset} has no such op"
-    if len(node.inputs) not in form.inputs:
-        return f"the op does not take {len(node.inputs)} inputs"
-    if len(node.outputs) not in form.outputs:
-        return f"the op does not give {len(node.outputs)} outputs"
-    # A Loop's first two inputs are optional, so its absent ones are among those.
-    for position, value in enumerate(node.inputs):
-        if value is None and position not in form.optional_inputs:
-            return f"its input {position} is missing"
-    return _flaw_of_attributes(node, form, opset, in_function)
-
-
-def _flaw_of_attributes(node: ir.Node, form: _Form, opset: int, in_function: bool) -> str | None:
+    are_present = tuple(value is not None for value in node.inputs)
     attributes = node.attributes.data
-    if not form.required_attributes.issubset(attributes):
-        return f"its attribute {min(form.required_attributes - attributes.keys())!r} is missing"
-    has_references = False
-    for name, attr in attributes.items():
-        wanted = form.attribute_types.get(name)
-        if wanted is None and not (form.takes_any_attribute or name.startswith(_INTERNAL_PREFIX)):
+    types = tuple((name, None if attr.is_ref() else attr.type) for name, attr in attributes.items())
+    references = tuple(name for name, attr in attributes.items() if attr.is_ref())
+    if flaw := _flaw_of_form(node.op_type, opset, are_present, len(node.outputs), types):
+        return flaw
+    if references:
+        return None if in_function else f"its attribute {references[0]!r} has no value"
+    return None if _bodies_fit(node, opset) else "its subgraphs do not fit its inputs and outputs"
+
+
+@functools.lru_cache(maxsize=4096)  # A schema's properties are slow to read.
+def _flaw_of_form(
+    op_type: str,
+    opset: int,
+    are_present: tuple[bool, ...],
+    outputs: int,
+    attributes: tuple[tuple[str, ir.AttributeType | None], ...],
+) -> str | None:
+    """An attribute that is a reference has no type to check."""
+    newest = onnx.defs.onnx_opset_version()
+    own = schema_of(op_type, opset)
+    schema = own or schema_of(op_type, newest)
+    if schema is None:
+        return None if outputs else "it has no output"
+    is_withdrawn = schema.deprecated and op_type in _WITHDRAWN
+    if is_withdrawn or (own is None and op_type not in _EARLY_IN_ONNX_RUNTIME):
+        return f"opset {opset} has no such op"
+    if not schema.min_input <= len(are_present) <= schema.max_input:
+        return f"the op does not take {len(are_present)} inputs"
+    if not schema.min_output <= outputs <= schema.max_output:
+        return f"the op does not give {outputs} outputs"
+    for position, is_present in enumerate(are_present):
+        if not is_present and _formal_input(schema, position).option != _OPTIONAL:
+            return f"its input {position} is missing"
+    known = schema.attributes
+    if missing := {name for name in known if known[name].required} - dict(attributes).keys():
+        return f"its attribute {min(missing)!r} is missing"
+    takes_any = op_type in _WITH_ANY_ATTRIBUTES or opset > newest
+    for name, kind in attributes:
+        if name not in known and not (takes_any or name.startswith(_INTERNAL_PREFIX)):
             return f"the op has no attribute {name!r}"
-        if attr.is_ref():
-            if not in_function:
-                return f"its attribute {name!r} has no value"
-            has_references = True
-        elif wanted not in (None, attr.type):
+        if name in known and kind not in (None, int(known[name].type)):  # type: ignore[call-overload]
             return f"its attribute {name!r} has the wrong type"
-    if attributes and not has_references and not _bodies_fit(node, opset):
-        return "its subgraphs do not fit its inputs and outputs"
     return None
 
 
@@ -160,9 +135,8 @@ def _bodies_fit(node: ir.Node, opset: int) -> bool:
         return all(len(branch.outputs) == len(node.outputs) for branch in graphs.branches(node))
     if node.op_type == "Loop":
         body, states = graphs.attribute(node, "body"), len(node.inputs) - 2
-        return len(body.inputs) == states + 2 and states <= len(body.outputs) - 1 == len(
-            node.outputs
-        )
+        results = len(node.outputs)
+        return len(body.inputs) == states + 2 and states <= results == len(body.outputs) - 1
     if node.op_type == "Scan" and opset >= 9:
         body, scanned = graphs.attribute(node, "body"), graphs.attribute(node, "num_scan_inputs")
         axes = graphs.attribute(node, "scan_input_axes", range(scanned))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,7 +13,6 @@ from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import select
-from ortweld.rewriter.editing.moving import hoist, make_branch
 from ortweld.rewriter.editing.sizes import SizeBuilder
 
 # Protobuf refuses messages nested 100 deep, which is about 30 graphs.
@@ -115,7 +115,7 @@ def to_if(editor: Editor, choice: Choice) -> ir.Node:
         facts[end] = result.type_and_shape
         if node.outputs[0] in facts.undeclarable:
             facts.undeclarable.add(end)
-        bodies[f"{name}_branch"] = make_branch(editor, [*side, graphs.producer_of(end)], end)
+        bodies[f"{name}_branch"] = _make_branch(editor, [*side, graphs.producer_of(end)], end)
     branch = editor.insert(node, "If", [choice.condition], bodies)
     editor.replace_node(node, branch.outputs[0])
     return branch
@@ -125,7 +125,7 @@ def to_where(editor: Editor, choice: Choice) -> None:
     node, condition = choice.node, choice.condition
     if editor.facts[condition].rank != 0:
         condition = editor.add(node, "Reshape", condition, [])
-    yes, no = (hoist(editor, branch, node) for branch in graphs.branches(node))
+    yes, no = (_hoist(editor, branch, node) for branch in graphs.branches(node))
     picks = [select(editor, node, condition, a, b) for a, b in zip(yes, no, strict=True)]
     editor.replace(node.outputs, picks)
 
@@ -133,8 +133,41 @@ def to_where(editor: Editor, choice: Choice) -> None:
 def inline(editor: Editor, node: ir.Node, truth: bool) -> None:
     """Replace an If by the branch that it is known to take."""
     branch = graphs.attribute(node, "then_branch" if truth else "else_branch")
-    for old, result in zip(node.outputs, hoist(editor, branch, node), strict=True):
+    for old, result in zip(node.outputs, _hoist(editor, branch, node), strict=True):
         if old.is_graph_output():
             editor.replace([old], [editor.add(node, "Identity", result)])
         else:
             editor.forward(old, result)
+
+
+def _hoist(editor: Editor, branch: ir.Graph, anchor: ir.Node) -> list[ir.Value]:
+    """Move a branch's nodes to before `anchor`, and give the values that were its outputs."""
+    results = list(branch.outputs)
+    branch.outputs.clear()
+    hoist_nodes(editor, branch, list(branch), anchor)
+    editor.released += results
+    return results
+
+
+def hoist_nodes(editor: Editor, branch: ir.Graph, nodes: list[ir.Node], anchor: ir.Node) -> None:
+    """Move some of a branch's nodes, and its initializers, to before `anchor`. No name clashes."""
+    moving = {*branch.initializers.values(), *(value for node in nodes for value in node.outputs)}
+    for position, result in enumerate(branch.outputs):
+        if result in moving:
+            copy = ir.Value(name=editor.fresh_name("value"))
+            branch.append(ir.node("Identity", [result], outputs=[copy]))
+            branch.outputs[position] = copy
+            editor.facts[copy] = editor.facts[result].type_and_shape
+    for name in list(branch.initializers):
+        editor.model.graph.register_initializer(branch.initializers.pop(name))
+    branch.remove(nodes)
+    anchor.prepend(nodes)
+
+
+def _make_branch(editor: Editor, nodes: Sequence[ir.Node], result: ir.Value) -> ir.Graph:
+    """Move nodes, given in order, into a new graph whose output one of them makes."""
+    for node in nodes:
+        assert node.graph is not None
+        node.graph.remove(node)
+    editor.declare(result)
+    return ir.Graph([], [result], nodes=nodes, name=editor.fresh_name("branch"))

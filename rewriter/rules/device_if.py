@@ -15,7 +15,7 @@ from ortweld import _native
 from ortweld.customops.schemas import DOMAIN
 from ortweld.rewriter.analysis import graphs, nesting
 from ortweld.rewriter.analysis.declined import require
-from ortweld.rewriter.editing import branching, moving
+from ortweld.rewriter.editing import branching
 from ortweld.rewriter.editing.branching import Choice
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.nested_models import NestedModel
@@ -87,7 +87,8 @@ def _rewrite(editor: Editor, choice: Choice) -> None:
     for branch in graphs.branches(node):
         graphs.sort(branch)
         _remove_unread(editor, branch)
-        moving.hoist_nodes(editor, branch, nesting.foldable_nodes(editor.facts, list(branch)), node)
+        foldable = nesting.foldable_nodes(editor.facts, list(branch))
+        branching.hoist_nodes(editor, branch, foldable, node)
     yes, no = (NestedModel(editor, branch) for branch in graphs.branches(node))
     inputs = list(dict.fromkeys([choice.condition, *yes.inputs, *no.inputs]))
     attributes = yes.attributes("then", inputs) | no.attributes("else", inputs)

@@ -8,21 +8,24 @@ that no kernel could take, as in a SequenceMap, is spelled in standard nodes.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
 
-from ortweld.customops.schemas import DOMAIN, IMITATED_KEY
+from ortweld.customops.schemas import DOMAIN
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import MOVING_OPS, holds_containers
-from ortweld.rewriter.editing import imitated_casts
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.imitation import as_bits, with_element_type
+from ortweld.rewriter.editing.imitation import (
+    Converter,
+    as_bits,
+    record_signature,
+    with_element_type,
+)
 from ortweld.rewriter.narrow_types import STORAGE, is_float8
 from ortweld.rewriter.rules.rule import Finding
 
@@ -65,8 +68,7 @@ def _rewrite(editor: Editor, values: list[ir.Value]) -> None:
             value.const_value = as_bits(value.const_value)
     for node, source, result in casts:
         _spell_cast(editor, node, source, result)
-    earlier = json.loads(model.metadata_props.get(IMITATED_KEY, "{}"))
-    model.metadata_props[IMITATED_KEY] = json.dumps(earlier | signature)
+    record_signature(model, signature)
 
 
 def _result_type(editor: Editor, cast: ir.Node) -> ir.DataType:
@@ -78,13 +80,13 @@ def _spell_cast(editor: Editor, node: ir.Node, source: ir.DataType, result: ir.D
     types = editor.imitated & STORAGE.keys()
     value = graphs.operands(node)[0]
     if source in types:
-        value = imitated_casts.decoded(editor, node, value, source)
+        value = Converter(editor, node, source).decoded(value)
     if result not in types:
         editor.set_input(node, 0, value)
         return
     saturate = is_float8(result) and bool(graphs.attribute(node, "saturate", 1))
     value = editor.add(node, "Cast", value, to=ir.DataType.FLOAT)
-    editor.replace(node.outputs, [imitated_casts.encoded(editor, node, value, result, saturate)])
+    editor.replace(node.outputs, [Converter(editor, node, result).encoded(value, saturate)])
 
 
 def _imitate_node(editor: Editor, node: ir.Node) -> None:
@@ -95,14 +97,11 @@ def _imitate_node(editor: Editor, node: ir.Node) -> None:
         raise ModelError(
             f"cannot imitate the type: the {node.op_type!r} node {graphs.describe(node)!r} needs it"
         )
+    types = editor.imitated
     for name, attr in list(node.attributes.items()):
-        if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in editor.imitated:
+        if attr.type == ir.AttributeType.TENSOR and attr.value.dtype in types:
             node.attributes[name] = ir.AttrTensor(name, as_bits(attr.value))
-        elif (
-            attr.type == ir.AttributeType.INT
-            and name in ("to", "dtype")
-            and attr.value in editor.imitated
-        ):
+        elif attr.type == ir.AttributeType.INT and name in ("to", "dtype") and attr.value in types:
             node.attributes[name] = ir.AttrInt64(name, STORAGE[ir.DataType(attr.value)])
 
 

@@ -7,7 +7,6 @@ or they are imitated.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,18 +15,21 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from ortweld.customops.arrays import storage_of
-from ortweld.customops.schemas import IMITATED_KEY
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import QUANTIZING_OPS, attribute, op_of, operands
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import TO_FLOAT32, emulate
-from ortweld.rewriter.editing.imitation import as_bits, with_element_type
+from ortweld.rewriter.editing.imitation import (
+    Converter,
+    as_bits,
+    record_signature,
+    with_element_type,
+)
 from ortweld.rewriter.editing.pruning import prune
-from ortweld.rewriter.editing.quantization import spell_out, stored_type
-from ortweld.rewriter.editing.small_floats import Converter
 from ortweld.rewriter.narrow_types import SMALL_FLOATS
+from ortweld.rewriter.rules.quantization import spell_out, stored_type
 from ortweld.rewriter.rules.rule import Finding
 
 _ON_STOCK = {
@@ -108,9 +110,7 @@ def _rewrite(editor: Editor, dtype: DataType) -> None:
         for value in dict.fromkeys(x for x in given if x in values):
             _take_in(editor, each, value, dtype)
     if dtype in editor.imitated:
-        metadata = editor.model.metadata_props
-        types = dict.fromkeys(signature, dtype.numpy().name)
-        metadata[IMITATED_KEY] = json.dumps(json.loads(metadata.get(IMITATED_KEY, "{}")) | types)
+        record_signature(editor.model, dict.fromkeys(signature, dtype.numpy().name))
     prune(editor)
     editor.facts = Facts(editor.model)
 
@@ -136,13 +136,11 @@ def _convert(editor: Editor, node: ir.Node, dtype: DataType, values: set[ir.Valu
 
 def _take_in(editor: Editor, graph: ir.Graph, value: ir.Value, dtype: DataType) -> None:
     """An input or an initializer is converted before the first node."""
-    is_signature = graph is editor.model.graph and (
-        value.is_graph_input() or value.is_graph_output()
-    )
     tensor = value.const_value
-    if tensor is not None and not is_signature and graph is not editor.model.graph:
+    if tensor is not None and graph is not editor.model.graph:
         value.const_value = ir.tensor(tensor.numpy().astype("f4"), name=value.name)
         return
+    is_signature = value.is_graph_input() or value.is_graph_output()
     stored = dtype if is_signature and dtype not in editor.imitated else storage_of(dtype)
     value.type = ir.TensorType(stored)
     editor.facts[value] = replace(editor.facts[value], dtype=stored)
