@@ -84,7 +84,7 @@ def grows(facts: Facts, choice: Choice) -> bool:
 
 def _sizes(editor: Editor, choice: Choice) -> SizeBuilder:
     nodes = (*choice.sides[0], *choice.sides[1], choice.node)
-    return SizeBuilder(editor, choice.node, avoid=(v for node in nodes for v in node.outputs))
+    return SizeBuilder(editor, choice.node, avoid={v for node in nodes for v in node.outputs})
 
 
 def require_branchable(editor: Editor, choice: Choice) -> None:

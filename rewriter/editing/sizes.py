@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -15,11 +15,11 @@ from ortweld.rewriter.editing.editor import Editor
 class SizeBuilder:
     """Adds its nodes before `anchor`, and reads no value in `avoid`."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node, avoid: Iterable[ir.Value] = ()) -> None:
+    def __init__(self, editor: Editor, anchor: ir.Node, avoid: Container[ir.Value] = ()) -> None:
         self._editor = editor
         self._add = partial(editor.add, anchor)
         self._scopes = editor.scopes(anchor)
-        self._avoid = set(avoid)
+        self._avoid = avoid
 
     def can_build(self, sizes: Sequence[Dim]) -> bool:
         return all(
