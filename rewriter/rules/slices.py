@@ -1,4 +1,4 @@
-"""The exporters' spellings of `x[:, a:b, ::2] = u` become a scatter along each axis that is cut.
+"""The exporters' spellings of `x[:, index, ::2] = u` become a scatter along each axis that is cut.
 
     Transpose(ScatterND(Transpose(x), index[P,1], Transpose(u)))          the dynamo exporter's
     ScatterND(x, Concat(Expand(range), Expand(index), ...), u)            the legacy exporter's
@@ -19,7 +19,7 @@ from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.costs import DEFAULT_SIZE, known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands
+from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands, producer_of
 from ortweld.rewriter.analysis.ranges import counts_to
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES
 from ortweld.rewriter.editing.editor import Editor, inherit
@@ -41,8 +41,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     _, indices, updates = operands(node)
     if facts[updates].rank != result.rank:
         return None
-    if transposes := _transposes_around(facts, node):
-        rewrite = partial(_between_transposes, editor, node, *transposes)
+    if after := _transpose_back(facts, node):
+        rewrite = partial(_between_transposes, editor, node, after)
     elif cuts := _cuts(facts, indices, result.shape):
         rewrite = partial(_on_a_grid, editor, node, _narrowest_first(editor, node, cuts))
     else:
@@ -51,34 +51,51 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "assigns to slices", rewrite)
 
 
-def _transposes_around(facts: Facts, node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
-    """Those of the data and of the result, for a scatter along one axis."""
+def _permutation(facts: Facts, node: ir.Node | None) -> list[int] | None:
+    """That of a Transpose, if it names each axis once."""
+    if node is None or op_of(node) != "Transpose":
+        return None
+    axes = list(range(facts[node.outputs[0]].rank or 0))
+    order = list(attribute(node, "perm", axes[::-1]))
+    return order if axes and sorted(order) == axes else None
+
+
+def _transpose_back(facts: Facts, node: ir.Node) -> ir.Node | None:
+    """The only reader of a scatter along one axis, into data that is transposed or is a fill."""
     data, indices, _ = operands(node)
-    before, readers = made_by(data, "Transpose"), node.outputs[0].consumers()
-    if before is None or len(readers) != 1 or node.outputs[0].is_graph_output():
+    readers = node.outputs[0].consumers()
+    if len(readers) != 1 or node.outputs[0].is_graph_output():
+        return None
+    if not _permutation(facts, data.producer()) and indexing.fill_value(facts, data) is None:
         return None
     (after,) = readers
-    if op_of(after) != "Transpose" or after.graph is not node.graph:
-        return None
-    axes = list(range(facts[data].rank or 0))
-    are_whole = all(sorted(attribute(each, "perm", ())) == axes for each in (before, after))
-    return (before, after) if are_whole and (facts[indices].shape or ())[1:] == (1,) else None
+    is_transposed = after.graph is node.graph and _permutation(facts, after)
+    return after if is_transposed and (facts[indices].shape or ())[1:] == (1,) else None
 
 
-def _between_transposes(editor: Editor, node: ir.Node, before: ir.Node, after: ir.Node) -> None:
-    _, indices, updates = operands(node)
-    there, back = attribute(before, "perm"), attribute(after, "perm")
-    updates = _transposed(editor, after, updates, [there.index(k) for k in range(len(there))])
-    result = _assigned(editor, after, operands(before)[0], [(there[0], indices)], updates)
-    _take_over(result, node)
+def _between_transposes(editor: Editor, node: ir.Node, after: ir.Node) -> None:
+    facts, add = editor.facts, partial(editor.add, after)
+    data, indices, updates = operands(node)
+    back = _permutation(facts, after) or []
+    there = _permutation(facts, data.producer()) or _inverse(back)
+    if (fill := indexing.fill_value(facts, data)) is None:
+        start = operands(producer_of(data))[0]
+    else:
+        start = add("Expand", editor.value(fill), add("Gather", add("Shape", data), back))
+    updates = _transposed(editor, after, updates, _inverse(there))
+    result = _assigned(editor, after, start, [(there[0], indices)], updates)
+    inherit(producer_of(result), node)
     # Where one assignment lies in another, the exporter has merged two Transposes.
     editor.replace(after.outputs, [_transposed(editor, after, result, [there[k] for k in back])])
 
 
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def _transposed(editor: Editor, anchor: ir.Node, value: ir.Value, order: list[int]) -> ir.Value:
-    earlier = made_by(value, "Transpose")
-    if earlier is not None and sorted(attribute(earlier, "perm", ())) == sorted(order):
-        value, order = operands(earlier)[0], [attribute(earlier, "perm")[k] for k in order]
+    if earlier := _permutation(editor.facts, value.producer()):
+        value, order = operands(producer_of(value))[0], [earlier[k] for k in order]
     return value if order == sorted(order) else editor.add(anchor, "Transpose", value, perm=order)
 
 
@@ -101,7 +118,8 @@ def _cuts(facts: Facts, indices: ir.Value, shape: dims.Shape) -> list[Cut] | Non
             return None
         if dims.product(sizes) != space[axis]:
             return None
-        if not counts_to(facts, vector, shape[axis]):
+        # An assignment to the whole tensor still needs one scatter.
+        if not counts_to(facts, vector, shape[axis]) or (axis == len(space) - 1 and not cuts):
             cuts.append((axis, vector))
     return cuts
 
@@ -127,14 +145,7 @@ def _typical_shape(editor: Editor, value: ir.Value) -> list[float]:
 
 def _on_a_grid(editor: Editor, node: ir.Node, cuts: Sequence[Cut]) -> None:
     data, _, updates = operands(node)
-    result = _assigned(editor, node, data, cuts, updates)
-    _take_over(result, node)
-    editor.replace(node.outputs, [result])
-
-
-def _take_over(result: ir.Value, node: ir.Node) -> None:
-    if made := result.producer():
-        inherit(made, node)
+    editor.replace_node(node, _assigned(editor, node, data, cuts, updates))
 
 
 def _assigned(

@@ -12,7 +12,6 @@ from ortweld.rewriter.rules import (
     algebra,
     bags,
     choose,
-    columns,
     dense,
     device_if,
     einsum,
@@ -92,8 +91,7 @@ REWRITING = (
     Rule("segment-softmax", message_passing.softmaxes),
     Rule("fuse", rows.positions),
     Rule("message-passing", message_passing.gathers_left),
-    # `columns` and `slices` write a ScatterElements, which `scatter` takes.
-    Rule("scatter", columns.search, standard_ops=False),
+    # `slices` writes a ScatterElements, which `scatter` takes.
     Rule("scatter", slices.search, standard_ops=False),
     Rule("scatter", scatter.search, standard_ops=False),
     # A plan is shared between the custom nodes made so far.
