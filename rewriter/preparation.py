@@ -86,6 +86,7 @@ def _make_names_unique(main: ir.Graph) -> None:
             value.name = _free_name(value, value.name.replace(_INLINED_PREFIX, "inlined_", 1))
     for node in graphs.all_nodes(main):
         node.name = node.name and node.name.replace(_INLINED_PREFIX, "inlined_", 1)
+    # onnx-ir's NameFixPass would let sibling branches keep equal names, and name omitted outputs.
     for things in (values, list(graphs.all_nodes(main))):
         taken, seen, serials = {thing.name for thing in things}, set(), itertools.count(1)
         for thing in things:

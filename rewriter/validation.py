@@ -26,7 +26,7 @@ def put_in_order(editor: Editor) -> None:
     """Sort the nodes, and then validate the model."""
     model = editor.model
     try:
-        graphs.sort(model.graph)
+        model.graph.sort()
     except ValueError as error:
         raise InvalidGraph("the graph has a cycle") from error
     _Validator(editor).check_graph(model.graph)

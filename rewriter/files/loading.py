@@ -58,7 +58,7 @@ class LoadedModel:
         try:
             # ONNX Runtime takes nodes in any order, and onnx-ir can copy only sorted ones.
             for body in graphs.bodies(model):
-                graphs.sort(body)
+                body.sort()
         except ValueError as error:
             raise ModelError(f"{self.label} has a cycle in its graph") from error
         return model

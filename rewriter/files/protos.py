@@ -79,6 +79,8 @@ def unrepresentable(model: onnx.ModelProto) -> str | None:
                 return "sparse constants"
             if not attribute.type:
                 return "attributes with no type"
+            if attribute.ref_attr_name and attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                return "functions that take a graph as an attribute"
             if not _are_text(attribute.strings):
                 return "string attributes that are not UTF-8"
             if attribute.HasField("tp"):

@@ -85,7 +85,7 @@ def _remove_unread(editor: Editor, branch: ir.Graph) -> None:
 def _rewrite(editor: Editor, choice: Choice) -> None:
     node = choice.node
     for branch in graphs.branches(node):
-        graphs.sort(branch)
+        branch.sort()
         _remove_unread(editor, branch)
         foldable = nesting.foldable_nodes(editor.facts, list(branch))
         branching.hoist_nodes(editor, branch, foldable, node)

@@ -221,6 +221,16 @@ def sparse():
                 helper.make_node("Constant", [], ["c"], sparse_value=sparse())
             ),
         ),
+        (
+            "take a graph",
+            lambda m: (
+                m.functions.add(name="f", domain="local")
+                .node.add(op_type="If")
+                .attribute.add(
+                    name="then_branch", ref_attr_name="g", type=onnx.AttributeProto.GRAPH
+                )
+            ),
+        ),
         ("map", lambda m: m.graph.input.add(name="m").type.map_type.SetInParent()),
     ],
 )
