@@ -106,7 +106,7 @@ def _cuts(facts: Facts, indices: ir.Value, shape: dims.Shape) -> list[Cut] | Non
         return None
     if not 1 < len(concat.inputs) == len(space) <= len(shape):
         return None
-    cuts = []
+    cuts: list[Cut] = []
     for axis, coordinate in enumerate(operands(concat)):
         expand = made_by(indexing.without_views(coordinate), "Expand")
         if expand is None or facts[coordinate].shape != (*space, 1):
