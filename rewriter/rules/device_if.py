@@ -32,7 +32,7 @@ def require_nestable(editor: Editor, choice: Choice) -> None:
     require(not facts[choice.condition].on_host, "its condition is already on the host")
     require(not facts[choice.condition].foldable, "its condition is a constant")
     require(facts[choice.condition].dtype == ir.DataType.BOOL, "its condition's type is unknown")
-    require(not editor.imitated, "it needs a definition, which --imitate would remove")
+    require(not editor.imitated, "its branches need the real type, which --imitate removes")
     require_weldable(editor, node)
     if choice.is_if:
         nesting.require_alike(facts, node)
@@ -51,10 +51,9 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     require_nestable(editor, choice)
     children = [child for side in choice.sides for child in side]
     for child in children:
-        name = graphs.describe(child)
-        require(not graphs.subgraphs(child), f"the If {name} in it is decided on the host")
+        require(not graphs.subgraphs(child), "it holds an If that is decided on the host")
         is_defined = child.domain != DOMAIN or child.op_identifier() in editor.model.functions
-        require(is_defined, f"the node {name} in it has no definition")
+        require(is_defined, "it holds a custom node that has lost its standard form")
     definitions = (editor.model.functions.get(child.op_identifier()) for child in children)
     size = len(children) + sum(len(list(each.all_nodes())) for each in definitions if each)
     require(size <= _MOST_NODES, f"its branches have more than {_MOST_NODES} nodes")

@@ -38,6 +38,8 @@ def _applies(editor: Editor) -> bool:
 
 def _islands(editor: Editor) -> Iterator[unrounded.Island]:
     """Each without the unread nodes that widening an earlier one has swept away."""
+    if not _applies(editor):
+        return
     for graph in list(graphs.all_graphs(editor.model.graph)):
         for island in unrounded.islands(editor.facts, graph):
             if nodes := [node for node in island.nodes if node.graph is not None]:
@@ -45,12 +47,12 @@ def _islands(editor: Editor) -> Iterator[unrounded.Island]:
 
 
 def _left_to_stock(obstacle: ir.Node) -> str:
-    return f"stock decides where {obstacle.op_type} rounds to float16"
+    return f"ONNX Runtime decides where {obstacle.op_type} rounds to float16"
 
 
 def lacking_islands(editor: Editor) -> Iterator[Finding]:
     """Stock may be unable to run these as they are, so widening them is a gain by itself."""
-    for island in _islands(editor) if _applies(editor) else ():
+    for island in _islands(editor):
         lacking = next((node for node in island.nodes if float_widening(editor, node)), None)
         if lacking and island.obstacle is None:
             reason = "computed in float32: no kernel for float16"
@@ -58,14 +60,14 @@ def lacking_islands(editor: Editor) -> Iterator[Finding]:
 
 
 def islands(editor: Editor) -> Iterator[Finding]:
-    for island in _islands(editor) if _applies(editor) else ():
+    for island in _islands(editor):
         if island.obstacle is None:
             rewrite = partial(_widen, editor, island.nodes)
-            yield Finding(island.nodes[0], "stock keeps float32 after it", rewrite)
+            yield Finding(island.nodes[0], "ONNX Runtime keeps float32 after it", rewrite)
 
 
 def find_nodes_left_to_stock(editor: Editor) -> None:
-    for island in _islands(editor) if _applies(editor) else ():
+    for island in _islands(editor):
         for node in island.nodes:
             # Stock mostly lacks a float16 scatter that reduces, so the model needs ortweld's.
             is_needed = "reduction" in node.attributes or must_fuse(editor, node)
@@ -107,9 +109,8 @@ def large_weights(editor: Editor) -> Iterator[Finding]:
     if obstacle := next((node for node in nodes if unrounded.is_obstacle(facts, node)), None):
         yield Finding(first, _left_to_stock(obstacle))
         return
-    yield Finding(
-        first, "float16 arithmetic is float32, as on stock", partial(_widen, editor, nodes)
-    )
+    reason = "its float16 arithmetic is float32, as in ONNX Runtime"
+    yield Finding(first, reason, partial(_widen, editor, nodes))
 
 
 def _widen(editor: Editor, nodes: Iterable[ir.Node]) -> None:

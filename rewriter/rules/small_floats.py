@@ -72,7 +72,7 @@ def _obstacle(editor: Editor, dtype: DataType, users: list[ir.Node]) -> str | No
     if not all(isinstance(value.type, ir.TensorType) for value in ends):
         return "an input or output holds it in a container"
     if ends and dtype == DataType.FLOAT4E2M1 and dtype not in editor.imitated:
-        return "stock cannot read or write a float4e2m1 input or output: use --imitate e2m1"
+        return "ONNX Runtime cannot pass a float4e2m1 input or output: use --imitate e2m1"
     for node in users:
         is_untyped = not all(editor.facts[value].dtype for value in node.outputs)
         is_conversion = node.op_type in ("BitCast", *QUANTIZING_OPS)

@@ -120,9 +120,9 @@ def _why_unsorted(editor: Editor, node: ir.Node, positions: dims.Dim, depth: int
     width = known_size(dims.product(shape[depth:]), hints, DEFAULT_SIZE) or 0
     count, rows = (known_size(size, hints) for size in (positions, dims.product(shape[:depth])))
     if editor.target.is_device:
-        return "stock's ScatterElements is the fastest spelling on a GPU"
+        return "its spelling is already the fastest on a GPU"
     if editor.facts[node.outputs[0]].dtype not in (DataType.FLOAT, DataType.DOUBLE):
-        return "stock's reductions of integers are not exact"
+        return "it holds integers, which ONNX Runtime's reductions round"
     are_few = count is not None and (count * width < _LEAST_ELEMENTS or count < (rows or 0))
     if width < _LEAST_WIDTH or are_few:
         return "its updates are too narrow or too few to repay a sort"

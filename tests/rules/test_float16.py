@@ -84,7 +84,7 @@ def test_cuda_multiplies_float16_itself():
 def test_an_op_of_another_domain_leaves_the_model_to_stock():
     model = layer("p = MatMul(x, w) y = com.microsoft.FastGelu(p)")
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    assert "stock decides where FastGelu rounds" in reasons(model)
+    assert "ONNX Runtime decides where FastGelu rounds" in reasons(model)
 
 
 def spelled(body, outputs="float16[?,?] y"):
