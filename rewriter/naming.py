@@ -1,7 +1,5 @@
 """Names the nodes that the rewriter made after the user's, since errors and profiles show them."""
 
-from __future__ import annotations
-
 import itertools
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The narrow float types, which the passes that handle them are generic over."""
 
-from __future__ import annotations
-
 from onnx_ir import DataType
 
 # Types that stock ONNX Runtime cannot run whole models in, and the integers that can imitate them.

@@ -5,8 +5,6 @@ with several definitions gets one more at the end, which no node names and which
 Its only node is an unknown op, whose name the error shows. With the library no function is used.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx_ir as ir

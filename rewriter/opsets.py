@@ -1,7 +1,5 @@
 """Moves a model to another opset, where its nodes mean the same."""
 
-from __future__ import annotations
-
 import logging
 
 import onnx

@@ -1,7 +1,5 @@
 """What a caller can ask of a rewrite."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral

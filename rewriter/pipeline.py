@@ -1,7 +1,5 @@
 """load -> facts -> the table of rules -> validate, and what happens when a step of that fails."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar

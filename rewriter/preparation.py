@@ -1,7 +1,5 @@
 """What a model needs before the rules run."""
 
-from __future__ import annotations
-
 import itertools
 
 import onnx_ir as ir

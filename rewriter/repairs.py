@@ -1,7 +1,5 @@
 """Mends the exporter bugs that a file proves or the user confirms, and warns of the others."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping

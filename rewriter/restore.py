@@ -1,7 +1,5 @@
 """Turning a rewritten model back into standard ONNX, by inlining each custom node's definition."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import overload
 

@@ -1,7 +1,5 @@
 """Applies what rules find, and reports it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """All that differs between providers, as data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """The last line of defence: checks that a rewritten model is one that ONNX Runtime can load."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the nodes that need the host, and so keep a model from being captured as a CUDA graph."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, HOST_INPUTS

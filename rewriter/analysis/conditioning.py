@@ -6,8 +6,6 @@ it does anything else. A learned layer has no such luck. Its products round, so 
 is already in proportion to the values, and another order of the same sums does no worse.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The elements of short integer vectors, which is what shape arithmetic works on."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads an Einsum, and plans it as steps that each join two tensors."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

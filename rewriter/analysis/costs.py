@@ -1,7 +1,5 @@
 """The cost model: a node takes as long as its arithmetic or its traffic, plus a launch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """How a matcher says no."""
 
-from __future__ import annotations
-
 
 class Declined(Exception):
     """A candidate is left alone. The reason is a sentence for `explain`."""

@@ -1,7 +1,5 @@
 """Whether a model runs without the library, on its custom nodes' definitions."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN

@@ -5,8 +5,6 @@ or metadata that the exporter gave a node, or a spelling that only the exporter'
 This reads the graph as it was exported: tidying removes some of the evidence.
 """
 
-from __future__ import annotations
-
 import enum
 import itertools
 import re

@@ -4,8 +4,6 @@ Sizes come from the model's inputs, whose shapes ONNX Runtime enforces, and from
 declaration gives a type at most: nothing checks its shape, and edited models carry stale ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Walking graphs and reading nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 

@@ -7,8 +7,6 @@ It writes `index_add`, `index_put(accumulate=True)` and, below opset 16, `scatte
 A source can say just that, and is then exported rightly. Only the nodes around it tell.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TypeAlias
 

@@ -3,8 +3,6 @@
 One axis of such a tensor holds the features. The others, in order, number the rows.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """What a DeviceIf's nested models take from around an If, and whether CUDA can record them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Recognizes nodes that compute nothing new: they give their input back, or repeat another."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 
 import onnx_ir as ir

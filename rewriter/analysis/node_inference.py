@@ -1,7 +1,5 @@
 """The facts of one node's outputs, from those of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

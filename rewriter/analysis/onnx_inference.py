@@ -3,8 +3,6 @@
 Its shapes are not all ONNX Runtime's: `shape_rules.trusted_shape` says which are.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 
 import onnx

@@ -1,7 +1,5 @@
 """Recognizes an index that counts through a whole axis."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

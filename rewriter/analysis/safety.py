@@ -1,7 +1,5 @@
 """Proves that a node runs without error and without side effects, whatever its inputs hold."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims

@@ -1,7 +1,5 @@
 """Which of the model's inputs would have to be fixed for a condition to be known offline."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

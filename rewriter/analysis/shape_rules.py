@@ -4,8 +4,6 @@ ONNX's inference is used for the ops on which it agrees. Others have a rule here
 which it loses symbolic sizes. A rule returns None where it knows nothing.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce

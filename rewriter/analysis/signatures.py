@@ -1,7 +1,5 @@
 """Checks a standard node against its schema, so that all later code can rely on it."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx

@@ -1,7 +1,5 @@
 """What ONNX Runtime's optimizer fuses by itself, as long as it finds the standard nodes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 

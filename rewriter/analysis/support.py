@@ -4,8 +4,6 @@
 answer. tests/op_probes.py writes it by running each op, and a test checks it the same way.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from importlib import resources

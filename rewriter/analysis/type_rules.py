@@ -1,8 +1,6 @@
 """Types that ONNX's inference does not give: those of sequences, of ONNX Runtime's own ops, and
 some after an unknown type."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

@@ -6,8 +6,6 @@ Whether it does so through several views depends on which its optimizer merges, 
 It even skips the model's own Cast to float16, if such a node reads that directly.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A choice between two sides, and turning it from a Where into an If or back."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass

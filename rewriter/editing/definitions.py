@@ -1,7 +1,5 @@
 """A custom node's definition: the standard nodes that it stands for, as a model-local function."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace

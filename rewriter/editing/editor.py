@@ -1,7 +1,5 @@
 """The one object that rules work through."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Computing a node in a wider type, where stock ONNX Runtime lacks its own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeAlias

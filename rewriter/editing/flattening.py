@@ -4,8 +4,6 @@ The nodes that picked, repeated and rearranged rows are run on the rows' numbers
 one index for them all, and keeps their checks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -4,8 +4,6 @@ The conversions serve the types that programs lack, and the places that no kerne
 value of these types is a float32, which is how the graph holds it.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

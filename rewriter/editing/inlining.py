@@ -1,7 +1,5 @@
 """Replacing each custom node by its definition."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 

@@ -1,7 +1,5 @@
 """Writes a branch as the model that a DeviceIf carries. docs/ops.md has the format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

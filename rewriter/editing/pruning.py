@@ -1,7 +1,5 @@
 """Removes what edits have left unread."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Computes symbolic sizes in the graph, from the first tensors that have them."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Sequence
 from functools import partial, reduce
 

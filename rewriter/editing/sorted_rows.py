@@ -6,8 +6,6 @@ one update of each run. A row's first run then goes through ScatterND, where no 
 length is a little above the mean, which leaves few later runs for ScatterElements.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Pieces of weights, as nodes that ONNX Runtime folds at load. No weight is read here."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Saying what a file is, when it is not an ONNX model."""
 
-from __future__ import annotations
-
 import re
 
 HEAD_SIZE = 512

@@ -1,7 +1,5 @@
 """Finds text in a model that is not UTF-8, which protobuf reads as bytes and then cannot write."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Notices what another tool has done to a model since it was rewritten. See docs/other_tools.md."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx

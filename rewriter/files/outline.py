@@ -1,7 +1,5 @@
 """Reads the outermost fields of a serialized model, without the copy that parsing makes."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Walking a ModelProto, and finding what in it onnx-ir would lose."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx

@@ -1,7 +1,5 @@
 """Rewriting a model that is a file, or is already in memory."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, overload
 

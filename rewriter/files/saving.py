@@ -4,8 +4,6 @@ Two files cannot be replaced at once. So the weights file is named after its con
 overwrites other weights, and renaming the model over the destination is the one step that counts.
 """
 
-from __future__ import annotations
-
 import glob
 import hashlib
 import os

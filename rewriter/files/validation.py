@@ -1,7 +1,5 @@
 """Refuses graphs that no runtime could load. onnx.checker would also refuse some that run."""
 
-from __future__ import annotations
-
 import math
 from collections import ChainMap
 

@@ -7,8 +7,6 @@ supported release has the bug. `table.py` says when the entries run.
 `rewriter/old_runtimes.py` deals with the overloads that 1.20 to 1.26 ignore.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

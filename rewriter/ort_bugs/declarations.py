@@ -1,7 +1,5 @@
 """ONNX Runtime does not check a declared shape, which may be stale, and yet computes by it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import cache, partial
 

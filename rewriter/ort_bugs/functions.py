@@ -1,7 +1,5 @@
 """What goes wrong when ONNX Runtime inlines functions, as it does without the library."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 

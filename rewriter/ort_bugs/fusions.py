@@ -1,7 +1,5 @@
 """Runs of nodes that ONNX Runtime's optimizer merges, moves or removes wrongly."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -5,8 +5,6 @@ starts, with no wait for the device. A result of the subgraph's own is fetched i
 what a node on the device reads on the host, such as a condition or a Slice's bounds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

@@ -4,8 +4,6 @@ An Einsum's label gets its size from the first operand that has it, even if that
 broadcast. A pool with `ceil_mode` gets a last window that is never made.
 """
 
-from __future__ import annotations
-
 import string
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Which nodes ONNX Runtime's optimizer removes or looks through, and copies that it leaves."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, made_by, operands

@@ -5,8 +5,6 @@ Those that must see a definition's surroundings run as it is made, and `fixed_re
 `is_folded_wrongly` keep rules from making what ONNX Runtime would mishandle.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from ortweld.rewriter.analysis.graphs import made_by

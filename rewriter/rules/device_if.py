@@ -5,8 +5,6 @@
 This comes after the other rules, which cannot see into a nested model.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

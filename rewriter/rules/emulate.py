@@ -6,8 +6,6 @@
 The fuse rule then folds the casts into the kernels around them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -6,8 +6,6 @@ Later rules may then cut the graph anywhere, and round nothing that stock does n
 large weights narrow.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial

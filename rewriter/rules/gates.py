@@ -5,8 +5,6 @@
 On a device the gate is then one launch, where the BLAS takes one or two more.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -6,8 +6,6 @@
 Where only GatherND reports a bad index, the index has to be in range, or checked by another node.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -6,8 +6,6 @@ By now only ortweld's kernels compute on such tensors, and stock nodes only move
 that no kernel could take, as in a SequenceMap, is spelled in standard nodes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial

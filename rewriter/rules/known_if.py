@@ -3,8 +3,6 @@
 If(Equal(Size(Shape(x)), 0), then, else)   ->   else
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 It writes standard ops, in the spelling that the rules then fuse.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import partial
 

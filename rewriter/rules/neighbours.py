@@ -6,8 +6,6 @@ What follows row by row comes along: batch norms, activations, further products,
 over the neighbours. All stays standard ONNX.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Mapping
 

@@ -5,8 +5,6 @@ MatMul(Cast(Equal(range[N,1], index[1,E])), u)
     ->   ScatterElements<add>(zeros[N,C], index, u)
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

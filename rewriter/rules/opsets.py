@@ -1,7 +1,5 @@
 """Makes the nodes valid at the opset that the model is written with."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

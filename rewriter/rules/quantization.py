@@ -5,8 +5,6 @@ QuantizeLinear<e4m3>(x, scale)   ->   Cast<e4m3>(Div(x, scale))
 A QuantizeLinear that has no bf16 kernel gets its quotient, rounded to bf16, from other nodes.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -5,8 +5,6 @@
 Inside kernels, `Lowering.kept_type` does the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

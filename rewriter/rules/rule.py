@@ -1,7 +1,5 @@
 """What a rule is: a search that gives, for each candidate, a match or a reason."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias

@@ -5,8 +5,6 @@ or they are imitated.
     DequantizeLinear(w: float4e2m1)   ->   Mul(Gather(the 16 values, w: uint4), scale)
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial

@@ -7,8 +7,6 @@
 A GPU's ScatterElements is both right and the fastest, so there nothing is sorted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from functools import partial
 

@@ -3,8 +3,6 @@
 The legacy exporter derives the same index anew for every layer, and wraps it in no-ops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from functools import partial
 
