@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier, Lock
 
 import edge_models
+import layer_models
 import row_models
 import torch
 from common import (
@@ -24,12 +25,13 @@ from common import (
     verdicts,
 )
 
-MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD
+MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD | layer_models.MODELS
 SCALES = {"cpu": 1, "cuda": 8}
 # The least gain over torch.compile's faster mode: in the geometric mean, and on any model.
 TARGETS = {
     "arithmetic": (row_models.MODELS, {"cpu": (2.5, 0.8), "cuda": (1.3, 0.9)}),
     "networks": (edge_models.MODELS, {"cpu": (2.0, 1.0), "cuda": (1.4, 1.0)}),
+    "layers": (layer_models.MODELS, {"cpu": (3.0, 1.0), "cuda": (1.7, 1.0)}),
 }
 
 

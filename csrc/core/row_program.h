@@ -20,6 +20,8 @@ inline constexpr int kMaxSegments = 8;
 // Which row of a tensor a position reads or writes.
 enum class Access {
   position,
+  repeated,  // each row serves equally many positions in succession
+  cyclic,    // after the last row comes the first again
   shared,
   indexed,
   matrix,  // shared, and read only by matmul
@@ -31,9 +33,9 @@ enum class Access {
 
 struct Addressing {
   Access access = Access::position;
-  int index = -1;     // for Access::indexed
-  int64_t every = 1;  // for Access::position: how many positions in succession share a row
+  int index = -1;  // for Access::indexed
 
+  bool repeats_rows() const { return access == Access::repeated || access == Access::cyclic; }
   bool operator==(const Addressing&) const = default;
 };
 

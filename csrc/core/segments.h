@@ -86,6 +86,7 @@ struct RowIndex {
 struct RowSource {
   const void* data = nullptr;
   int64_t rows = 0;
+  int64_t repeats = 1;  // how many positions there are to a row
 };
 
 // What it stores to. The last three are for scatters.

@@ -87,7 +87,7 @@ bool is_simple(const RowProgram& body) {
       case Kind::cast:
         return row.type == store.type;
       case Kind::load:
-        return row.type == store.type && row.at.access != Access::slot && row.at.every == 1;
+        return row.type == store.type && row.at.access != Access::slot && !row.at.repeats_rows();
       case Kind::apply:
         return std::ranges::count(kKnownOpcodes, row.opcode) > 0;
       case Kind::view:

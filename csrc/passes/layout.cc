@@ -1,6 +1,7 @@
 #include "passes/layout.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 namespace ortweld::passes {
@@ -15,12 +16,19 @@ std::optional<Tiling> broadcast_tiling(const ir::Type& operand, const ir::Type& 
                                        const Tiling& tiling) {
   ir::Sizes sizes(result.rank() - operand.rank(), 1);
   sizes.insert(sizes.end(), operand.sizes.begin(), operand.sizes.end());
-  int common = 0;
-  while (common < axes && sizes[common] == result.sizes[common]) ++common;
-  if (ir::product(std::span(sizes).first(axes)) == 1) return Tiling{};
-  if (ir::product(std::span(sizes).subspan(common, axes - common)) != 1) return std::nullopt;
-  const ir::Size repeats = ir::product(std::span(result.sizes).subspan(common, axes - common));
-  return Tiling{leading_count(result, common), tiling.every * repeats};
+  const auto spans = [&](int first, int last) {
+    const auto begin = sizes.begin();
+    const bool has_all = std::equal(begin + first, begin + last, result.sizes.begin() + first);
+    return has_all && ir::product({begin, begin + first}) == 1 &&
+           ir::product({begin + last, begin + axes}) == 1;
+  };
+  const ir::Size rows = ir::product(std::span(sizes).first(axes));
+  if (rows == 1 || spans(0, axes)) return Tiling::of(rows, tiling.access);
+  for (int axis = 1; axis < axes; ++axis) {
+    if (spans(0, axis) && tiling.access != Access::cyclic) return Tiling{rows, Access::repeated};
+    if (spans(axis, axes) && tiling.access != Access::repeated) return Tiling{rows, Access::cyclic};
+  }
+  return std::nullopt;
 }
 
 bool keeps_leading_axes(const ir::Instruction& instruction, int axes) {
@@ -32,26 +40,38 @@ bool keeps_leading_axes(const ir::Instruction& instruction, int axes) {
   return true;
 }
 
-// Whether one kernel can compute a value at so many positions, with nothing more stored before it,
-// and with each row that it loads either at one position or at all. It may also have to reduce.
-bool is_clean(const ir::Program& program, int root, const ir::Size& positions, bool needs_reduction,
+// What a kernel over some positions would have to do for one value.
+struct Survey {
+  bool stores_first = false;  // an earlier kernel must store a part of it
+  bool repeats_rows = false;
+  bool has_large_rows = false;
+  bool has_vectors = false;  // some row has several elements
+};
+
+Survey survey(const ir::Program& program, int root, const ir::Size& positions,
               const IsStored& is_stored) {
-  bool reduces = false;
+  Survey found;
   std::set<std::pair<int, Tiling>> seen;
-  std::vector<std::pair<int, Tiling>> pending{{root, {positions}}};
+  std::vector<std::pair<int, Tiling>> pending{{root, Tiling::of(positions)}};
   while (!pending.empty()) {
     const auto [id, tiling] = pending.back();
     pending.pop_back();
-    if (is_stored(id) || !seen.emplace(id, tiling).second) continue;
-    reduces |= program[id].kind == ir::Kind::reduce;
+    if (!seen.emplace(id, tiling).second) continue;
+    found.repeats_rows |= Addressing{tiling.access}.repeats_rows();
+    const ir::Type& type = program[id].type;
+    const int axes = leading_axes(type, tiling.rows).value();
+    const ir::Size row = ir::product(std::span(type.sizes).subspan(axes));
+    found.has_large_rows |= !row.is_number() || row.factor > kMaxRowSize;
+    found.has_vectors |= row != 1;
+    if (is_stored(id)) continue;
     const std::optional<std::vector<RowOperand>> operands = row_operands(program, id, tiling);
-    if (!operands) return false;
-    for (const RowOperand& operand : *operands) {
-      if (!operand.tiling || operand.tiling->every != 1) return false;
-      pending.emplace_back(operand.id, *operand.tiling);
+    found.stores_first |= !operands;
+    for (const RowOperand& operand : operands.value_or(std::vector<RowOperand>{})) {
+      found.stores_first |= !operand.tiling;
+      if (operand.tiling) pending.emplace_back(operand.id, *operand.tiling);
     }
   }
-  return reduces || !needs_reduction;
+  return found;
 }
 
 }  // namespace
@@ -98,7 +118,8 @@ std::optional<std::vector<RowOperand>> row_operands(const ir::Program& program, 
       for (int piece : instruction.operands) operands.push_back({piece, tiling});
       return operands;
     case ir::Kind::gather:
-      if (ir::product(type_of(1).sizes) != tiling.rows || tiling.every != 1) return std::nullopt;
+      if (ir::product(type_of(1).sizes) != tiling.rows) return std::nullopt;
+      if (Addressing{tiling.access}.repeats_rows()) return std::nullopt;
       return operands;
     default:
       return std::nullopt;
@@ -120,7 +141,14 @@ ir::Size update_count(const ir::Program& program, int scatter) {
   return (updates.rank() > 0 ? updates : program[program[scatter].operands[2]].type).sizes[0];
 }
 
-// More positions and shorter rows are better, since a row's size is part of the key.
+bool fits_rows(const ir::Program& program, int id, const ir::Size& positions,
+               const IsStored& is_stored) {
+  if (!leading_axes(program[id].type, positions)) return false;
+  const Survey found = survey(program, id, positions, is_stored);
+  return !found.stores_first && !found.has_large_rows && !found.repeats_rows;
+}
+
+// The layout with the fewest faults. Among equals, more positions and shorter rows are better.
 ir::Size choose_positions(const ir::Program& program, int id, const IsStored& is_stored) {
   const ir::Instruction& instruction = program[id];
   const ir::Type& type = instruction.type;
@@ -128,13 +156,20 @@ ir::Size choose_positions(const ir::Program& program, int id, const IsStored& is
   if (instruction.kind == ir::Kind::gather) {
     return ir::product(program[instruction.operands[1]].type.sizes);
   }
-  for (int axes = type.rank(); axes > 1; --axes) {
+  ir::Size best = 1;
+  std::optional<std::array<bool, 4>> fewest;
+  for (int axes = type.rank(); axes > 0; --axes) {
     const ir::Size rows = leading_count(type, axes);
-    // Rows of one element would leave nothing to vectorize, unless they come from longer ones.
-    if (is_clean(program, id, rows, axes == type.rank(), is_stored)) return rows;
+    if (!row_operands(program, id, Tiling::of(rows))) continue;
+    const Survey found = survey(program, id, rows, is_stored);
+    const std::array faults{found.stores_first, found.has_large_rows, !found.has_vectors,
+                            found.repeats_rows};
+    if (!fewest || faults < *fewest) {
+      fewest = faults;
+      best = rows;
+    }
   }
-  if (type.rank() > 0 && row_operands(program, id, {type.sizes[0]})) return type.sizes[0];
-  return 1;
+  return best;
 }
 
 }  // namespace ortweld::passes

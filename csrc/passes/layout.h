@@ -4,25 +4,27 @@
 
 #include <functional>
 
+#include "core/row_program.h"
 #include "ir/program.h"
 
 namespace ortweld::passes {
 
-// How a value's rows meet the positions. It has `rows` of them, and each serves `every` positions
-// in succession. A value with one row is the same at all positions.
+// How a value's rows meet the positions.
 struct Tiling {
-  ir::Size rows = 1;
-  ir::Size every = 1;
+  ir::Size rows;
+  Access access;  // position, repeated, cyclic, or shared if there is one row
 
-  bool is_uniform() const { return rows == 1; }
+  static Tiling of(const ir::Size& rows, Access access = Access::position) {
+    return {rows, rows == 1 ? Access::shared : access};
+  }
   auto operator<=>(const Tiling&) const = default;
 };
 
 // How many leading axes it takes, at the least, to make so many rows.
 std::optional<int> leading_axes(const ir::Type& type, const ir::Size& rows);
 
-// An operand that is computed along with its reader. It has no tiling if it is broadcast along an
-// axis that comes before one that it has, so that its rows would come round again.
+// An operand that is computed along with its reader. It has no tiling if its rows would both
+// repeat and come round again.
 struct RowOperand {
   int id;
   std::optional<Tiling> tiling;
@@ -42,6 +44,11 @@ ir::Size update_count(const ir::Program& program, int scatter);
 
 // Whether a kernel loads a value, and does not look at how it is made.
 using IsStored = std::function<bool(int)>;
+
+// Whether one kernel over so many positions computes the value from small rows, each of which
+// serves one position or all.
+bool fits_rows(const ir::Program& program, int id, const ir::Size& positions,
+               const IsStored& is_stored);
 
 // How many positions the kernel that stores this value should have.
 ir::Size choose_positions(const ir::Program& program, int id, const IsStored& is_stored);

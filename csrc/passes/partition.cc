@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "passes/layout.h"
@@ -40,15 +41,20 @@ class Partitioner final : public Memory {
   }
 
   Pipeline run() {
-    std::map<ir::Size, std::vector<Result>> by_positions;
+    std::vector<Result> by_rows;
     for (size_t k = 0; k < outputs_.size(); ++k) {
-      const int id = without_reshapes(program_, program_.outputs[k]);
-      if (fusion_ == Fusion::none || is_flat(id)) {
-        add_lone_kernel({id, outputs_[k]});
+      const Result result{without_reshapes(program_, program_.outputs[k]), outputs_[k]};
+      if (fusion_ == Fusion::none || is_flat(result.id)) {
+        add_lone_kernel(result);
       } else {
-        by_positions[positions_for(id)].push_back({id, outputs_[k]});
+        by_rows.push_back(result);
       }
     }
+    std::set<ir::Size> spaces;
+    for (const Result& result : by_rows) spaces.insert(positions_for(result.id));
+    std::map<ir::Size, std::vector<Result>> by_positions;
+    for (const Result& result : by_rows)
+      by_positions[coarsest(result.id, spaces)].push_back(result);
     for (const auto& [positions, results] : by_positions) add_kernel(positions, results);
     return std::move(pipeline_);
   }
@@ -120,6 +126,18 @@ class Partitioner final : public Memory {
 
   ir::Size positions_for(int id) const {
     return choose_positions(program_, id, [&](int value) { return is_stored(value); });
+  }
+
+  // Results of [E,H,D] and of [E,H] share their work if both are computed for each of E.
+  ir::Size coarsest(int id, const std::set<ir::Size>& spaces) const {
+    ir::Size positions = positions_for(id);
+    if (program_[id].kind == ir::Kind::scatter) return positions;
+    for (const ir::Size& other : spaces) {
+      const bool is_coarser = other != 1 && ir::divide(positions, other);
+      if (is_coarser && fits_rows(program_, id, other, [&](int k) { return is_stored(k); }))
+        positions = other;
+    }
+    return positions;
   }
 
   void store(int id) {

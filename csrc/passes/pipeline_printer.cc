@@ -33,8 +33,9 @@ std::string_view name_of_step(const RowInstruction& step) {
 
 std::string show_place(const Addressing& at) {
   if (at.access == Access::indexed) return concat(" at %", at.index);
-  if (at.access != Access::position) return " shared";
-  return at.every > 1 ? concat(" every ", at.every) : "";
+  if (at.access == Access::repeated) return " repeated";
+  if (at.access == Access::cyclic) return " cyclic";
+  return at.access == Access::position ? "" : " shared";
 }
 
 std::string show_step(const RowInstruction& step, const Kernel& kernel) {

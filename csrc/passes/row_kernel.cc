@@ -36,7 +36,7 @@ int without_padding(const ir::Program& program, int id, const Tiling& tiling) {
 
 void RowKernelBuilder::store(int id, int tensor, DType type) {
   const ir::Type result = program_[id].type;
-  const Tiling tiling{kernel_.positions};
+  const Tiling tiling = Tiling::of(kernel_.positions);
   const bool scatters = program_[id].kind == ir::Kind::scatter;
   const Shape row = scatters ? fixed(std::span(result.sizes).subspan(1)) : row_of(result, tiling);
   if (row.count() == 0 || (!scatters && kernel_.positions == 0)) return;
@@ -57,7 +57,7 @@ int RowKernelBuilder::lower(int root, const Tiling& root_tiling) {
     }
     const std::optional<std::vector<RowOperand>> operands = operands_of(id, tiling);
     if (!operands) {
-      steps_[{id, tiling}] = load(id, row_of(program_[id].type, tiling), addressing_of(tiling));
+      steps_[{id, tiling}] = load(id, row_of(program_[id].type, tiling), {tiling.access});
       continue;
     }
     const auto missing = std::ranges::find_if(*operands, [&](const RowOperand& operand) {
@@ -134,7 +134,7 @@ int RowKernelBuilder::load_broadcast(int id, const ir::Type& reader, const Tilin
   ir::Sizes sizes(reader.sizes.begin(), reader.sizes.end() - row_rank);
   sizes.insert(sizes.end(), type.sizes.end() - row_rank, type.sizes.end());
   const int spread = memory_.broadcast(id, sizes);
-  return load(spread, fixed(std::span(sizes).last(row_rank)), addressing_of(tiling));
+  return load(spread, fixed(std::span(sizes).last(row_rank)), {tiling.access});
 }
 
 int RowKernelBuilder::elementwise(const ir::Instruction& instruction, const Shape& row,
@@ -215,7 +215,7 @@ Store RowKernelBuilder::scatter(int id) {
   // Sizes prove nothing beside a 0, so updates that have no rows are never looked at.
   const int given = kernel_.positions == 0
                         ? append(Kind::constant, instruction.type.element, {}, {})
-                        : lower(updates, fills ? Tiling{} : Tiling{kernel_.positions});
+                        : lower(updates, fills ? Tiling::of(1) : Tiling::of(kernel_.positions));
   const int value = expand(given, row);
   const Scatter reduction = reduction_of(id);
   return {value, reduction.type, at, reduction};
@@ -259,13 +259,6 @@ int RowKernelBuilder::load(int id, const Shape& row, const Addressing& at) {
   (*this)[step].number = input;
   (*this)[step].at = at;
   return step;
-}
-
-Addressing RowKernelBuilder::addressing_of(const Tiling& tiling) {
-  if (tiling.is_uniform()) return {Access::shared};
-  const int64_t every = solver_.fix(tiling.every).value();
-  require(every <= INT32_MAX, "a row serves more than ", INT32_MAX, " positions");
-  return {.every = std::max<int64_t>(every, 1)};
 }
 
 Addressing RowKernelBuilder::indexed_by(int id) {

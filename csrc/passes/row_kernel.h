@@ -40,7 +40,6 @@ class RowKernelBuilder {
   Scatter reduction_of(int id);
 
   int load(int id, const Shape& row, const Addressing& at);
-  Addressing addressing_of(const Tiling& tiling);
   Addressing indexed_by(int id);
   int input_for(Buffer buffer);
   int flat_input_for(int id);

@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "core/too_large.h"
 #include "ir/builder.h"
 #include "passes/flat_kernel.h"
 #include "passes/layout.h"
@@ -22,12 +21,6 @@ bool is_short_reduction(const ir::Program& program, int id) {
   const ir::Instruction& reduce = program[id];
   return reduce.kind == ir::Kind::reduce && reduce.axes[0] == reduce.type.rank() - 1 &&
          is_floating(reduce.type.element) && is_short(program[reduce.operands[0]].type);
-}
-
-bool has_small_rows(const ir::Type& type, int leading) {
-  const ir::Size row =
-      ir::product(std::span(type.sizes).subspan(std::clamp(leading, 0, type.rank())));
-  return row.is_number() && row.factor <= kMaxRowSize;
 }
 
 class Unroller {
@@ -102,17 +95,11 @@ class Unroller {
 bool prefers_flat_kernel(const ir::Program& program, int id) {
   const auto is_input = [&](int k) { return program[without_reshapes(program, k)].is_input(); };
   if (!program[id].is_elementwise() && !is_short_reduction(program, id)) return false;
-  const ir::Type& result = program[id].type;
-  const int row_rank =
-      result.rank() - leading_axes(result, choose_positions(program, id, is_input)).value();
-
   std::set<int> values{id};
-  bool has_large_rows = false;
   int64_t copies = 1, steps = 0, inputs = 0;
   for (int k = id; k >= 0; --k) {
     if (!values.contains(k)) continue;
     const ir::Instruction& value = program[k];
-    has_large_rows |= !has_small_rows(value.type, value.type.rank() - row_rank);
     steps += 3;  // with a select's casts, or a reduction's own steps
     inputs += is_input(k);
     if (is_input(k) || program[without_reshapes(program, k)].kind == ir::Kind::constant) continue;
@@ -124,8 +111,9 @@ bool prefers_flat_kernel(const ir::Program& program, int id) {
     values.insert(value.operands.begin(), value.operands.end());
   }
   const bool fits = copies * steps <= kMaxInstructions && copies * inputs <= kMaxInputs;
-  require_room(fits || !has_large_rows, "its rows are not fixed, and it is too long to unroll");
-  return has_large_rows;
+  const ir::Size positions = choose_positions(program, id, is_input);
+  const bool is_scalar = positions == ir::product(program[id].type.sizes) && copies == 1;
+  return fits && (is_scalar || !fits_rows(program, id, positions, is_input));
 }
 
 Kernel unrolled_kernel(const ir::Program& program, Memory& memory, int id, int tensor, DType type) {

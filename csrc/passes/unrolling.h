@@ -1,8 +1,8 @@
 // Dense work that has no good rows goes to a flat kernel, with its short reductions unrolled.
 //
-// In sum((a[N,1,3] - b[1,M,3])^2) a row kernel would have rows of [M,3], and so M in its key. A
-// flat kernel takes any N and M, and runs along M: it adds up three squares, from columns of a and
-// b that earlier kernels have stored.
+// In sum((a[N,1,3] - b[1,M,3])^2) a row kernel would load two rows of 3 for each pair. A flat
+// kernel runs along M: it adds up three squares, from columns of a and b that earlier kernels have
+// stored.
 #pragma once
 
 #include "passes/memory.h"
@@ -11,7 +11,6 @@ namespace ortweld::passes {
 
 inline constexpr int kMaxUnrolled = 8;
 
-// Throws if the value needs such a kernel and is too long for one.
 bool prefers_flat_kernel(const ir::Program& program, int id);
 
 // The kernel that stores this value in a tensor of that type.

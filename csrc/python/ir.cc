@@ -1,6 +1,7 @@
 #include <pybind11/operators.h>
 
 #include "ir/text.h"
+#include "passes/flat_kernel.h"
 #include "passes/partition.h"
 #include "passes/plans.h"
 #include "python/bindings.h"
@@ -33,6 +34,14 @@ std::string show_kernels(const ir::Program& program, const Dimensions& dimension
   const passes::Pipeline pipeline =
       passes::partition(specialized, passes::plain_storage(program), fusion);
   return passes::print(pipeline, specialized.program.size_names);
+}
+
+// Whether a size that the program leaves open would be part of its key.
+bool is_compiled_for_each_size(const ir::Program& program) {
+  if (passes::flat_kernel(program)) return false;
+  passes::Specialized specialized = passes::specialize_ahead(program);
+  return passes::partition(std::move(specialized), passes::plain_storage(program))
+      .solver.has_fixed();
 }
 
 void bind_program(py::module_& module) {
@@ -85,6 +94,7 @@ void bind_program(py::module_& module) {
       .def_static("parse", &ir::parse)
       .def("__str__", &ir::print)
       .def("as_step", &ir::print_step)
+      .def("is_compiled_for_each_size", &is_compiled_for_each_size)
       .def("with_plan", &passes::with_plan)
       .def_property_readonly("instructions",
                              [](const ir::Program& self) { return self.instructions; })

@@ -306,11 +306,13 @@ class StageRenderer {
     if (at.access == Access::shared || at.access == Access::matrix) return "0";
     if (at.access == Access::owner) return place + ".owner";
     if (at.access == Access::slot) return place + ".slot";
-    if (at.access == Access::position) {
+    if (at.access != Access::indexed) {
       text_.uses_position = true;
-      if (at.every > 1)
-        return concat("(", position, " < 0 ? -1 : ", position, " / ", at.every, ")");
-      return concat("lesser(", position, ", Int(", tensor, ".rows - 1))");
+      if (at.access == Access::position)
+        return concat("lesser(", position, ", Int(", tensor, ".rows - 1))");
+      const std::string step = at.access == Access::cyclic ? concat(" % Int(", tensor, ".rows)")
+                                                           : concat(" / Int(", tensor, ".repeats)");
+      return concat("(", position, " < 0 ? -1 : ", position, step, ")");
     }
     const auto [lookup, is_new] =
         lookups_.try_emplace(tensor, concat(".rows[", lookups_.size(), "]"));

@@ -77,7 +77,10 @@ class Run {
     std::vector<RowIndex> indices;
     for (int id : stage.indices) indices.push_back(indices_[id]);
     std::vector<RowSource> sources;
-    for (int id : stage.sources) sources.push_back({tensors_[id].data, tensors_[id].rows});
+    for (int id : stage.sources) {
+      const int64_t rows = tensors_[id].rows;
+      sources.push_back({tensors_[id].data, rows, count_ / greater<int64_t>(rows, 1)});
+    }
     std::vector<RowTarget> targets;
     for (size_t k = 0; k < stage.targets.size(); ++k) targets.push_back(prepare_target(stage, k));
     if (count_ == 0 && job.rows == 0) return;

@@ -27,7 +27,7 @@ const RowInstruction* repeated_load(const RowProgram& program, int id, DType typ
     if (!repeats_each_element(view, program[id].size())) return nullptr;
   }
   const RowInstruction& load = program[id];
-  return load.kind == Kind::load && load.type == type && load.at.every == 1 ? &load : nullptr;
+  return load.kind == Kind::load && load.type == type && !load.at.repeats_rows() ? &load : nullptr;
 }
 
 // The loops round each product as the node that it stands for does.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import graphs, rowwise
+from ortweld.rewriter.analysis import dims, graphs, rowwise
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graph_sizes import GraphSizes
 from ortweld.rewriter.analysis.opcodes import opcode_of
@@ -23,8 +23,8 @@ class Gathered:
     gather: ir.Node
     table: ir.Value
     index: ir.Value
-    steps: dict[ir.Node, list[ir.Value]]
-    """The nodes of `f`, each with the operands that it takes row by row."""
+    steps: list[ir.Node]
+    """The nodes of `f`, producers first."""
 
     def is_costly(self, facts: Facts, result: ir.Value) -> bool:
         """Whether `f` takes longer than keeping its result in a table."""
@@ -49,8 +49,22 @@ def _cost(facts: Facts, node: ir.Node) -> float:
     return size * opcode.cost if opcode else 0
 
 
+def _row_sources(facts: Facts, node: ir.Node) -> list[ir.Value]:
+    """The operands that have a row for each of the result's. The others must be fixed."""
+    result = facts[node.outputs[0]]
+    sources = rowwise.sources_of(facts, node)
+    if sources is None or rowwise.row_of(result) is None:
+        return []
+    if node.op_type in graphs.VIEW_OPS:
+        keeps_rows = rowwise.length_of(facts[sources[0]]) == rowwise.length_of(result)
+        return sources if keeps_rows else []
+    varying = [x for x in sources if facts[x].rank == result.rank and rowwise.row_of(facts[x])]
+    others = (facts[x].nominal_shape or () for x in sources if x not in varying)
+    return varying if all(isinstance(dims.product(shape), int) for shape in others) else []
+
+
 def as_gathered(facts: Facts, value: ir.Value) -> Gathered | None:
-    steps: dict[ir.Node, list[ir.Value]] = {}
+    steps: dict[ir.Node, None] = {}
     gathers: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
     pending = [value]
     while pending:
@@ -62,12 +76,13 @@ def as_gathered(facts: Facts, value: ir.Value) -> Gathered | None:
         if gather := rowwise.gathers_rows(facts, node):
             gathers[node] = gather
             continue
-        sources = rowwise.sources_of(facts, node)
+        sources = _row_sources(facts, node)
         if not sources or len(gathers) > 1 or graphs.op_of(node) == "Expand":
             return None
-        steps[node] = sources
+        steps[node] = None
         pending += sources
     if len(gathers) != 1:
         return None
     ((node, (table, index)),) = gathers.items()
-    return Gathered(node, table, index, steps) if rowwise.row_of(facts[table]) else None
+    ordered = graphs.nodes_between([value], lambda each: each.producer() not in steps)
+    return Gathered(node, table, index, ordered) if rowwise.row_of(facts[table]) else None

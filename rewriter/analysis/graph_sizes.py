@@ -1,4 +1,4 @@
-"""Which of a model's sizes count a graph's edges, and which its nodes.
+"""Which of a model's sizes count a graph's edges, which its nodes, and which their features.
 
 These are guesses from how the sizes are used. They steer cost decisions, never results.
 """
@@ -30,12 +30,14 @@ class GraphSizes:
         self._facts, self._hints = facts, hints
         self._edges: set[Hashable] = set()
         self._nodes: set[Hashable] = set()
+        self._widths: set[Hashable] = set()
         uses: dict[Hashable, dict[Hashable, list[dims.Dim]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for value in (node.outputs[0] for node in nodes):
             if scatter := as_row_scatter(facts, value):
                 index, count, rows = scatter.index, scatter.count, scatter.shape[0]
+                self._widths.update(*map(_keys, scatter.shape[1:]))
             elif (gather := indexing.as_row_gather(facts, value)) and facts[value].shape:
                 if facts[gather[0]].foldable or not facts[value].dtype.is_floating_point():
                     continue
@@ -56,6 +58,11 @@ class GraphSizes:
 
     def is_of_graph(self, size: dims.Dim) -> bool:
         return any(key in self._edges or key in self._nodes for key in _keys(size))
+
+    def is_width(self, size: dims.Dim) -> bool:
+        """Whether it seldom changes, so that a kernel may be compiled for each value of it."""
+        is_scattered = not self._widths.isdisjoint(_keys(size))
+        return isinstance(size, int) or (is_scattered and not self.is_of_graph(size))
 
     def surely_outnumbers(self, positions: dims.Dim, rows: dims.Dim) -> bool | None:
         """None if the sizes do not tell."""

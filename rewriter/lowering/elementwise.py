@@ -64,6 +64,14 @@ class Lowering:
                 self._numbers[top] = self._lower_alone(top)
         return self._numbers[value]
 
+    def lower_node(self, node: ir.Node) -> None:
+        """An If's definition has all of its nodes, so even what no result needs is an input."""
+        for value in node.outputs:
+            self.lower(value)
+        for value in graphs.outer_reads([node]):
+            if self.facts[value].constant is None:
+                self.lower(value)
+
     def _maker(self, value: ir.Value) -> ir.Node | None:
         node = value.producer()
         return node if node in self._inside and self.facts[value].constant is None else None

@@ -48,7 +48,8 @@ class Program(_native.Builder):
 
     def claimed(self, operand: int, shape: dims.Shape) -> int:
         """The value itself, which gives names to those sizes of its shape that have none."""
-        if sum(not isinstance(dim, int) and dim not in self._named for dim in shape) <= 1:
+        sizes = [dim for dim in shape if not isinstance(dim, int)]
+        if len(sizes) <= 1 or all(dim in self._named for dim in sizes):
             return operand
         return self.claim(operand, [self._declare(dim) for dim in shape])
 

@@ -13,15 +13,15 @@ from onnx_ir import DataType
 
 from ortweld import _native
 from ortweld.rewriter.analysis import dims, indexing, rowwise
-from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.fact import Fact
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, operands
-from ortweld.rewriter.analysis.means import Mean
+from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.analysis.row_scatters import Operand, Reach, RowScatter, filled_updates
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.lowering.elementwise import Lowering, spell
-from ortweld.rewriter.lowering.row_regions import Region
 
 
 @dataclass(frozen=True)
@@ -53,28 +53,18 @@ Input: TypeAlias = ir.Value | NewConstant | Transposed | StretchedIndex
 
 class RowLowering(Lowering):
     def __init__(self, editor: Editor, region: Region) -> None:
-        super().__init__(editor, region.sources)
+        super().__init__(editor, region.steps)
         self.shapes: dict[dims.Shape, list[Operand]] = {}
         """The tensors that hold each shape that the program reads on the host, in its order."""
         self._sizes: dict[dims.Shape, int] = {}
         self._region = region
-        varying = {*region.results, *(x for xs in region.sources.values() for x in xs)}
-        for node, sources in region.sources.items():
-            is_mixed = node not in region.segments and node.op_type not in rowwise.MOVING_OPS
-            others = (x for x in operands(node) if x not in sources) if is_mixed else ()
-            require(
-                node in region.loads or varying.isdisjoint(others),
-                "it reads a tensor both by rows and whole",
-            )
 
-    def inputs(self) -> list[Input]:
-        return [key for key in self.program.inputs if isinstance(key, Input)]
-
-    def scatter(self, scatter: RowScatter, mean: Mean | None = None) -> int:
+    def _scatter(self, step: Step, scatter: RowScatter) -> int:
+        mean = step.mean
         program = self.program
         fill = filled_updates(self.facts, scatter)
         if fill is None:
-            updates = self.stored(scatter.updates)
+            updates = self.stored(scatter.updates) if step.sources else self._input(scatter.updates)
         else:
             updates = program.at_rank(self._input(fill), 0)
         numbers = [self._start(scatter.data), updates, self._destinations(scatter)]
@@ -130,35 +120,44 @@ class RowLowering(Lowering):
         return tuple(dims.fresh() for _ in range(fact.short_length))
 
     def _maker(self, value: ir.Value) -> ir.Node | None:
-        return self._region.maker(value)
+        step = self._region.maker(value)
+        return None if step is None else step.node
 
     def _needs(self, value: ir.Value) -> Iterable[ir.Value]:
-        node = self._maker(value)
-        return () if node is None else self._region.sources[node]
+        step = self._region.maker(value)
+        return () if step is None else step.sources
 
     def _lower_alone(self, value: ir.Value) -> int:
-        program, region = self.program, self._region
-        fact, node = self.facts[value], self._maker(value)
-        if node is None:
+        step = self._region.maker(value)
+        if step is None:
             return self._lower_leaf(value)
-        if node in region.loads:
-            table, index = region.loads[node]
-            return program.gather(self._input(table), self._index(index))
-        if scatter := region.segments.get(node):
-            return program.gather(self.scatter(scatter), self._index(scatter.index))
+        if step.gather:
+            return self._gather(step, *step.gather)
+        if step.scatter:
+            return self._scatter(step, step.scatter)
+        node = step.node
         if product := as_product(self.facts, node):
             result = self._multiplied(product)
         elif node.op_type in rowwise.NORMS:
             result = self._normalized(node)
         elif self._subtracts_its_mean(node):
             result = self._centred(operands(node)[0])
-        elif node.op_type in rowwise.FOLDS or node.op_type == "Softmax":
+        elif node.op_type in (*rowwise.REDUCERS, "Softmax"):
             result = self._reduced(node)
-        elif node.op_type in rowwise.MOVING_OPS:
-            return self._moved(node, value)
-        else:
+        elif is_elementwise(self.facts, node):
             return spell(self, node, value)
-        return program.cast(result, self.kept_type(fact.dtype))
+        else:
+            return self._moved(step, value)
+        return self.program.cast(result, self.kept_type(self.facts[value].dtype))
+
+    def _gather(self, step: Step, table: ir.Value, index: ir.Value) -> int:
+        if step.scatter is None:
+            return self.program.gather(self._input(table), self._index(index))
+        # What the graph does to the scatter's result is done to the gathered rows.
+        scatter = step.scatter
+        rows = self.program.gather(self._scatter(step, scatter), self._index(scatter.index))
+        self._numbers[scatter.node.outputs[0]] = rows
+        return self.lower(table)
 
     def _lower_leaf(self, value: ir.Value) -> int:
         fact = self.facts[value]
@@ -207,7 +206,7 @@ class RowLowering(Lowering):
             return False
         if self.facts[mean.outputs[0]].dtype != DataType.FLOAT:
             return False
-        is_last = self._axes(mean) == [self._last_axis(node.outputs[0])]
+        is_last = rowwise.reduced_axes(self.facts, mean) == [self._last_axis(node.outputs[0])]
         return is_last and bool(attribute(mean, "keepdims", 1))
 
     def _centred(self, value: ir.Value) -> int:
@@ -216,9 +215,6 @@ class RowLowering(Lowering):
         x = self.widened(value)
         mean = program.reduce(program.cast(x, DataType.DOUBLE), "mean", self._last_axis(value))
         return program.apply("sub", x, program.cast(mean, program.type_of(x)))
-
-    def _axes(self, node: ir.Node) -> list[int]:
-        return [axis + 1 for axis in rowwise.folded_axes(self.facts, node) or ()]
 
     def _reduced(self, node: ir.Node) -> int:
         program, source = self.program, operands(node)[0]
@@ -231,37 +227,37 @@ class RowLowering(Lowering):
             x = program.apply("abs", x)
         elif node.op_type in ("ReduceL2", "ReduceSumSquare"):
             x = program.apply("mul", x, x)
-        for axis in self._axes(node):
-            x = program.reduce(x, rowwise.FOLDS[node.op_type], axis)
+        axes = rowwise.reduced_axes(self.facts, node)
+        for axis in axes:
+            x = program.reduce(x, rowwise.REDUCERS[node.op_type], axis)
         if node.op_type == "ReduceL2":
             x = program.apply("sqrt", x)
         if attribute(node, "keepdims", 1):
             return x
-        # A claim names the sizes that come of a broadcast, for the reshape to use.
-        kept = list(self.facts[source].shape or ())
-        for axis in self._axes(node):
-            kept[axis] = 1
-        return self._shaped_like(program.claimed(x, tuple(kept)), node.outputs[0])
+        shape = self.facts[source].shape or ()
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        return self._shaped_like(x, kept, node.outputs[0])
 
-    def _shaped_like(self, number: int, value: ir.Value) -> int:
-        return self.program.reshaped(number, self.facts[value].shape or ())
+    def _shaped_like(self, number: int, shape: dims.Shape, value: ir.Value) -> int:
+        """A claim first names the sizes of `shape` that come of a broadcast."""
+        named = self.program.claimed(number, shape)
+        return self.program.reshaped(named, self.facts[value].shape or ())
 
-    def _moved(self, node: ir.Node, result: ir.Value) -> int:
-        program, sources = self.program, self._region.sources[node]
+    def _moved(self, step: Step, result: ir.Value) -> int:
+        program, node = self.program, step.node
         shape = self.facts[result].shape or ()
         if node.op_type == "Concat":
-            pieces = [self.stored(value) for value in sources]
+            pieces = [self.stored(value) for value in step.sources]
             return program.concat(pieces, attribute(node, "axis") % len(shape))
-        x = self.lower(sources[0])
-        if node in self._region.tables:
-            return x
+        x = self.lower(step.sources[0])
         if node.op_type == "Expand":
             return program.expanded(x, [size if isinstance(size, int) else 1 for size in shape[1:]])
         if node.op_type == "Transpose":
             return program.transpose(x, list(attribute(node, "perm")))
-        if node.op_type in VIEW_OPS:
-            return self._shaped_like(x, result)
-        for axis, kept in rowwise.cuts(self.facts, node, result) or ():
-            x = program.slice(x, axis + 1, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
+        sizes = list(self.facts[step.sources[0]].shape or ())
+        if node.op_type in rowwise.CUTS:
+            for axis, kept in rowwise.cuts(self.facts, node, result).items():
+                x = program.slice(x, axis, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
+                sizes[axis] = len(kept)
         # A Gather of one entry may drop its axis.
-        return self._shaped_like(x, result) if node.op_type == "Gather" else x
+        return x if tuple(sizes) == shape else self._shaped_like(x, tuple(sizes), result)

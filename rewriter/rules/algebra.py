@@ -25,8 +25,8 @@ from ortweld.rewriter.analysis.products import Product, as_product, fits_kernel
 from ortweld.rewriter.editing import weights
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.index_factors import can_factor, factors, require_factors
-from ortweld.rewriter.editing.row_definitions import RowDefinition
-from ortweld.rewriter.lowering.row_regions import Region
+from ortweld.rewriter.fusion.definitions import Definition
+from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
@@ -182,7 +182,7 @@ def _must_choose(editor: Editor, found: Gathered) -> bool:
 
 def _move(editor: Editor, node: ir.Node, found: Gathered) -> None:
     rows, result = found.gather.outputs[0], node.outputs[0]
-    region = Region([result], sources=dict(found.steps))
+    steps = {each: Step.by_rows(editor.facts, each) for each in found.steps}
     count, length = (rowwise.length_of(editor.facts[x]) for x in (rows, found.table))
     # The gather keeps its op, since only some check their indices.
     op, source, index = found.gather.op_type, found.table, operands(found.gather)[1]
@@ -191,14 +191,24 @@ def _move(editor: Editor, node: ir.Node, found: Gathered) -> None:
         if op == "GatherND":
             pick, index = (editor.add(node, "Reshape", x, [-1, 1]) for x in (pick, index))
         source = editor.add(node, op, source, pick)
-    table = RowDefinition(editor, node, region, {rows: source}, length).rows(result)
+    table = Definition(
+        editor, node, Region(steps, [result]), {rows: source}, length=length
+    ).copy_of(result)
     inherit(_makers([table])[0], node)
     editor.replace([result], [editor.add(node, op, table, index)])
 
 
 def moves(editor: Editor) -> Iterator[Finding]:
     """Going backwards, the longest `f` is found first."""
-    reached = rowwise.reached_from(editor.facts, editor.nodes("Gather", "GatherND"))
+    facts = editor.facts
+
+    def readers(node: ir.Node) -> list[ir.Node]:
+        return [each for each in node.successors() if rowwise.sources_of(facts, each)]
+
+    # A constant table is an embedding.
+    gathers = (n for n in editor.nodes("Gather", "GatherND") if not facts[n.inputs[0]].foldable)
+    starts = (node for node in gathers if rowwise.gathers_rows(facts, node))
+    reached = set(graphs.reachable(starts, readers))
 
     def match(editor: Editor, node: ir.Node) -> Finding | None:
         return _match_move(editor, node) if node in reached else None

@@ -33,8 +33,8 @@ from ortweld.rewriter.editing import branching
 from ortweld.rewriter.editing.branching import Choice
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
+from ortweld.rewriter.fusion.admission import require_elementwise
 from ortweld.rewriter.lowering.chains import ChainBuilder
-from ortweld.rewriter.lowering.fusability import require_fusable
 from ortweld.rewriter.rules.device_if import require_nestable
 from ortweld.rewriter.rules.rule import Finding
 
@@ -81,7 +81,7 @@ def _fuses(editor: Editor, choice: Choice) -> bool:
         return False
     if not choice.is_if:
         return all(is_elementwise(editor.facts, node) for side in choice.sides for node in side)
-    require_fusable(editor, choice.node)
+    require_elementwise(editor, choice.node)
     return True
 
 

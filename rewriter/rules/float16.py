@@ -20,8 +20,8 @@ from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.analysis.tensor_steps import tensor_step
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import emulate, float_widening
+from ortweld.rewriter.fusion.gain import must_fuse
 from ortweld.rewriter.lowering.chains import is_product, narrow_weights
-from ortweld.rewriter.lowering.fusability import must_fuse
 from ortweld.rewriter.rules.rule import Finding
 
 # Stock packs a float32 copy once, which is faster for as long as it stays in cache. With attention,

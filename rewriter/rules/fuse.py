@@ -1,33 +1,108 @@
-"""Elementwise nodes become one kernel with a program.
+"""Nodes become one kernel with a program. `rewriter/fusion` decides which.
 
-Where(GreaterOrEqual(x, 0), Add(Sqrt(x), 1), Neg(Exp(Neg(x))))   ->   ortweld.Compute(x)
-If(Greater(ReduceMean(x), 0)) {Mul(x, 2)} {Neg(x)}               ->   ortweld.Compute(x)
+    Scatter<add>(zeros, dst, Relu(Mul(Gather(x, src), w)))   ->   Compute(shape, x, src, w, 0, dst)
+    Mul(x, Reciprocal(Sqrt(ReduceMean(Pow(x, 2)))))          ->   Compute(x)
+    If(Greater(ReduceMean(x), 0)) {Mul(x, 2)} {Neg(x)}       ->   Compute(x)
+
+The fuser runs at three places in the table of rules, each time on the nodes that are ready for it.
 """
 
-from __future__ import annotations
-
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
-from ortweld import _native
-from ortweld.rewriter.analysis import graphs
-from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.analysis import graphs, indexing, rowwise
+from ortweld.rewriter.analysis.declined import Declined
+from ortweld.rewriter.analysis.means import match_mean
 from ortweld.rewriter.analysis.opcodes import is_elementwise
+from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.analysis.stock_fusions import is_merged
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
-from ortweld.rewriter.lowering import fusability
-from ortweld.rewriter.lowering.elementwise import Lowering
-from ortweld.rewriter.lowering.regions import find_regions
-from ortweld.rewriter.narrow_types import NARROW
-from ortweld.rewriter.rules.rule import Finding
+from ortweld.rewriter.fusion import admission, gain
+from ortweld.rewriter.fusion.regions import Fuser
+from ortweld.rewriter.narrow_types import FLOATS, NARROW
+from ortweld.rewriter.rules.rule import Finding, each
 
-MAX_REGION_NODES = 64
+_REARRANGING_OPS = (*rowwise.REDUCERS, *rowwise.CUTS, "Concat", "Transpose", "Expand")
+
+
+def indexing_regions(editor: Editor) -> Iterator[Finding]:
+    facts = editor.facts
+    has_outer_products = any(rowwise.has_short_runs(facts, node) for node in editor.nodes("Mul"))
+    if not (editor.has("Gather", "GatherND", *SCATTER_OPS) or has_outer_products):
+        return
+    for graph in _graphs(editor):
+        admitted = admission.indexed_steps(editor, graph)
+        yield from _obstacles(admitted, SCATTER_OPS, "message-passing")
+        yield from Fuser(editor, graph, admitted.steps, has_rows=True).findings(gain.of_indexing)
+
+
+def dense_regions(editor: Editor) -> Iterator[Finding]:
+    if not (editor.has(*_REARRANGING_OPS) or editor.facts.has_any([ir.DataType.BFLOAT16])):
+        return
+    for graph in _graphs(editor):
+        steps = admission.dense_steps(editor, graph).steps
+        yield from Fuser(editor, graph, steps, has_rows=True).findings(gain.of_dense_rows)
+
+
+def conditions_and_types(editor: Editor) -> Iterator[Finding]:
+    if not (editor.has("Where", "If", "Conditional") or editor.facts.has_any(NARROW)):
+        return
+    for graph in _graphs(editor):
+        admitted = admission.elementwise_steps(editor, graph)
+        yield from _obstacles(admitted, ["Where"], "fuse")
+        fuser = Fuser(editor, graph, admitted.steps, has_rows=False)
+        yield from fuser.findings(gain.of_conditions_and_types)
+
+
+def plain_arithmetic(editor: Editor) -> Iterator[Finding]:
+    """What is left, without the nodes that ONNX Runtime merges itself."""
+    facts = editor.facts
+    for graph in _graphs(editor):
+        linked = {n for n in graph if is_elementwise(facts, n) and not is_merged(facts, n)}
+        has_chain = any(other in linked for node in linked for other in node.predecessors())
+        if not (has_chain or any(gain.leaves_device(editor, node) for node in linked)):
+            continue
+        steps = admission.elementwise_steps(editor, graph).steps
+        steps = {node: step for node, step in steps.items() if node in linked}
+        yield from Fuser(editor, graph, steps, has_rows=False).findings(gain.of_plain_arithmetic)
+
+
+def _graphs(editor: Editor) -> Iterator[ir.Graph]:
+    """Each before its subgraphs, some of which may be fused whole by then."""
+    pending = [editor.model.graph]
+    while pending:
+        yield (graph := pending.pop())
+        pending.extend(body for node in graph for body in graphs.subgraphs(node))
+    # A node with several results stands where the last was made, after readers of the others.
+    editor.model.graph.sort()
+
+
+def _obstacles(admitted: admission.Admitted, ops: Container[str], rule: str) -> Iterator[Finding]:
+    for node, reason in admitted.obstacles.items():
+        if node.op_type in ops:
+            yield Finding(node, reason, rule=rule)
+
+
+def _missed_gather(editor: Editor, node: ir.Node) -> None:
+    """Says why rows are still gathered into a tensor. A constant table is an embedding."""
+    result = node.outputs[0]
+    gather, fact = indexing.as_row_gather(editor.facts, result), editor.facts[result]
+    if gather is None or fact.dtype not in FLOATS or editor.facts[gather[0]].foldable:
+        return
+    readers = sorted({graphs.op_of(reader) for reader in result.consumers()} - {"Shape", ""})
+    if readers and not result.is_graph_output():
+        raise Declined(f"its rows go to {', '.join(readers)}, which no kernel takes in")
+
+
+def _missed_mean(editor: Editor, node: ir.Node) -> None:
+    """Says why a sum is still divided apart from its scatter."""
+    match_mean(editor.facts, node)
+
+
+missed_gathers = each("Gather", "GatherND", match=_missed_gather)
+missed_means = each("Div", match=_missed_mean)
 
 
 def review_folding(editor: Editor) -> None:
@@ -39,110 +114,5 @@ def review_folding(editor: Editor) -> None:
             if not fact.foldable or fact.constant is not None or fact.integers is not None:
                 continue
             is_cut_off = not all(facts[operand].foldable for operand in graphs.operands(node))
-            if is_cut_off or fusability.must_fuse(editor, node):
+            if is_cut_off or gain.must_fuse(editor, node):
                 facts[value] = replace(fact, foldable=False, on_host=False)
-
-
-def search(editor: Editor) -> Iterator[Finding]:
-    if not (editor.has("Where", "If", "Conditional") or editor.facts.has_any(NARROW)):
-        return
-    for graph in _graphs(editor):
-        fusable = fusability.Fusability(editor, graph)
-        for node, reason in fusable.obstacles.items():
-            yield Finding(node, reason)
-        for region in find_regions(graph, fusable.nodes, fusable.joins):
-            yield from _cut(editor, region, fusability.is_worth_fusing)
-
-
-def chains(editor: Editor) -> Iterator[Finding]:
-    """What is left of plain arithmetic, without the nodes that ONNX Runtime merges itself."""
-    facts = editor.facts
-    for graph in _graphs(editor):
-        linked = {n for n in graph if is_elementwise(facts, n) and not is_merged(facts, n)}
-        has_chain = any(other in linked for node in linked for other in node.predecessors())
-        if not (has_chain or any(fusability.leaves_device(editor, node) for node in linked)):
-            continue
-        fusable = fusability.Fusability(editor, graph)
-        for region in find_regions(graph, fusable.nodes & linked, fusable.joins):
-            yield from _cut(editor, region, fusability.is_worth_fusing_alone)
-
-
-def _graphs(editor: Editor) -> Iterator[ir.Graph]:
-    """Each before its subgraphs, some of which may be fused whole by then."""
-    pending = [editor.model.graph]
-    while pending:
-        yield (graph := pending.pop())
-        pending.extend(body for node in graph for body in graphs.subgraphs(node))
-
-
-def _cut(
-    editor: Editor, region: Sequence[ir.Node], is_worth: Callable[[Editor, Sequence[ir.Node]], bool]
-) -> Iterator[Finding]:
-    """Consecutive pieces of a region cannot form a cycle either."""
-    start = 0
-    while start < len(region):
-        window = region[start : start + MAX_REGION_NODES]
-        nodes = [node for node in window if node.graph is not None]
-        if not is_worth(editor, nodes):
-            start += len(window)
-            continue
-        piece, lowering = _grow(editor, nodes)
-        start += window.index(piece[-1]) + 1
-        anchor = next((n for n in reversed(piece) if n.op_type in ("Where", "If")), piece[-1])
-        try:
-            if piece is nodes or is_worth(editor, piece):
-                yield _match(editor, anchor, piece, lowering)
-        except Declined as refusal:
-            yield Finding(anchor, refusal.reason)
-
-
-def _grow(editor: Editor, nodes: Sequence[ir.Node]) -> tuple[Sequence[ir.Node], Lowering]:
-    """The longest start of the nodes that one program can hold, and at least one, lowered."""
-    inside: set[ir.Node] = set()
-    lowering, fitting = Lowering(editor, inside), 1
-    unseen_reads: Counter[ir.Value] = Counter()
-    for count, node in enumerate(nodes, 1):
-        inside.update(graphs.all_nodes([node]))
-        fusability.lower_whole(lowering, node)
-        if lowering.program.excess():
-            break
-        for value in graphs.reads(node):
-            if value in unseen_reads:
-                unseen_reads[value] -= 1
-                if unseen_reads[value] == 0:
-                    del unseen_reads[value]
-        for value in node.outputs:
-            if reads := len(value._uses) + int(value.is_graph_output()):
-                unseen_reads[value] = reads
-        if len(unseen_reads) <= _native.MAX_OUTPUTS:
-            fitting = count
-    return (nodes, lowering) if fitting == len(nodes) else _grow(editor, nodes[:fitting])
-
-
-def _match(
-    editor: Editor, anchor: ir.Node, nodes: Sequence[ir.Node], lowering: Lowering
-) -> Finding:
-    inside = set(graphs.all_nodes(nodes))
-    results = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value.is_graph_output() or not inside.issuperset(value.consumers())
-    ]
-    require(results, "nothing reads it")
-    require(not lowering.program.excess(), f"its program would have {lowering.program.excess()}")
-    for node in nodes:
-        require_weldable(editor, node)
-    reason = f"{len(inside)} node{'s' * (len(inside) > 1)} in one kernel"
-    return Finding(anchor, reason, partial(_rewrite, editor, anchor, lowering, results))
-
-
-def _rewrite(
-    editor: Editor, anchor: ir.Node, lowering: Lowering, results: Sequence[ir.Value]
-) -> None:
-    program = lowering.program
-    if not program.inputs:  # a custom node needs one, even if its program is all constants
-        program.input_for(editor.constant(np.zeros((), np.float32)), ir.DataType.FLOAT)
-    attributes = {"program": str(program.finish([lowering.stored(value) for value in results]))}
-    inputs = [value for value in program.inputs if isinstance(value, ir.Value)]
-    weld_in_place(editor, anchor, "Compute", [None, *inputs], results, attributes)

@@ -56,7 +56,27 @@ def test_a_row_serves_all_positions_that_it_is_flattened_into():
     )
     text = outer.show_kernels([[3, 1, 8], [3, 5, 1], [15], [4, 8]])
     assert "kernel over 5*P" in text
-    assert "t0 every 5" in text
+    assert "t0 repeated" in text
+
+
+def test_broadcasts_along_leading_axes_fix_no_size():
+    program = program_of(
+        *("input f32[B,T,64]", "input f32[B,1,64]", "input f32[T,64]", "add f32 %0 %1"),
+        *("mul f32 %3 %2", "reduce f32 %4 sum 2", "output %5"),
+    )
+    text = program.show_kernels([[2, 5, 64], [2, 1, 64], [5, 64]])
+    assert "kernel over B*T" in text
+    assert "t1 repeated" in text
+    assert "t2 cyclic" in text
+    assert not program.is_compiled_for_each_size()
+
+
+def test_results_with_rows_of_different_ranks_share_a_kernel():
+    program = program_of(
+        *("input f32[E,4,16]", "exp f32 %0", "reduce f32 %1 sum 2", "reduce f32 %2 max 1"),
+        "output %1 %3",
+    )
+    assert kernels(program, [[9, 4, 16]]) == ["kernel over E"]
 
 
 def test_distances_between_all_pairs_fix_neither_number_of_points():
@@ -74,7 +94,8 @@ def test_a_table_and_an_index_that_are_computed_are_stored_first():
         *("input f32[N,8]", "input i64[E]", "exp f32 %0", "abs i64 %1", "gather f32 %2 %3"),
         "output %4",
     )
-    assert sorted(kernels(program, [[4, 8], [9]])) == ["kernel over E"] * 2 + ["kernel over N"]
+    expected = ["flat kernel for t3", "kernel over E", "kernel over N"]
+    assert sorted(kernels(program, [[4, 8], [9]])) == expected
 
 
 def test_a_scatter_that_is_gathered_by_its_own_index_stays_in_the_kernel():

@@ -316,7 +316,7 @@ def test_verify_tells_of_repairs_first(tmp_path):
 
 
 def test_verify_repairs_a_file_that_ortweld_wrote_as_b_was():
-    kept = ortweld.rewrite(exported("scatter_mean_opset11")[0], repair=False, only="fuse").model
+    kept = ortweld.rewrite(exported("scatter_mean_opset11")[0], repair=False, only="plan").model
     kept.metadata_props.add(key="ortweld.target", value="cpu")
     repaired = ortweld.rewrite(kept, repair=True).model
     result = ortweld.verify(kept.SerializeToString(), repaired.SerializeToString())

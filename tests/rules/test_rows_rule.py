@@ -132,10 +132,28 @@ def test_a_bad_index_fails_the_run(provider, end):
         session(weld(layer(ATTENTION), provider, {"Compute": 1}), provider).run(None, feed)
 
 
-def test_a_value_that_is_needed_anyway_is_read_and_not_computed_again(provider):
+def test_a_value_that_is_needed_anyway_is_one_more_result(provider):
     model = layer(GATED, outputs=("y", "g"))
-    welded = check_parity(model, feed_of(), provider, {"Compute": 2}, tolerance=1e-4)
-    assert ["sigmoid" in program for program in programs(welded)] == [True, False]
+    welded = check_parity(model, feed_of(), provider, {"Compute": 1}, tolerance=1e-4)
+    assert programs(welded)[0].count("sigmoid") == 1
+
+
+@pytest.mark.parametrize(
+    ("shared", "opcode", "kernels"),
+    [("g = Sub(a, b)", "sub", 2), ("p = Mul(a, b) g = ReduceMax(p, last)", "reduce", 1)],
+)
+def test_cheap_wide_values_are_computed_again_and_narrow_ones_stored(
+    provider, shared, opcode, kernels
+):
+    body = f"""{shared} m = Mul(g, a) {scatter("h", "m")} c = Gather(h, src) n = Mul(g, c)
+        {scatter("y", "n")}"""
+    welded = check_parity(layer(body, width=32), feed_of(width=32), provider, None, tolerance=1e-3)
+    assert sum(opcode in program for program in programs(welded)) == kernels
+
+
+def test_a_scatter_whose_shape_is_read_off_another_result(provider):
+    model = layer(f"d = Sub(a, b) m = Mul(d, w) {scatter('y', 'm')}", outputs=("y", "m"))
+    check_parity(model, feed_of(), provider, {"Compute": 1}, tolerance=1e-4)
 
 
 def two_layers():

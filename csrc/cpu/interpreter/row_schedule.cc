@@ -80,8 +80,10 @@ void look_up(const StageJob& job, const Addressing& at, int64_t limit, const Bat
         for (int k = 0; k < n; ++k) rows[k] = row(entries[positions[k] * step]);
       }
     });
-  } else if (at.every > 1) {
-    for (int k = 0; k < n; ++k) rows[k] = positions[k] / at.every;
+  } else if (at.access == Access::repeated) {
+    for (int k = 0; k < n; ++k) rows[k] = positions[k] / (job.count / limit);
+  } else if (at.access == Access::cyclic) {
+    for (int k = 0; k < n; ++k) rows[k] = positions[k] % limit;
   } else {
     for (int k = 0; k < n; ++k) rows[k] = lesser(positions[k], limit - 1);
   }

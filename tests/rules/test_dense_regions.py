@@ -10,7 +10,6 @@ from harness import (
     floats,
     parse,
     programs,
-    reasons,
     run_kernels,
     skip_before,
     standard_ops,
@@ -88,14 +87,53 @@ def test_a_function_of_all_pairs_is_one_node(provider, name, sizes):
     assert not standard_ops(check_parity(model, feed, provider, {"Compute": 1}, tolerance=2e-6))
 
 
-def test_pairs_that_cannot_be_unrolled_are_not_compiled_for_each_size():
+def test_pairs_that_cannot_be_unrolled_are_not_compiled_for_each_size(provider):
     more = ", ".join(f"float[N,1,8] c{k}" for k in range(4))
     model = parse(
         f"""(float[N,1,8] a, float[1,M,8] b, {more}) => (float[] y) <int64[1] last = {{-1}}> {{
         d = Sub(a, b) e = Mul(d, c0) f = Mul(e, c1) g = Mul(f, c2) h = Mul(g, c3)
         y = ReduceSum(h, last) }}"""
     )
-    assert "too long to unroll" in reasons(model)
+    feed = {name: floats(5, 1, 8, seed=k) for k, name in enumerate(["a", "c0", "c1", "c2", "c3"])}
+    feed["b"] = floats(1, 7, 8)
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=1e-5)
+    assert not standard_ops(welded)
+    assert not _native.Program.parse(*programs(welded)).is_compiled_for_each_size()
+
+
+def test_a_broadcast_that_would_fix_a_size_is_left_out_of_the_kernel(provider):
+    model = parse(
+        """(float[B,H,T,16] x, float[B,1,T,16] w) => (float[] y) <int64[1] last = {-1}> {
+        m = Mul(x, w) a = Abs(m) s = ReduceSum(a, last) r = Sqrt(s) y = Neg(r) }"""
+    )
+    feed = {"x": floats(2, 3, 5, 16), "w": floats(2, 1, 5, 16, seed=1)}
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=1e-5)
+    assert standard_ops(welded) == {"Mul": 1}
+
+
+DENSE = {
+    "per batch": "a = Add(x, first) p = Mul(a, a) y = ReduceMean(p, last)",
+    "per token": "a = Mul(x, second) p = Abs(a) y = ReduceMax(p, last)",
+    "residual": "r = Add(x, second) p = Mul(r, r) m = ReduceSum(p, last) n = Div(r, m)"
+    " y = Concat<axis = 0>(r, n)",
+    "rotation": "l, h = Split<axis = -1, num_outputs = 2>(x) n = Neg(h) c = Concat<axis = -1>(n, l)"
+    " m = Mul(c, second) y = Add(m, x)",
+}
+
+
+@pytest.mark.parametrize("sizes", [(3, 70), (1, 70), (3, 1), (0, 4)])
+@pytest.mark.parametrize("name", DENSE)
+def test_dense_rows_with_broadcasts_are_one_node(provider, name, sizes):
+    if 0 in sizes:
+        skip_before(1, 32)
+    model = parse(
+        f"""(float[B,T,{C}] x, float[B,1,{C}] first, float[T,{C}] second) => (float[] y)
+        <int64[1] last = {{-1}}> {{ {DENSE[name]} }}"""
+    )
+    batch, length = sizes
+    feed = {"x": floats(*sizes, C), "first": floats(batch, 1, C), "second": floats(length, C)}
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=1e-5)
+    assert standard_ops(welded) == ({"Concat": 1} if name == "residual" else {})
 
 
 def test_operands_that_broadcast_only_at_run_time_into_too_long_a_kernel(provider):

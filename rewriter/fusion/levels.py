@@ -1,0 +1,94 @@
+"""Joins a graph's steps into components that can each become one node without a cycle.
+
+Every node gets a level, as late as its readers allow. The level rises along every edge that goes
+through memory, and a component is a connected set of steps on one level. So every edge between
+components goes to a later level, and contracting them cannot make a cycle.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.graphs import op_of, reads
+from ortweld.rewriter.fusion.storing import Storing
+
+
+class _Edge(NamedTuple):
+    value: ir.Value
+    producer: ir.Node
+    delay: int
+    is_inside: bool
+
+
+class Levels:
+    def __init__(self, facts: Facts, graph: ir.Graph, storing: Storing) -> None:
+        self._facts = facts
+        self._storing = storing
+        self._edges = {node: list(self._edges_into(node)) for node in graph}
+        self.of: dict[ir.Node, float] = dict.fromkeys(graph, 0)
+        for node in reversed(graph):
+            for edge in self._edges[node]:
+                self.of[edge.producer] = min(self.of[edge.producer], self.of[node] - edge.delay)
+        self._bring_forward()
+
+    def components(self, nodes: Iterable[ir.Node]) -> list[list[ir.Node]]:
+        """Those of some steps, by level. Each keeps the order of the nodes."""
+        leaders = {node: node for node in nodes if node not in self._storing.free}
+
+        def leader_of(node: ir.Node) -> ir.Node:
+            while leaders[node] is not node:
+                leaders[node] = leaders[leaders[node]]
+                node = leaders[node]
+            return node
+
+        for node in leaders:
+            for _, producer, _, is_inside in self._edges[node]:
+                if is_inside and producer in leaders and self.of[producer] == self.of[node]:
+                    leaders[leader_of(node)] = leader_of(producer)
+        members: dict[ir.Node, list[ir.Node]] = defaultdict(list)
+        for node in leaders:
+            members[leader_of(node)].append(node)
+        return sorted(members.values(), key=lambda component: self.of[component[0]])
+
+    def _edges_into(self, node: ir.Node) -> Iterator[_Edge]:
+        """Sizes, and what a step reads past, only keep nodes in order."""
+        storing, step = self._storing, self._storing.steps.get(node)
+        needed = storing.needs(node)
+        for value in dict.fromkeys((*reads(node), *needed)):
+            producer = value.producer()
+            if producer is None or producer.graph is not node.graph:
+                continue
+            is_inside = step is not None and storing.joins(value, step)
+            is_size = self._facts[value].on_host and (step is None or step.scatter is not None)
+            waits = value in needed and not (is_inside or is_size)
+            yield _Edge(value, producer, int(waits), is_inside)
+
+    def _earliest(self, edges: Iterable[_Edge]) -> float:
+        return max((self.of[edge.producer] + edge.delay for edge in edges), default=-math.inf)
+
+    def _bring_forward(self) -> None:
+        """A component that only follows another joins it, if that keeps no more in memory."""
+        storing = self._storing
+        for node, edges in self._edges.items():
+            fact = self._facts[node.outputs[0] if node.outputs else None]
+            takes_no_time = fact.on_host or fact.foldable or op_of(node) == "Shape"
+            is_idle = node not in storing.steps and (takes_no_time or node not in storing.live)
+            if is_idle or node in storing.free:
+                self.of[node] = self._earliest(edges)
+        for component in self.components(storing.steps):
+            own = set(component)
+            feeds = [e for node in component for e in self._edges[node] if e.producer not in own]
+            earliest = self._earliest(feeds)
+            links = [
+                edge.value
+                for edge in feeds
+                if edge.is_inside
+                and self.of[edge.producer] == earliest
+                and edge.producer not in storing.free
+            ]
+            if links and not storing.grows(component, links):
+                self.of.update(dict.fromkeys(component, earliest))

@@ -1,0 +1,175 @@
+"""Cuts a graph's components into the regions that one kernel can hold.
+
+Regions are welded from the last to the first. So a value is a result only if it is still read once
+the later kernels have computed it again for themselves.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+
+import onnx_ir as ir
+
+from ortweld import _native
+from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.declined import Declined, require
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.fusion import gain
+from ortweld.rewriter.fusion.levels import Levels
+from ortweld.rewriter.fusion.steps import Region, Step
+from ortweld.rewriter.fusion.storing import Storing
+from ortweld.rewriter.fusion.welding import Weld
+from ortweld.rewriter.rules.rule import Finding
+
+MAX_NODES = 96
+_MAX_SCATTERS = 8
+# The elements of a region's matrices, which should all lie in a GPU's shared memory.
+_MAX_WEIGHTS = 3 * 128 * 128
+_MAX_SPLITS = 3
+# Each piece takes a look at the rest of its component, so that must not grow with the graph.
+_WINDOW = 8 * MAX_NODES
+
+
+class Fuser:
+    def __init__(
+        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], has_rows: bool
+    ) -> None:
+        self._editor = editor
+        self._graph = graph
+        self._has_rows = has_rows
+        self._places = {node: place for place, node in enumerate(graph)}
+        self._storing = Storing(editor, graph, steps, has_rows)
+        self._steps = self._storing.steps
+        self._readers: dict[ir.Value, list[ir.Node]] = {}
+        for node in graph:
+            for value in self._storing.needs(node):
+                self._readers.setdefault(value, []).append(node)
+        self._levels = Levels(editor.facts, graph, self._storing)
+        for _ in range(_MAX_SPLITS if has_rows else 0):
+            if not self._split():
+                break
+            self._levels = Levels(editor.facts, graph, self._storing)
+
+    def findings(self, gains: gain.Test) -> Iterator[Finding]:
+        pending = [
+            component[start : start + _WINDOW]
+            for component in self._levels.components(self._steps)
+            for start in range(0, len(component), _WINDOW)
+        ]
+        while pending:
+            nodes = [node for node in pending.pop() if node.graph is not None]
+            if not nodes:
+                continue
+            count, finding = self._last_piece(nodes, gains)
+            if finding is not None:
+                yield finding
+            pending += self._levels.components(nodes[:-count])
+
+    def _split(self) -> bool:
+        is_split = False
+        for nodes in self._levels.components(self._steps):
+            region = self._region(nodes, self._storing.recomputed, looks_ahead=True)
+            is_split |= self._storing.split(region)
+        return is_split
+
+    def _last_piece(self, nodes: Sequence[ir.Node], gains: gain.Test) -> tuple[int, Finding | None]:
+        """How many of a component's last nodes it settles, and how. They cannot make a cycle."""
+        refusal = None
+        # It may be what a piece computes again that no kernel can hold.
+        for recomputed in (self._storing.recomputed, ()):
+            count = self._cheapest_cut(nodes, MAX_NODES)
+            while self._is_worthwhile(
+                region := self._region(nodes[-count:], recomputed), nodes, gains
+            ):
+                try:
+                    self._require_room(region)
+                    return count, Weld(self._editor, region, self._has_rows, self._levels).finding()
+                except Declined as error:
+                    refusal = refusal or Finding(nodes[-1], error.reason)
+                if count == 1:
+                    break
+                count = self._cheapest_cut(nodes, count * 7 // 8)
+            if refusal is None:
+                break
+        return count, refusal
+
+    def _is_worthwhile(self, piece: Region, nodes: Sequence[ir.Node], gains: gain.Test) -> bool:
+        if not piece.results:
+            return False
+        if gains(self._editor, piece):
+            return True
+        # A long piece need not hold the very step that makes its component gain.
+        is_part = nodes[0] not in piece.steps and len(piece.work()) >= MAX_NODES // 4
+        return is_part and gains(self._editor, self._region(nodes, self._storing.recomputed))
+
+    def _cheapest_cut(self, nodes: Sequence[ir.Node], most: int) -> int:
+        """Of the cuts near the limit, the one that the fewest elements cross."""
+        if len(nodes) <= most:
+            return len(nodes)
+        crossing: set[ir.Value] = set()
+        own = set(nodes)
+        prices: dict[int, float] = {}
+        for count, node in enumerate(reversed(nodes[len(nodes) - most :]), 1):
+            crossing.difference_update(node.outputs)
+            crossing.update(x for x in self._steps[node].sources if x.producer() in own)
+            if count >= most - most // 4:
+                prices[count] = sum(map(self._storing.size, crossing))
+        return min(reversed(prices), key=prices.__getitem__)
+
+    def _region(
+        self, nodes: Sequence[ir.Node], recomputed: Container[ir.Node], looks_ahead: bool = False
+    ) -> Region:
+        """The nodes that lead to a result, with what the kernel computes again.
+
+        If it `looks_ahead`, what later kernels will compute again is no result.
+        """
+        own = set(nodes)
+        results: list[ir.Value] = []
+        for node in reversed(nodes):
+            is_left = looks_ahead and node in recomputed
+            wanted = [value for value in node.outputs if self._is_wanted(value, own, is_left)]
+            if wanted and self._is_better_outside(node):
+                own.remove(node)
+            else:
+                results[:0] = wanted
+        members = set(nodes)
+        inside = {graphs.producer_of(value) for value in results}
+        pending = list(inside)
+        while pending:
+            step = self._steps[pending.pop()]
+            for value in step.sources:
+                maker = value.producer()
+                if maker is None or maker in inside or not self._storing.joins(value, step):
+                    continue
+                if maker in members or maker in recomputed:
+                    inside.add(maker)
+                    pending.append(maker)
+        ordered = (self._steps[node] for node in sorted(inside, key=self._places.__getitem__))
+        steps = {each.node: each for step in ordered for each in (*step.between, step)}
+        return Region(steps, results)
+
+    def _is_wanted(self, value: ir.Value, own: set[ir.Node], is_recomputed: bool) -> bool:
+        """Whether something outside still reads its elements."""
+        if value.is_graph_output():
+            return True
+        for reader in self._readers.get(value, ()):
+            step = self._steps.get(reader)
+            computes_it = is_recomputed and step is not None and self._storing.joins(value, step)
+            if reader.graph is not None and reader not in own and not computes_it:
+                return True
+        # These are kernels, and what was added for them.
+        added = (n for n in value.consumers() if n.graph is self._graph and n not in self._places)
+        return any(graphs.op_of(node) != "Shape" for node in added)
+
+    def _is_better_outside(self, node: ir.Node) -> bool:
+        """Stock repeats rows as fast, and a view of a result would be stored twice."""
+        if not self._has_rows:
+            return False
+        is_shared = len(self._readers.get(graphs.operands(node)[0], ())) > 1
+        return node.op_type == "Expand" or (node.op_type in graphs.VIEW_OPS and is_shared)
+
+    def _require_room(self, region: Region) -> None:
+        most = _native.MAX_OUTPUTS
+        require(len(region.results) <= most, f"its kernel would have more than {most} results")
+        require(len(region.scatters()) <= _MAX_SCATTERS, "it has too many scatters for one kernel")
+        matrices = {x.matrix: x.depth * x.width for x in self._storing.products(region)}
+        require(sum(matrices.values()) <= _MAX_WEIGHTS, "it has too many weights for one kernel")
+        gain.require_whole_norms(self._editor, region.steps)

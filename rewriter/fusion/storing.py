@@ -1,0 +1,219 @@
+"""Decides which values go through memory, and which each kernel that needs them computes again.
+
+Prices are in elements read from memory. Those of a graph network, for 64 features on each edge:
+
+    x[i]                      34   a table is smaller than its gathered rows, and partly in cache
+    sigmoid(x[i] + x[j])     112   computed again, since storing it would cost 192
+    sum(x[i] * x[j])          76   stored, since that costs 3
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis import dims, graphs, opcodes, rowwise
+from ortweld.rewriter.analysis.costs import known_size
+from ortweld.rewriter.analysis.gathered import as_gathered
+from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.fusion.gain import is_smaller
+from ortweld.rewriter.fusion.steps import Region, Step
+
+_WRITE, _LOAD, _GATHER, _INDEX = 2, 1, 0.5, 2
+_ADDITION, _MULTIPLY_ADD, _NORM = 1 / 16, 1 / 32, 1
+_CACHE_LINE = 16
+# What sizes that only the run knows are taken to be.
+_USUAL_ROWS, _USUAL_WIDTH = 4096, 64
+# Work of up to this many additions is simply repeated for each element that it is broadcast to.
+_CHEAP = 8
+# Work on rows this many times narrower than a kernel's widest would leave most of its lanes idle.
+_NARROWER = 4
+# A shallower product runs on the plain arithmetic units.
+_LEAST_DEPTH = 8
+_MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose")
+
+
+class Storing:
+    def __init__(
+        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], has_rows: bool
+    ) -> None:
+        """An elementwise kernel has no rows, and computes nothing that another one does."""
+        self._editor, self._facts = editor, editor.facts
+        self._has_rows = has_rows
+        self.steps = steps
+        self.live: set[ir.Node] = set()
+        """Without the nodes that every reader reads past."""
+        self.free: set[ir.Node] = set()
+        """The steps that only change where a kernel loads from."""
+        self.recomputed: set[ir.Node] = set()
+        self._stored: set[ir.Value] = set()
+        self._depth: dict[ir.Node, int] = {}
+        self._after_reduction: set[ir.Node] = set()
+        in_memory = self._find_live(graph)
+        self.steps = {node: step for node, step in steps.items() if node in self.live}
+        self._follow_chains()
+        if has_rows:
+            self._store_flattened_factors()
+            self._choose(in_memory)
+
+    def needs(self, node: ir.Node) -> Sequence[ir.Value]:
+        """The values whose elements the node still reads once the steps are in kernels."""
+        if node not in self.live or graphs.op_of(node) == "Shape":
+            return ()
+        step = self.steps.get(node)
+        return graphs.reads(node) if step is None else [*step.sources, *step.loads]
+
+    def _find_live(self, graph: ir.Graph) -> set[ir.Value]:
+        """Gives the values that have to be in memory in any case."""
+        needed = set(graph.outputs)
+        in_memory = set(needed)
+        for node in reversed(graph):
+            if needed.isdisjoint(node.outputs) and any(value.uses() for value in node.outputs):
+                continue
+            self.live.add(node)
+            needed.update(self.needs(node))
+            step = self.steps.get(node)
+            is_stored_view = node.op_type in graphs.VIEW_OPS and node.outputs[0] in in_memory
+            in_memory.update(self.needs(node) if step is None or is_stored_view else step.loads)
+        return in_memory
+
+    def _follow_chains(self) -> None:
+        for node, step in self.steps.items():
+            makers = [maker for x in step.sources if (maker := x.producer()) in self._depth]
+            opcode = opcodes.opcode_of(node)
+            own = opcode.cost if opcode else 1
+            self._depth[node] = own + max(map(self._depth.__getitem__, makers), default=0)
+            if node.op_type in rowwise.REDUCERS or not self._after_reduction.isdisjoint(makers):
+                self._after_reduction.add(node)
+
+    def _store_flattened_factors(self) -> None:
+        """An outer product that is flattened has other positions than its factors."""
+        for node, step in self.steps.items():
+            if rowwise.flattens_a_broadcast(self._facts, node):
+                self._stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
+
+    def _choose(self, in_memory: Collection[ir.Value]) -> None:
+        prices: dict[ir.Value, float] = {}
+        for node, step in self.steps.items():
+            if step.scatter:
+                prices[node.outputs[0]] = math.inf
+                continue
+            inner = [x for x in step.sources if self.joins(x, step)]
+            is_move = node.op_type in _MOVES and all(x.producer() in self.free for x in inner)
+            if step.gather or is_move:
+                self.free.add(node)
+            price = sum(prices[x] if x in inner else _LOAD * self.size(x) for x in step.sources)
+            for value in node.outputs:
+                prices[value] = self._price(step, value, price)
+                stored = (_LOAD if value in in_memory else _WRITE + _LOAD) * self.size(value)
+                if prices[value] <= stored or node in self.free:
+                    self.recomputed.add(node)
+                elif len(value.uses()) > 1:
+                    prices[value] = _LOAD * self.size(value)
+
+    def _price(self, step: Step, value: ir.Value, of_sources: float) -> float:
+        """What it takes to compute the value in a kernel."""
+        node, size = step.node, self.size(value)
+        product = as_product(self._facts, node)
+        if step.gather or (product and self._is_hoisted(product)):
+            width = self.width(value)
+            return size / width * (_INDEX + _GATHER * max(width, _CACHE_LINE))
+        if product:
+            return of_sources + _MULTIPLY_ADD * product.depth * size
+        if node.op_type in _MOVES:
+            return of_sources * min(1, size / self.size(step.sources[0]))
+        if node.op_type in (*rowwise.NORMS, "Softmax"):
+            return of_sources + _NORM * size
+        opcode = opcodes.opcode_of(node)
+        return of_sources + _ADDITION * (opcode.cost if opcode else 1) * size
+
+    def _is_hoisted(self, product: Product) -> bool:
+        """Whether it is `f(x[i])`, with an `f` that the kernel is likely to apply to `x`."""
+        found = as_gathered(self._facts, product.result)
+        if found is None or not found.is_costly(self._facts, product.result):
+            return False
+        return found.is_outnumbered(self._facts, self._editor.sizes)
+
+    def products(self, region: Region) -> list[Product]:
+        """Those that the kernel computes at each position."""
+        found = (as_product(self._facts, node) for node in region.steps)
+        return [product for product in found if product and not self._is_hoisted(product)]
+
+    def joins(self, value: ir.Value, reader: Step) -> bool:
+        """Whether one kernel may compute both the value and its reader."""
+        producer, fact = value.producer(), self._facts[value]
+        step = None if producer is None else self.steps.get(producer)
+        if step is None or value not in reader.sources or value in self._stored:
+            return False
+        if step.scatter and not step.gather:
+            return False
+        if fact.is_single:
+            # As an output beside larger ones it would be computed twice, reduction and all.
+            shared = value.is_graph_output() or len(value.consumers()) > 1
+            return not (shared and step.node in self._after_reduction)
+        return not self._is_repeated(value, reader) or self._is_cheap(step)
+
+    def _is_repeated(self, value: ir.Value, reader: Step) -> bool:
+        """Whether the reader broadcasts it over the kernel's positions."""
+        shape, result = self._facts[value].shape, self._facts[reader.node.outputs[0]].shape
+        if not self._has_rows:
+            return reader.node.op_type not in opcodes.REDUCTIONS and is_smaller(shape, result)
+        if not (shape and result and opcodes.is_elementwise(self._facts, reader.node)):
+            return False
+        padded = (1,) * (len(result) - len(shape)) + shape
+        grown = (k for k, size in enumerate(result) if padded[k] == 1 != size)
+        return any(k == 0 or not self._editor.sizes.is_width(result[k]) for k in grown)
+
+    def _is_cheap(self, step: Step) -> bool:
+        return not self._has_rows and self._depth[step.node] <= _CHEAP
+
+    def grows(self, nodes: Iterable[ir.Node], given: Iterable[ir.Value]) -> bool:
+        """Whether these steps make more than they are given."""
+        made = [x for node in nodes if not self.steps[node].scatter for x in node.outputs]
+        return self._has_rows and any(self.size(x) > max(map(self.size, given)) for x in made)
+
+    def split(self, region: Region) -> bool:
+        """Stores values that would slow the region's kernel down, and says if there were any."""
+        count = len(self._stored)
+        if self._has_rows:
+            widths = self._widths(region)
+            self._stored.update(self._narrow_results(region, widths))
+            self._stored.update(self._crowded_products(region, widths))
+        return len(self._stored) > count
+
+    def _widths(self, region: Region) -> dict[ir.Value, float]:
+        values = (x for node, step in region.steps.items() for x in (*node.outputs, *step.sources))
+        return {x: self.width(x) for x in values if not self._facts[x].foldable}
+
+    def _narrow_results(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
+        """What is stored anyway and comes of narrow work alone does better in its own kernel."""
+        limit = max(widths.values(), default=0) / _NARROWER
+        narrow: set[ir.Value] = set()
+        for node, step in region.steps.items():
+            given = (
+                x in narrow if region.maker(x) else widths.get(x, 0) <= limit for x in step.sources
+            )
+            if all(given):
+                narrow.update(x for x in node.outputs if widths.get(x, 0) <= limit)
+        return [value for value in region.results if value in narrow]
+
+    def _crowded_products(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
+        """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""
+        products = [each for each in self.products(region) if each.depth >= _LEAST_DEPTH]
+        passing = {product.rows for product in products}
+        computed = (x for x in widths if region.maker(x) and x not in passing)
+        widest = max((widths[x] for x in computed), default=0)
+        if max(widest, sum(widths[x] for x in region.results)) <= MAX_WIDTH:
+            return []
+        return [product.result for product in products]
+
+    def size(self, value: ir.Value) -> float:
+        """A guess at its number of elements."""
+        shape = self._facts[value].nominal_shape or ()
+        length = known_size(shape[0], self._editor.options.dims, _USUAL_ROWS) if shape else 1
+        return max(length or 1, 1) * self.width(value)
+
+    def width(self, value: ir.Value) -> float:
+        row = dims.product((self._facts[value].shape or ())[1:])
+        return max(known_size(row, self._editor.options.dims, _USUAL_WIDTH) or 1, 1)
