@@ -180,29 +180,6 @@ def upstream_of(nodes: Iterable[ir.Node]) -> set[ir.Value]:
     return set(reachable(starts, lambda value: reads(node) if (node := value.producer()) else ()))
 
 
-def sort(graph: ir.Graph) -> None:
-    """Put each node after those that it reads, moving few. Raises ValueError on a cycle."""
-    nodes, ordered = list(graph), dict[ir.Node, None]()
-    entered: set[ir.Node] = set()
-    pending = nodes[::-1]
-    while pending:
-        node = pending[-1]
-        producers = (value.producer() for value in reads(node))
-        missing = [p for p in producers if p is not None and p not in ordered and p.graph is graph]
-        if not missing:
-            ordered[pending.pop()] = None
-        elif node in entered:
-            raise ValueError("the graph has a cycle")
-        else:
-            entered.add(node)
-            pending += reversed(missing)
-    if list(ordered) != nodes:
-        graph.extend(ordered)
-    for node in nodes:
-        for body in subgraphs(node):
-            sort(body)
-
-
 def mentions(graph: ir.Graph, types: Collection[ir.DataType]) -> bool:
     """Whether a declaration, a Cast or a constant has one of these types."""
     attributes = (attr for node in all_nodes(graph) for attr in node.attributes.values())
