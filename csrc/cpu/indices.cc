@@ -6,7 +6,7 @@
 #include <bit>
 #include <numeric>
 
-#include "cpu/simd.h"
+#include "cpu/batch.h"
 
 namespace ortweld::cpu {
 namespace {
@@ -24,31 +24,14 @@ bool all_ranges(Context& context, int64_t count, int64_t grain, Test&& test) {
 }
 
 // False if an index is out of range.
-bool find_rows(const Destinations& destinations, Range range, int32_t* rows) {
+bool find_keys(const Destinations& destinations, Range positions, int32_t* keys) {
   bool valid = true;
-  if (destinations.rank == 1 && destinations.components == 1 && destinations.row_strides[0] == 0) {
-    const int64_t stride = destinations.index_strides[0], limit = destinations.limits[0];
-    const int32_t step = int32_t(destinations.steps[0]);
-    visit_index(destinations.index, [&](const auto* values) {
-      for (int64_t k = range.begin; k < range.end; ++k) {
-        const int64_t row = normalize(values[k * stride], limit);
-        if (row < 0) valid = false;
-        rows[k] = int32_t(row) * step;
-      }
-    });
-    return valid;
-  }
-  const int64_t line = destinations.sizes[destinations.rank - 1];
-  while (range.begin < range.end) {
-    const Destinations::Place start = destinations.locate(range.begin);
-    const int64_t length = lesser(line - range.begin % line, range.end - range.begin);
-    int32_t* __restrict out = rows + range.begin;
-    for (int64_t k = 0; k < length; ++k) {
-      out[k] = int32_t(destinations.row(destinations.advance(start, k),
-                                        [&](int64_t, int64_t) { valid = false; }));
-    }
-    range.begin += length;
-  }
+  for_each_batch(positions, [&](const Batch& batch) {
+    Batch::Numbers rows;
+    const int64_t first = batch.first_slot;
+    valid &= simd().scatters.find_rows(destinations, {first, first + batch.size}, rows);
+    std::copy_n(rows, batch.size, keys + first);
+  });
   return valid;
 }
 
@@ -128,14 +111,7 @@ void sort_in_bands(Context& context, const int32_t* keys, int32_t count, int64_t
 
 void check_indices(Context& context, IndexArray index, int64_t count, int64_t limit) {
   const bool valid = all_ranges(context, count, kIndicesPerTask, [&](Range range) {
-    return visit_index(index, [&](const auto* values) {
-      uint64_t signs = 0;  // sign bits vectorize where 64-bit comparisons do not
-      for (int64_t k = range.begin; k < range.end; ++k) {
-        const uint64_t value = uint64_t(int64_t(values[k]));
-        signs |= (value + limit) | (limit - 1 - value);
-      }
-      return signs >> 63 == 0;
-    });
+    return simd().scatters.are_in_range(index, range, limit);
   });
   for (int64_t k = 0; !valid && k < count; ++k) {
     if (normalize(index[k], limit) < 0) fail_on_index(index[k], limit);
@@ -148,7 +124,12 @@ void check_indices(Context& context, const Destinations& destinations) {
     const int64_t stored = destinations.locate(destinations.count - 1).index_offset + 1;
     return check_indices(context, destinations.index, stored, destinations.limits[0]);
   }
-  for (int64_t position = 0; position < destinations.count; ++position) {
+  const bool valid =
+      all_ranges(context, destinations.count, 16 * Batch::kCapacity, [&](Range range) {
+        int64_t rows[16 * Batch::kCapacity];
+        return simd().scatters.find_rows(destinations, range, rows);
+      });
+  for (int64_t position = 0; !valid && position < destinations.count; ++position) {
     destinations.row(destinations.locate(position), fail_on_index);
   }
 }
@@ -178,7 +159,7 @@ bool group(Context& context, const Destinations& destinations, int64_t rows, int
   if (is_row_numbers && visit_index(destinations.index, as_given)) return true;
 
   int32_t* keys = context.scratch_array<int32_t>(count);
-  const auto find = [&](Range range) { return find_rows(destinations, range, keys); };
+  const auto find = [&](Range range) { return find_keys(destinations, range, keys); };
   if (!all_ranges(context, count, kIndicesPerTask, find)) check_indices(context, destinations);
 
   if (group_sorted(keys, count, rows, offsets, order)) return true;

@@ -5,21 +5,13 @@
 
 namespace ortweld::cpu {
 
-// Calls body with a pointer of the index's own type.
-template <class Body>
-auto visit_index(IndexArray index, Body&& body) {
-  return index.is_int64 ? body(static_cast<const int64_t*>(index.data))
-                        : body(static_cast<const int32_t*>(index.data));
-}
-
 // Throws for the first of `count` indices that is out of range.
 void check_indices(Context& context, IndexArray index, int64_t count, int64_t limit);
 void check_indices(Context& context, const Destinations& destinations);
 
 bool repeats_along_rows(Context& context, IndexArray index, int64_t rows, int64_t width);
 
-// Checks the destinations and fills a Plan's arrays.
-// True if the positions were in order already.
+// Checks the destinations and fills a Plan's arrays. True if the positions were in order already.
 bool group(Context& context, const Destinations& destinations, int64_t rows, int32_t* offsets,
            int32_t* order);
 

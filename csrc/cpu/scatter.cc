@@ -1,7 +1,6 @@
 #include "cpu/scatter.h"
 
-#include <algorithm>
-
+#include "cpu/batch.h"
 #include "cpu/indices.h"
 #include "cpu/strided.h"
 
@@ -11,54 +10,120 @@ namespace {
 constexpr int64_t kElementsPerTask = 1 << 15;
 constexpr int64_t kColumnsPerLine = 16;
 
-struct Block {
-  Range outer, inner;
+struct Task {
+  Range rows, columns;
 };
 
 // Row ranges of about equal work. Sums keep their order, so a hub row can only be cut into columns.
-std::vector<Block> balance(const ScatterJob& job) {
+std::vector<Task> balance(const ScatterJob& job) {
   const int64_t total = job.plan.count + job.rows;
   const int64_t share =
       greater(ceil_div(kElementsPerTask, greater<int64_t>(job.width, 8)), total / 512);
   const int64_t hub = greater(2 * share, total / 16);
-  std::vector<Block> hubs, blocks;
+  std::vector<Task> hubs, tasks;
   for (const auto [row, end] : split_rows(job.plan, job.rows, share)) {
     const int64_t work = job.plan.begin(end) - job.plan.begin(row) + end - row;
     const int64_t slices = work < hub ? 1 : work / share;
     const int64_t columns =
         ceil_div(ceil_div(job.width, slices), kColumnsPerLine) * kColumnsPerLine;
     for (int64_t column = 0; column < job.width; column += columns) {
-      (slices > 1 ? hubs : blocks)
+      (slices > 1 ? hubs : tasks)
           .push_back({{row, end}, {column, lesser(job.width, column + columns)}});
     }
   }
-  blocks.insert(blocks.begin(), hubs.begin(), hubs.end());  // the longest tasks start first
-  return blocks;
+  tasks.insert(tasks.begin(), hubs.begin(), hubs.end());  // the longest tasks start first
+  return tasks;
 }
 
-// Looking them all up at once lets the loads overlap, and keeps the inner loops free of branches.
-SourceRows find_source_rows(Context& context, const ScatterJob& job, bool is_in_order) {
-  const Messages& messages = job.messages;
-  const Plan& plan = job.plan;
-  if (messages.index.data == nullptr) return {plan.order, uint32_t(plan.count - 1)};
-  require(is_plannable(0, messages.source_rows), "the source has too many rows");
-  int32_t* rows = context.scratch_array<int32_t>(plan.count);
-  parallel_ranges(context, plan.count, kElementsPerTask / 2, [=](Range slots) {
-    if (is_in_order && messages.index_stride == 1) {
-      return visit_index(messages.index,
-                         [=, limit = int32_t(messages.source_rows)](const auto* index) {
-                           for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
-                             const int32_t row = int32_t(index[slot]);
-                             rows[slot] = row + (row < 0 ? limit : 0);
-                           }
-                         });
-    }
-    for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
-      const int64_t row = messages.index[plan.position(int32_t(slot)) * messages.index_stride];
-      rows[slot] = int32_t(row < 0 ? row + messages.source_rows : row);
-    }
+// A gather's index in the order of the plan. In one pass, the index stays in cache.
+IndexArray sort_index(Context& context, const ScatterJob& job) {
+  require(is_plannable(0, job.messages.source_rows), "the source has too many rows");
+  int32_t* sorted = context.scratch_array<int32_t>(job.plan.count);
+  parallel_ranges(context, job.plan.count, kElementsPerTask / 2, [&](Range slots) {
+    visit_index(job.messages.index, [=, plan = job.plan](const auto* index) {
+      for (int64_t slot = slots.begin; slot < slots.end; ++slot)
+        sorted[slot] = int32_t(index[plan.position(int32_t(slot))]);
+    });
   });
-  return {rows, uint32_t(messages.source_rows - 1)};
+  return {sorted, false};
+}
+
+// A gather's index has an entry for each slot.
+void accumulate(const ScatterJob& job, const Totals& totals, const Batch& batch,
+                const int64_t* rows) {
+  const Messages& messages = job.messages;
+  const int64_t size = size_of(job.type);
+  const auto by_position = [&](const void* data, int64_t stride) -> TableRows {
+    const char* table = static_cast<const char*>(data);
+    if (!batch.is_in_order) return {table, batch.positions, stride * size};
+    return {table + batch.first_slot * stride * size, kCounting.data(), stride * size};
+  };
+  Updates updates{batch.size, rows};
+  Batch::Numbers source_rows;
+  if (messages.index.data != nullptr) {
+    const RowIndex index{messages.index, messages.index_stride == 0 ? 1 : job.destinations.count};
+    look_up_run(index, messages.source_rows, batch.first_slot, batch.size, source_rows);
+    updates.source = {static_cast<const char*>(messages.source), source_rows,
+                      messages.source_stride * size};
+  } else {
+    updates.source = by_position(messages.source, messages.source_stride);
+  }
+  if (messages.scale != nullptr) {
+    updates.scales = by_position(messages.scale, messages.scale_stride);
+    updates.head_width = messages.head_width;
+  }
+  simd().scatters.accumulate(job.reduction, job.type, messages.scale != nullptr)(totals, updates);
+}
+
+void reduce_rows(const ScatterJob& job, const Task& task) {
+  const Scatter scatter{.type = job.type, .reset = job.reset, .divides = job.divide_by_count};
+  const RowTarget target{job.output, job.rows, job.data, job.reset_value, job.data_is_scalar};
+  const OwnedTotals totals(scatter, target, job.plan, job.width, task.rows, task.columns);
+  for_each_batch(job.plan, task.rows,
+                 [&](const Batch& batch) { accumulate(job, totals.get(), batch, batch.owners); });
+  totals.finish();
+}
+
+// This and keep_last are only for the scatter ops, whose updates are neither gathered nor scaled.
+template <class T>
+void average_rows(const ScatterJob& job, const Task& task) {
+  constexpr int kTile = 16;
+  const T* source = static_cast<const T*>(job.messages.source);
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+    const int32_t first = job.plan.begin(row);
+    const int32_t last = greater(first, job.plan.begin(row + 1));
+    for (int64_t column = task.columns.begin; column < task.columns.end; column += kTile) {
+      const int64_t n = lesser<int64_t>(kTile, task.columns.end - column);
+      const int64_t at = row * job.width + column;
+      typename Mean<T>::Total totals[kTile];
+      for (int k = 0; k < n; ++k) totals[k] = Mean<T>::promote(job.datum<T>(at + k));
+      for (int32_t slot = first; slot < last; ++slot) {
+        const T* x = source + job.plan.position(slot) * job.width + column;
+        for (int k = 0; k < n; ++k) totals[k] += Mean<T>::promote(widen(x[k]));
+      }
+      T* out = static_cast<T*>(job.output) + at;
+      for (int k = 0; k < n; ++k) out[k] = Mean<T>::finish(totals[k], last - first);
+    }
+  }
+}
+
+void keep_last(const ScatterJob& job, const Task& task) {
+  const int64_t size = size_of(job.type);
+  const int64_t n = task.columns.size();
+  const auto row_of = [&](const void* table, int64_t row) {
+    return static_cast<const char*>(table) + (row * job.width + task.columns.begin) * size;
+  };
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+    char* out = const_cast<char*>(row_of(job.output, row));
+    const int32_t last = job.plan.begin(row + 1);
+    if (job.plan.begin(row) < last) {
+      memcpy(out, row_of(job.messages.source, job.plan.position(last - 1)), n * size);
+    } else if (job.data_is_scalar) {
+      simd().blocks.copy({static_cast<const char*>(job.data), job.type, 1, n, 0, 0}, out, 0);
+    } else if (job.data != job.output) {
+      memcpy(out, row_of(job.data, row), n * size);
+    }
+  }
 }
 
 void scatter_by_rows(Context& context, ScatterJob job) {
@@ -71,131 +136,25 @@ void scatter_by_rows(Context& context, ScatterJob job) {
     job.plan = {offsets, order, job.rows, int32_t(job.destinations.count)};
   }
   if (job.width == 0) return;
-  const SourceRows sources = find_source_rows(context, job, is_in_order);
-  const std::vector<Block> blocks = balance(job);
-  context.parallel_for(std::ssize(blocks), [&](int64_t k) {
-    simd().rows.reduce(job, sources, blocks[k].outer, blocks[k].inner);
+  if (job.messages.index.data != nullptr && job.messages.index_stride != 0 && !is_in_order)
+    job.messages.index = sort_index(context, job);
+  const std::vector<Task> tasks = balance(job);
+  context.parallel_for(std::ssize(tasks), [&](int64_t k) {
+    if (job.reduction == Reduction::none) return keep_last(job, tasks[k]);
+    if (job.reduction != Reduction::mean) return reduce_rows(job, tasks[k]);
+    visit_reducible(job.type, [&](auto tag) { average_rows<decltype(tag)>(job, tasks[k]); });
   });
 }
 
-// Rows here are short, so fixed groups of four beat a loop that the compiler sets up for long ones.
-template <Reduction kReduction, class T, class Scale = std::identity>
-ORTWELD_INLINE void reduce_row(T* totals, const T* updates, int64_t width, Scale scale = {}) {
-  for (; width >= 4; width -= 4, totals += 4, updates += 4) {
-#pragma omp simd
-    for (int j = 0; j < 4; ++j) totals[j] = reduce(kReduction, totals[j], scale(updates[j]));
-  }
-  for (int j = 0; j < 3; ++j) {
-    if (j < width) totals[j] = reduce(kReduction, totals[j], scale(updates[j]));
-  }
-}
-
-// Applies the positions in `lines` x `columns` (the last dimension) straight to the output.
-template <class T, Reduction kReduction, class Index>
-void apply_in_order(const ScatterJob& job, Range lines, Range columns) {
-  const Destinations& to = job.destinations;
-  const int last = to.rank - 1;
-  const int64_t width = job.width, stride = job.messages.source_stride;
-  const int64_t index_step = to.index_strides[last], row_step = to.row_strides[last];
-  const int64_t limit = to.limits[0], rows_per_index = to.steps[0];
-  const bool is_single = to.components == 1;
-  T* output = static_cast<T*>(job.output);
-  for (int64_t line = lines.begin; line < lines.end; ++line) {
-    const Destinations::Place start = to.locate(line * to.sizes[last]);
-    const T* updates = static_cast<const T*>(job.messages.source) + line * to.sizes[last] * stride;
-    const Index* index = static_cast<const Index*>(to.index.data) + start.index_offset;
-    const auto only_row = [&](int64_t k) {
-      const int64_t at = index[k * index_step];
-      return start.base_row + k * row_step + (at + (at < 0 ? limit : 0)) * rows_per_index;
-    };
-    if (width == 1 && is_single) {
-      for (int64_t k = columns.begin; k < columns.end; ++k) {
-        T& total = output[only_row(k)];
-        total = reduce(kReduction, total, updates[k * stride]);
-      }
-      continue;
-    }
-    for (int64_t k = columns.begin; k < columns.end; ++k) {
-      const int64_t row =
-          is_single ? only_row(k) : to.row(to.advance(start, k), [](int64_t, int64_t) {});
-      reduce_row<kReduction>(output + row * width, updates + k * stride, width);
-    }
-  }
-}
-
-// The same for messages that are gathered or scaled, whose positions have one dimension.
-template <class T, Reduction kReduction>
-void apply_messages_in_order(const ScatterJob& job, Range, Range positions) {
-  constexpr int kBatch = 256;
-  const Messages messages = job.messages;
-  const IndexArray index = job.destinations.index;
-  const int64_t width = job.width, rows = job.rows, step = job.destinations.index_strides[0];
-  const int64_t head_width = messages.scale != nullptr ? messages.head_width : width;
-  if (width == 1 && messages.index.data == nullptr) {  // a weighted histogram
-    const T *source = static_cast<const T*>(messages.source),
-            *scale = static_cast<const T*>(messages.scale);
-    T* output = static_cast<T*>(job.output);
-    return visit_index(index, [=](const auto* entries) {
-      for (int64_t k = positions.begin; k < positions.end; ++k) {
-        T& total = output[normalize(entries[k * step], rows)];
-        const T update =
-            op::mul(source[k * messages.source_stride], scale[k * messages.scale_stride]);
-        total = reduce(kReduction, total, update);
-      }
-    });
-  }
-  for (int64_t first = positions.begin; first < positions.end; first += kBatch) {
-    // Finding a batch's rows first lets the loads from them overlap.
-    const int n = int(lesser<int64_t>(kBatch, positions.end - first));
-    const T* updates[kBatch];
-    T* totals[kBatch];
-    for (int k = 0; k < n; ++k) {
-      int64_t from = first + k;
-      if (messages.index.data)
-        from = normalize(messages.index[from * messages.index_stride], messages.source_rows);
-      updates[k] = static_cast<const T*>(messages.source) + from * messages.source_stride;
-      totals[k] = static_cast<T*>(job.output) + normalize(index[(first + k) * step], rows) * width;
-      __builtin_prefetch(updates[k]);
-      __builtin_prefetch(totals[k]);
-    }
-    for (int k = 0; k < n; ++k) {
-      if (messages.scale == nullptr) {
-        reduce_row<kReduction>(totals[k], updates[k], width);
-        continue;
-      }
-      const T* scale = static_cast<const T*>(messages.scale) + (first + k) * messages.scale_stride;
-      for (int64_t column = 0; column < width; column += head_width, ++scale) {
-        reduce_row<kReduction>(totals[k] + column, updates[k] + column, head_width,
-                               [factor = *scale](T x) { return op::mul(x, factor); });
-      }
-    }
-  }
-}
-
-using InOrder = void (*)(const ScatterJob&, Range, Range);
-
-template <class T, Reduction kReduction, class Index>
-InOrder in_order_loop(const Messages& messages) {
-  if (messages.index.data || messages.scale) return apply_messages_in_order<T, kReduction>;
-  return apply_in_order<T, kReduction, Index>;
-}
-
-template <class Index>
-InOrder in_order_loop(const ScatterJob& job) {
-  using enum Reduction;
-  if (job.reduction == none) {
-    return visit_bits(
-        job.type, [](auto tag) -> InOrder { return apply_in_order<decltype(tag), none, Index>; });
-  }
-  InOrder loop = nullptr;
-  visit_reducible(job.type, [&](auto tag) {
-    using T = Wide<decltype(tag)>;
-    if (job.reduction == add) loop = in_order_loop<T, add, Index>(job.messages);
-    if (job.reduction == mul) loop = in_order_loop<T, mul, Index>(job.messages);
-    if (job.reduction == max) loop = in_order_loop<T, max, Index>(job.messages);
-    if (job.reduction == min) loop = in_order_loop<T, min, Index>(job.messages);
+// Applies these positions straight to the output.
+void apply_in_order(const ScatterJob& job, Range positions) {
+  const Totals totals{job.output, job.width, {0, job.rows}, {0, job.width}};
+  for_each_batch(positions, [&](const Batch& batch) {
+    Batch::Numbers rows;
+    const int64_t first = batch.first_slot;
+    simd().scatters.find_rows(job.destinations, {first, first + batch.size}, rows);
+    accumulate(job, totals, batch, rows);
   });
-  return loop;
 }
 
 void start_from_data(Context& context, const ScatterJob& job) {
@@ -224,16 +183,20 @@ void scatter_in_order(Context& context, const ScatterJob& job) {
   if (last > 0 && to.row_strides[0] != 0) {
     lines_per_task = ceil_div(to.sizes[0], tasks) * (lines / to.sizes[0]);
   } else if (to.row_strides[last] != 0) {
-    columns_per_task =
-        ceil_div(ceil_div(line, lesser<int64_t>(tasks, 16)), kColumnsPerLine) * kColumnsPerLine;
+    // Each task starts every line anew, which a shorter slice would not earn back.
+    constexpr int64_t kLeastSlice = 128;
+    const int64_t unit = ceil_div(kLeastSlice, greater<int64_t>(job.width, 1));
+    columns_per_task = ceil_div(ceil_div(line, lesser<int64_t>(tasks, 16)), unit) * unit;
   }
-  const InOrder apply =
-      to.index.is_int64 ? in_order_loop<int64_t>(job) : in_order_loop<int32_t>(job);
   const int64_t slices = ceil_div(line, columns_per_task);
   context.parallel_for(ceil_div(lines, lines_per_task) * slices, [&](int64_t task) {
-    const int64_t first = task / slices * lines_per_task, column = task % slices * columns_per_task;
-    apply(job, {first, lesser(lines, first + lines_per_task)},
-          {column, lesser(line, column + columns_per_task)});
+    const int64_t first = task / slices * lines_per_task;
+    const int64_t end = lesser(lines, first + lines_per_task);
+    if (slices == 1) return apply_in_order(job, {first * line, end * line});
+    const int64_t column = task % slices * columns_per_task;
+    const int64_t columns = lesser(columns_per_task, line - column);
+    for (int64_t start = first * line + column; start < end * line; start += line)
+      apply_in_order(job, {start, start + columns});
   });
 }
 
@@ -247,6 +210,20 @@ bool streams_into_cache(const ScatterJob& job) {
 }
 
 }  // namespace
+
+OwnedTotals::OwnedTotals(const Scatter& scatter, const RowTarget& target, const Plan& plan,
+                         int64_t width, Range rows, Range columns)
+    : owned_{scatter, target, plan, width, {nullptr, width, rows, columns}} {
+  if (is_narrow(scatter.type)) {
+    staged_ = std::make_unique_for_overwrite<float[]>(rows.size() * columns.size());
+    owned_.totals.data = staged_.get();
+    owned_.totals.stride = columns.size();
+  } else {
+    const int64_t first = rows.begin * width + columns.begin;
+    owned_.totals.data = static_cast<char*>(target.data) + first * size_of(scatter.type);
+  }
+  simd().scatters.start(owned_);
+}
 
 // Grouping costs a few nanoseconds a position and a row, which narrow rows, small jobs and sparse
 // updates do not earn back.

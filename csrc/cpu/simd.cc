@@ -6,16 +6,17 @@
 
 namespace ortweld::cpu {
 
-#define ORTWELD_DECLARE_ISA(isa)                                                                \
-  namespace isa {                                                                               \
-  extern const ElementwiseLoops kElementwise;                                                   \
-  extern const RowLoops kRows;                                                                  \
-  extern const TileLoops kTiles;                                                                \
-  extern const MatMulLoops kMatMul;                                                             \
-  extern const PairMultipliers kPairs;                                                          \
-  extern const BlockLoops kBlocks;                                                              \
-  extern const FormulaLoops kFormulas;                                                          \
-  constexpr Simd kSimd{#isa, kElementwise, kRows, kTiles, kMatMul, kPairs, kBlocks, kFormulas}; \
+#define ORTWELD_DECLARE_ISA(isa)                                                   \
+  namespace isa {                                                                  \
+  extern const ElementwiseLoops kElementwise;                                      \
+  extern const ScatterLoops kScatters;                                             \
+  extern const TileLoops kTiles;                                                   \
+  extern const MatMulLoops kMatMul;                                                \
+  extern const PairMultipliers kPairs;                                             \
+  extern const BlockLoops kBlocks;                                                 \
+  extern const FormulaLoops kFormulas;                                             \
+  constexpr Simd kSimd{                                                            \
+      #isa, kElementwise, kScatters, kTiles, kMatMul, kPairs, kBlocks, kFormulas}; \
   }
 
 ORTWELD_DECLARE_ISA(portable)

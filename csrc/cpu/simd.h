@@ -129,21 +129,6 @@ struct FormulaLoops {
   void (*shuffle)(const Shuffle&, Operands, char* out, int n);
 };
 
-// The source row for each slot of a plan. Like a plan, it stays in bounds whatever it holds.
-struct SourceRows {
-  const int32_t* rows;
-  uint32_t last;
-
-  ORTWELD_INLINE int64_t operator[](int32_t slot) const {
-    return lesser(uint32_t(rows[slot]), last);
-  }
-};
-
-struct RowLoops {
-  // Computes these rows and columns of a job that has a plan.
-  void (*reduce)(const ScatterJob&, SourceRows sources, Range rows, Range columns);
-};
-
 // How a move makes a row from an operand's: in runs of one length, each of which is a
 // copy or one element repeated.
 struct Runs {
@@ -155,57 +140,86 @@ struct Runs {
   std::vector<First> firsts = {};
 };
 
-// The rows of a scatter that one task owns. Their totals are wide.
-struct OwnedRows {
-  const Scatter& scatter;
-  RowTarget target;
-  Plan plan;
-  Range rows;
-  int width;
-  void* totals;
-};
-
 using AxisFoldLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
 
-// Reduces n rows of values, in order, into a table that begins with `first_row`.
-using AccumulateLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
-                                const void* values, int n, int width);
-
-// Rows that are still in the table that they are gathered from. Each is cut into equal heads, which
-// may have a scale each.
-struct GatheredRows {
-  const void* table;
-  const int64_t* rows;
-  const void* scales;
-  int heads;
-};
-
-using AccumulateGatheredLoop = void (*)(void* table, int64_t first_row, const int64_t* rows,
-                                        const GatheredRows&, int n, int width);
-
-// Row k is row `rows[k]` of the table, or without `rows` its row k.
+// Row k is row `rows[k]` of the table.
 struct TableRows {
   const char* table;
-  const int64_t* rows;
+  const int64_t* rows;  // for prefetching, it has kLookAhead more than are read
+  int64_t stride;       // in bytes
+
+  ORTWELD_INLINE const char* operator[](int k) const { return table + rows[k] * stride; }
 };
 
-inline constexpr int kFoldLanes = 8;
-
-// A gather prefetches: it reads this many row numbers past its own.
 inline constexpr int kLookAhead = 16;
+inline constexpr int kFoldLanes = 8;
 
 // For n rows that lie one after another.
 struct TileLoops {
-  // Copies the first `bytes` of each row. The strides count bytes too.
-  void (*gather)(char* out, int64_t out_stride, TableRows from, int64_t stride, int n, int bytes);
+  // Copies the first `bytes` of each row. The stride counts bytes too.
+  void (*gather)(char* out, int64_t out_stride, TableRows from, int n, int bytes);
   void (*place)(char* table, const char* in, const int64_t* rows, int n, int bytes);
   void (*move)(char* out, const char* in, int element_bytes, int n, const Runs&);
   AxisFoldLoop (*fold)(Fold, DType);
   // The bits of a mul and a fold, for rows of `outer` runs of kFoldLanes elements or more.
   void (*dot)(float* out, TableRows a, TableRows b, int n, int outer, int length);
-  AccumulateLoop (*accumulate)(Reduction, DType);
-  // Only for the common cases, and otherwise null.
-  AccumulateGatheredLoop (*accumulate_gathered)(Reduction, DType, bool scaled);
+};
+
+// Calls body with a pointer of the index's own type.
+template <class Body>
+ORTWELD_INLINE auto visit_index(IndexArray index, Body&& body) {
+  return index.is_int64 ? body(static_cast<const int64_t*>(index.data))
+                        : body(static_cast<const int32_t*>(index.data));
+}
+
+// Positions whose rows are looked up together, so that the loads overlap.
+struct Batch {
+  static constexpr int kCapacity = 512;
+  using Numbers = int64_t[kCapacity + kLookAhead];
+
+  int size = 0;
+  int64_t first_slot = 0;
+  bool is_in_order = true;  // the slots are the positions, as with no plan or a sorted index
+  // These two are only for a plan. They go on for kLookAhead past the batch.
+  Numbers positions, owners;
+};
+
+// Some rows and columns of a scatter's result, in its wide type. `data` is the first of each.
+struct Totals {
+  void* data;
+  int64_t stride;  // in elements
+  Range rows, columns;
+};
+
+// Update k goes to row `rows[k]`. It is source[k], with each head times its element of scales[k].
+struct Updates {
+  int n;
+  const int64_t* rows;
+  TableRows source;
+  TableRows scales = {};
+  int64_t head_width = 1;
+};
+
+// Applies the updates in order.
+using AccumulateLoop = void (*)(const Totals&, const Updates&);
+
+// The part of a scatter that one task computes, by a plan.
+struct OwnedRows {
+  const Scatter& scatter;
+  RowTarget target;
+  Plan plan;
+  int64_t width;
+  Totals totals;
+};
+
+struct ScatterLoops {
+  bool (*are_in_range)(IndexArray, Range entries, int64_t limit);
+  // The output row of each position. False if an index is out of range.
+  bool (*find_rows)(const Destinations&, Range positions, int64_t* rows);
+  // Lists a batch's positions and owners, which are among these rows.
+  void (*list_slots)(const Plan&, Range rows, Batch&);
+  // For updates and scales of this type. Only sums of floats are scaled.
+  AccumulateLoop (*accumulate)(Reduction, DType, bool is_scaled);
   void (*start)(const OwnedRows&);
   void (*finish)(const OwnedRows&);
 };
@@ -213,7 +227,7 @@ struct TileLoops {
 struct Simd {
   const char* name;
   const ElementwiseLoops& elementwise;
-  const RowLoops& rows;
+  const ScatterLoops& scatters;
   const TileLoops& tiles;
   const MatMulLoops& matmul;
   const PairMultipliers& pairs;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/batch.h"
 #include "cpu/interpreter/partition.h"
 
 namespace ortweld::cpu {
@@ -76,6 +77,13 @@ void Interpreter::run(int n, std::span<char* const> targets) {
   }
 }
 
+TableRows Interpreter::table_rows(int id, int n) {
+  TableRows rows{rows_[id], nullptr, graph_[id].row_bytes()};
+  if (rows.table == nullptr) rows = loader_.locate(graph_[id], n, nullptr);
+  if (rows.rows == nullptr) rows.rows = kCounting.data();
+  return rows;
+}
+
 void Interpreter::run_steps(const std::vector<int>& steps, int n) {
   const Value* values = graph_.values.data();
   for (int id : steps) {
@@ -97,12 +105,12 @@ const char* Interpreter::execute(const Load& load, const Value& value, int n, ch
   const TableRows from = loader_.locate(value, n, out);
   if (from.rows == nullptr) return from.table;
   const int size = value.element_bytes;
-  const int stride = load.row_width * size;
-  if (load.columns.empty()) simd_.tiles.gather(out, stride, from, stride, n, stride);
+  const int row_bytes = int(value.row_bytes());
+  if (load.columns.empty()) simd_.tiles.gather(out, row_bytes, from, n, row_bytes);
   char* to = out;
   for (const auto [first, count] : load.columns) {
-    const TableRows columns{from.table + first * size, from.rows};
-    simd_.tiles.gather(to, value.row_bytes(), columns, stride, n, count * size);
+    const TableRows columns{from.table + first * size, from.rows, from.stride};
+    simd_.tiles.gather(to, row_bytes, columns, n, count * size);
     to += count * size;
   }
   return out;
@@ -142,12 +150,8 @@ const char* Interpreter::execute(const Reduce& reduce, const Value& value, int n
 }
 
 const char* Interpreter::execute(const Dot& dot, const Value& value, int n, char* out) {
-  const auto factor = [&](size_t k) -> TableRows {
-    if (const char* dense = operand(value, k)) return {dense, nullptr};
-    return loader_.locate(graph_[value.operands[k]], n, nullptr);
-  };
-  simd_.tiles.dot(reinterpret_cast<float*>(out), factor(0), factor(1), n, dot.around.outer,
-                  dot.around.length);
+  simd_.tiles.dot(reinterpret_cast<float*>(out), table_rows(value.operands[0], n),
+                  table_rows(value.operands[1], n), n, dot.around.outer, dot.around.length);
   return out;
 }
 

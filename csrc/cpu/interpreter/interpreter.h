@@ -9,7 +9,8 @@ namespace ortweld::cpu {
 class Loader {
  public:
   // Where a load's source has the rows of the tile's n positions, or its one row if the value is
-  // uniform. Elements that do not lie in rows may be copied to `spare`.
+  // uniform. Rows that lie one after another have no numbers. Elements that do not lie in rows may
+  // be copied to `spare`.
   virtual TableRows locate(const Value& load, int n, char* spare) = 0;
 
  protected:
@@ -26,6 +27,8 @@ class Interpreter {
   void run(int n, std::span<char* const> targets);
 
   const char* result(size_t k) const { return rows_[graph_.results[k]]; }
+  // The tile's rows of a value, which may have stayed in its table.
+  TableRows table_rows(int id, int n);
   char* extra_memory() const { return workspace_ + code_.workspace_bytes; }
 
  private:

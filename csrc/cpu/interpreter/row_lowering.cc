@@ -99,17 +99,33 @@ ScaledRows split_message(const Graph& graph, int message, DType type) {
   return {message, std::nullopt};
 }
 
-std::optional<GatheredScatter> as_gathered_scatter(const Graph& graph, const Store& store,
-                                                   const ScaledRows& message) {
+// Whether the scatter's loop can take the rows from their table, and the scales in their type.
+bool reads_in_place(const Graph& graph, const Store& store, const ScaledRows& message) {
   constexpr int kLeastHead = 8;
   const Value& rows = graph[graph.before_widening(message.rows)];
+  if (store.at.access != Access::owner || !rows.as<Load>() || rows.is_uniform) return false;
+  if (rows.type != store.type) return false;
+  if (!message.scales) return rows.width >= kLeastHead;
+  const Value& scales = graph[graph.before_widening(*message.scales)];
+  const DType rounded_to = scales.as<Convert>() ? scales.as<Convert>()->to : scales.type;
+  if (is_narrow(store.type) && rounded_to != store.type) return false;
+  return store.scatter.reduction == Reduction::add && rows.width >= scales.width * kLeastHead;
+}
+
+// Adds the store's result to the graph.
+ScatterCode lower_scatter(Graph& graph, const Store& store, int id) {
+  const auto loop_for = simd().scatters.accumulate;
+  const Reduction reduction = store.scatter.reduction;
+  const ScaledRows message = split_message(graph, id, store.type);
+  if (!reads_in_place(graph, store, message)) {
+    graph.results.push_back(id);
+    return {loop_for(reduction, wide_type(store.type), false), graph[id].width};
+  }
+  const int source = graph[graph.before_widening(message.rows)].as<Load>()->source;
   const int heads = message.scales ? graph[*message.scales].width : 0;
-  if (store.at.access != Access::owner || !rows.as<Load>() || rows.is_uniform) return std::nullopt;
-  if (rows.type != store.type || rows.width < greater(heads, 1) * kLeastHead) return std::nullopt;
-  const auto loop =
-      simd().tiles.accumulate_gathered(store.scatter.reduction, store.type, heads > 0);
-  if (loop == nullptr) return std::nullopt;
-  return GatheredScatter{loop, rows.as<Load>()->source, heads};
+  graph.results.push_back(message.scales ? graph.narrow(*message.scales, store.type)
+                                         : graph.constant(DType::f32, 0));
+  return {loop_for(reduction, store.type, heads > 0), graph[id].width, source, heads};
 }
 
 }  // namespace
@@ -122,18 +138,16 @@ StageCode lower_stage(const RowProgram& body, Bf16Choice choice) {
     for (int operand : body[id].operands) operands.push_back(ids[operand]);
     ids.push_back(lower_instruction(graph, body, id, operands, choice));
   }
-  std::vector<std::optional<GatheredScatter>> gathered;
-  for (const Store& store : body.stores) {
-    const int id = ids[store.value];
-    const ScaledRows message = split_message(graph, id, store.type);
-    gathered.push_back(as_gathered_scatter(graph, store, message));
-    if (gathered.back()) {
-      graph.results.push_back(message.scales ? *message.scales : graph.constant(DType::f32, 0));
+  std::map<size_t, ScatterCode> scatters;
+  for (size_t k = 0; k < body.stores.size(); ++k) {
+    const Store& store = body.stores[k];
+    if (store.scatters()) {
+      scatters[k] = lower_scatter(graph, store, ids[store.value]);
     } else {
-      graph.results.push_back(store.scatters() ? id : graph.narrow(id, store.type));
+      graph.results.push_back(graph.narrow(ids[store.value], store.type));
     }
   }
-  return {compile(std::move(graph)), std::move(gathered)};
+  return {compile(std::move(graph)), std::move(scatters)};
 }
 
 }  // namespace ortweld::cpu

@@ -5,18 +5,19 @@
 
 namespace ortweld::cpu {
 
-// Gather, scale, add is the common case. Where a scatter by plan is only that, one loop does it,
-// straight from the table.
-struct GatheredScatter {
-  AccumulateGatheredLoop loop;
-  int source;
-  int heads;  // the scales of a row, or 0
+// How a scatter gets its updates. Gather, scale, add is the common case, and its loop does all
+// three.
+struct ScatterCode {
+  AccumulateLoop loop;
+  int width;
+  std::optional<int> source = {};  // whose rows it reads in place, if they are not computed
+  int heads = 0;                   // the scales of such a row
 };
 
 struct StageCode {
-  // Result k is what store k writes or scatters. For a gathered scatter, it is the scales.
+  // Result k is what store k writes or scatters. For rows that are read in place, it is the scales.
   Bytecode code;
-  std::vector<std::optional<GatheredScatter>> gathered;  // by store
+  std::map<size_t, ScatterCode> scatters;  // by store
 };
 
 StageCode lower_stage(const RowProgram& body, Bf16Choice choice);

@@ -29,7 +29,6 @@ void copy_halves(const Block& block, uint16_t* out, int64_t stride) {
 #ifdef __AVX2__
 // Fills a dense target with several short rows to a vector, and gives the number of rows done.
 int64_t copy_short_rows(const Block& block, float* out) {
-  constexpr int kLanes = Floats::kLanes;
   const int64_t columns = block.columns, row_stride = block.row_stride;
   LaneNumbers picks = {};
   int rows = 0;
@@ -44,7 +43,7 @@ int64_t copy_short_rows(const Block& block, float* out) {
   const float* from = reinterpret_cast<const float*>(block.data);
   int64_t row = 0;
   for (; rows > 0 && (block.rows - row) * columns >= kLanes; row += rows) {
-    const Floats::Register vector = permute(load_first(from + row * row_stride, span), picks);
+    const Vector vector = permute(load_first(from + row * row_stride, span), picks);
     memcpy(out + row * columns, &vector, sizeof(vector));
   }
   return row;
@@ -65,7 +64,7 @@ void copy_as(const Block& given, T* __restrict out, int64_t stride) {
   int64_t row = 0;
 #ifdef __AVX2__
   if constexpr (sizeof(T) == sizeof(float)) {
-    if (n < Floats::kLanes && stride == n && block.rows >= 16 && block.row_stride >= 0 && step >= 0)
+    if (n < kLanes && stride == n && block.rows >= 16 && block.row_stride >= 0 && step >= 0)
       row = copy_short_rows(block, reinterpret_cast<float*>(out));
   }
 #endif

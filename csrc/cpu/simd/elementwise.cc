@@ -22,7 +22,7 @@ void map_floats(void* out, const void* a, const void*, const void*, int n) {
   float* result = static_cast<float*>(out);
   const float* x = static_cast<const float*>(a);
 #ifdef __AVX2__
-  constexpr int kStep = Floats::kRegisters * Floats::kLanes;
+  constexpr int kStep = Floats::kRegisters * kLanes;
   for (; n >= kStep; n -= kStep, x += kStep, result += kStep)
     Function{}(Floats::load(x)).store(result);
 #endif
@@ -43,6 +43,18 @@ ORTWELD_OPCODES(X)
 template <>
 ORTWELD_INLINE auto gelu_function::operator()(Floats x) const {
   return gelu(x);
+}
+#endif
+
+#ifdef __AVX512F__
+// The bits of elementary::exp, with one instruction for its two powers of 2.
+template <>
+ORTWELD_INLINE auto exp_function::operator()(Floats x) const {
+  using namespace elementary;
+  x = lesser(greater(x, Floats(-120.0f)), Floats(90.0f));
+  const Floats n = mad(x, 1.442695f, kRounder) - kRounder;
+  const Floats mantissa = exp_mantissa(x, n);
+  return Floats::of([&](int k) { return _mm512_maskz_scalef_ps(0xffff, mantissa[k], n[k]); });
 }
 #endif
 
@@ -258,10 +270,19 @@ void fold_loop(void* total, const void* values, int n) {
   T lanes[kLanes];
   for (T& lane : lanes) lane = F::identity();
   int i = 0;
+  // With each lane's last NaN kept apart, no step waits long for the one before.
+  T nans[kLanes] = {};
   for (; i + kLanes <= n; i += kLanes) {
 #pragma omp simd
-    for (int k = 0; k < kLanes; ++k) lanes[k] = F::combine(lanes[k], x[i + k]);
+    for (int k = 0; k < kLanes; ++k) {
+      const T value = x[i + k];
+      if constexpr (kFold == Fold::sum) lanes[k] = op::add(lanes[k], value);
+      if constexpr (kFold == Fold::max) lanes[k] = ortweld::greater(lanes[k], value);
+      if constexpr (kFold == Fold::min) lanes[k] = ortweld::lesser(lanes[k], value);
+      if constexpr (kFold != Fold::sum) nans[k] = value != value ? value : nans[k];
+    }
   }
+  for (int k = 0; k < kLanes; ++k) lanes[k] = nans[k] != nans[k] ? nans[k] : lanes[k];
   for (int k = 0; i + k < n; ++k) lanes[k] = F::combine(lanes[k], x[i + k]);
   typename F::Total wide[8];
   for (int k = 0; k < 8; ++k) {

@@ -5,13 +5,6 @@
 #include "cpu/simd/vectors.h"
 
 #ifdef __AVX2__
-#include <immintrin.h>
-
-#ifdef __AVX512F__
-#define ORTWELD_MM(name) _mm512_##name
-#else
-#define ORTWELD_MM(name) _mm256_##name
-#endif
 
 namespace ortweld::cpu::ORTWELD_ISA {
 
@@ -21,32 +14,35 @@ using elementary::magnitude;
 using ortweld::greater;
 using ortweld::lesser;
 
-struct Floats {
-  static constexpr int kRegisters = 4, kLanes = kRegisterBytes / sizeof(float);
-  using Register = decltype(ORTWELD_MM(setzero_ps)());
-  using Bits = VectorOf<uint32_t, kLanes>::Type;
+using VectorBits = VectorOf<uint32_t, kLanes>::Type;
 
-  Register registers[kRegisters];
+// Subtracting zero keeps the sign of -0.
+ORTWELD_INLINE Vector splat(float x) { return x - Vector{}; }
+
+struct Floats {
+  static constexpr int kRegisters = 4;
+
+  Vector registers[kRegisters];
 
   Floats() = default;
   ORTWELD_INLINE Floats(float x) {
-    for (Register& r : registers) r = ORTWELD_MM(set1_ps)(x);
+    for (Vector& r : registers) r = splat(x);
   }
 
   static ORTWELD_INLINE Floats load(const float* from) {
-    return of([&](int k) { return ORTWELD_MM(loadu_ps)(from + k * kLanes); });
+    return of([&](int k) { return ORTWELD_ISA::load(from + k * kLanes); });
   }
   ORTWELD_INLINE void store(float* to) const {
-    for (int k = 0; k < kRegisters; ++k) ORTWELD_MM(storeu_ps)(to + k * kLanes, registers[k]);
+    for (int k = 0; k < kRegisters; ++k) ORTWELD_ISA::store(to + k * kLanes, registers[k]);
   }
 
-  ORTWELD_INLINE Register operator[](int k) const { return registers[k]; }
+  ORTWELD_INLINE Vector operator[](int k) const { return registers[k]; }
 
   template <class Function>
   static ORTWELD_INLINE Floats of(Function&& function) {
     Floats result;
 #pragma GCC unroll 4
-    for (int k = 0; k < kRegisters; ++k) result.registers[k] = Register(function(k));
+    for (int k = 0; k < kRegisters; ++k) result.registers[k] = Vector(function(k));
     return result;
   }
 };
@@ -60,26 +56,26 @@ ORTWELD_LANEWISE(operator+(Floats a, Floats b), a[k] + b[k])
 ORTWELD_LANEWISE(operator-(Floats a, Floats b), a[k] - b[k])
 ORTWELD_LANEWISE(operator*(Floats a, Floats b), a[k] * b[k])
 ORTWELD_LANEWISE(operator/(Floats a, Floats b), a[k] / b[k])
-ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), ORTWELD_MM(fmadd_ps)(a[k], b[k], c[k]))
-ORTWELD_LANEWISE(magnitude(Floats a), Floats::Bits(a[k]) & 0x7fffffff)
-ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), Floats::Bits(a[k]) | (Floats::Bits(b[k]) & 0x80000000))
-ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), Floats::Bits(a[k]) << 23)
+ORTWELD_LANEWISE(magnitude(Floats a), VectorBits(a[k]) & 0x7fffffff)
+ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), VectorBits(a[k]) | (VectorBits(b[k]) & 0x80000000))
+ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), VectorBits(a[k]) << 23)
 ORTWELD_LANEWISE(if_less(Floats a, Floats b, Floats c, Floats d), a[k] < b[k] ? c[k] : d[k])
 #ifdef __AVX512F__
+ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm512_fmadd_ps(a[k], b[k], c[k]))
 // GCC 12 warns of an undefined value in the forms without a mask.
 ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm512_maskz_min_ps(0xffff, b[k], a[k]))
 ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm512_maskz_max_ps(0xffff, b[k], a[k]))
 #else
+ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm256_fmadd_ps(a[k], b[k], c[k]))
 ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm256_min_ps(b[k], a[k]))
 ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
 #endif
 // clang-format on
 
 #undef ORTWELD_LANEWISE
-#undef ORTWELD_MM
 
 // The first `count` of a register's elements, and zeros. Nothing is read past them.
-ORTWELD_INLINE Floats::Register load_first(const float* from, int count) {
+ORTWELD_INLINE Vector load_first(const float* from, int count) {
 #ifdef __AVX512F__
   return _mm512_maskz_loadu_ps(__mmask16((1u << lesser(greater(count, 0), 16)) - 1), from);
 #else
@@ -88,10 +84,10 @@ ORTWELD_INLINE Floats::Register load_first(const float* from, int count) {
 #endif
 }
 
-using LaneNumbers = VectorOf<int32_t, Floats::kLanes>::Type;
+using LaneNumbers = VectorOf<int32_t, kLanes>::Type;
 
 // Lane k of the result is lane picks[k] of x.
-ORTWELD_INLINE Floats::Register permute(Floats::Register x, LaneNumbers picks) {
+ORTWELD_INLINE Vector permute(Vector x, LaneNumbers picks) {
 #ifdef __AVX512F__
   return _mm512_maskz_permutexvar_ps(0xffff, __m512i(picks), x);
 #else

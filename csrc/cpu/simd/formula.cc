@@ -8,12 +8,11 @@ namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
 // The formula's registers take three quarters of the processor's.
-constexpr int kLanes = Floats::kLanes, kVectors = kRegisterBytes / 8, kChunk = kVectors * kLanes;
-using Register = Floats::Register;
+constexpr int kVectors = kRegisterBytes / 8, kChunk = kVectors * kLanes;
 using Unaligned = VectorOf<float, kLanes>::Type;
 using Action = Formula::Action;
 
-ORTWELD_INLINE Register square_root(Register x) {
+ORTWELD_INLINE Vector square_root(Vector x) {
 #ifdef __AVX512F__
   return _mm512_maskz_sqrt_ps(0xffff, x);  // GCC 12 warns of the form without a mask
 #else
@@ -24,13 +23,13 @@ ORTWELD_INLINE Register square_root(Register x) {
 #ifdef __AVX512F__
 using Mask = __mmask16;
 #define ORTWELD_COMPARE(x, a, relation) _mm512_cmp_ps_mask(x, a, relation)
-ORTWELD_INLINE Register pick(Mask mask, Register yes, Register no) {
+ORTWELD_INLINE Vector pick(Mask mask, Vector yes, Vector no) {
   return _mm512_mask_blend_ps(mask, no, yes);
 }
 #else
-using Mask = Register;
+using Mask = Vector;
 #define ORTWELD_COMPARE(x, a, relation) _mm256_cmp_ps(x, a, relation)
-ORTWELD_INLINE Register pick(Mask mask, Register yes, Register no) {
+ORTWELD_INLINE Vector pick(Mask mask, Vector yes, Vector no) {
   return _mm256_blendv_ps(no, yes, mask);
 }
 #endif
@@ -44,7 +43,7 @@ ORTWELD_INLINE LaneNumbers picks_of(const Shuffle::Window& window) {
 #endif
 }
 
-ORTWELD_INLINE Register pick_from(const float* window, LaneNumbers picks) {
+ORTWELD_INLINE Vector pick_from(const float* window, LaneNumbers picks) {
   const Unaligned* halves = reinterpret_cast<const Unaligned*>(window);
 #ifdef __AVX512F__
   return _mm512_permutex2var_ps(halves[0], __m512i(picks), halves[1]);
@@ -54,9 +53,9 @@ ORTWELD_INLINE Register pick_from(const float* window, LaneNumbers picks) {
 }
 
 template <Shuffle::Form kForm>
-ORTWELD_INLINE Register read(const float* operand, const Shuffle::Window& window) {
+ORTWELD_INLINE Vector read(const float* operand, const Shuffle::Window& window) {
   const float* from = operand + window.from;
-  if constexpr (kForm == Shuffle::Form::splat) return Floats(*from)[0];
+  if constexpr (kForm == Shuffle::Form::splat) return splat(*from);
   if constexpr (kForm == Shuffle::Form::copy) return *reinterpret_cast<const Unaligned*>(from);
   return pick_from(from, picks_of(window));
 }
@@ -104,17 +103,17 @@ struct Slot {
 };
 
 // `x` is a vector of the register, and `a` the operand's.
-#define ORTWELD_CASE(action, target, operand, value, ...)                                      \
-  case Formula::code_of(Action::action, target, operand): {                                    \
-    [[maybe_unused]] Unaligned* const slot = place();                                          \
-    [[maybe_unused]] const Register scalar =                                                   \
-        operand == Formula::kScalar ? Floats(*reinterpret_cast<float*>(slot))[0] : Register{}; \
-    _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {                               \
-      Register& x = registers[target][k];                                                      \
-      [[maybe_unused]] const Register a = value;                                               \
-      __VA_ARGS__;                                                                             \
-    }                                                                                          \
-    break;                                                                                     \
+#define ORTWELD_CASE(action, target, operand, value, ...)                                \
+  case Formula::code_of(Action::action, target, operand): {                              \
+    [[maybe_unused]] Unaligned* const slot = place();                                    \
+    [[maybe_unused]] const Vector scalar =                                               \
+        operand == Formula::kScalar ? splat(*reinterpret_cast<float*>(slot)) : Vector{}; \
+    _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {                         \
+      Vector& x = registers[target][k];                                                  \
+      [[maybe_unused]] const Vector a = value;                                           \
+      __VA_ARGS__;                                                                       \
+    }                                                                                    \
+    break;                                                                               \
   }
 #define ORTWELD_CASES(action, target, ...)                           \
   ORTWELD_CASE(action, target, 0, registers[0][k], __VA_ARGS__)      \
@@ -142,7 +141,7 @@ struct Slot {
 
 void take_steps(const Formula::Step* first, const Formula::Step* last, const Slot* slots,
                 int64_t n) {
-  Register registers[Formula::kRegisters][kVectors] = {};
+  Vector registers[Formula::kRegisters][kVectors] = {};
   volatile Mask masks[kVectors];  // in memory, so that they crowd no register out
   for (int64_t done = 0; done < n; done += kChunk) {
     for (const Formula::Step* step = first; step != last; ++step) {
@@ -168,10 +167,10 @@ void take_steps(const Formula::Step* first, const Formula::Step* last, const Slo
         ORTWELD_STEP(min, x = (a < x) | (a != a) ? a : x)
         ORTWELD_STEP(leaky_relu, x = x < 0.0f ? x * a : x)
         ORTWELD_STEP(neg, x = -a)
-        ORTWELD_STEP(abs, x = Register(Floats::Bits(a) & 0x7fffffff))
+        ORTWELD_STEP(abs, x = Vector(VectorBits(a) & 0x7fffffff))
         ORTWELD_STEP(reciprocal, x = 1.0f / a)
         ORTWELD_STEP(sqrt, x = square_root(a))
-        ORTWELD_STEP(relu, x = a < 0.0f ? Register{} : a)
+        ORTWELD_STEP(relu, x = a < 0.0f ? Vector{} : a)
         ORTWELD_STEP(lt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LT_OQ))
         ORTWELD_STEP(le, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LE_OQ))
         ORTWELD_STEP(gt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GT_OQ))
@@ -206,7 +205,7 @@ void run(const Formula& formula, Operands operands, char* to, int n) {
     if (slots[k].windows) slots[k].windows += whole / kLanes;
     if (slots[k].moves == 0) continue;
     for (int j = 0; j < kChunk; j += kLanes)
-      *reinterpret_cast<Register*>(spare[k] + j) =
+      *reinterpret_cast<Vector*>(spare[k] + j) =
           load_first(slots[k].data + whole + lesser(j, rest - 1), rest - j);
     slots[k].data = spare[k];
   }

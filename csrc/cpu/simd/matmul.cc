@@ -1,64 +1,17 @@
 // Matrix products that read 16-bit weights where they lie and widen them on the way.
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
-
-using Vector = float __attribute__((vector_size(4 * kLanes)));
 
 // A tile's sums fill three quarters of the registers, and its panel of `b` stays in L1.
 constexpr int kTileRows = kLanes == 16 ? 12 : kProductRows, kTileColumns = 2 * kLanes, kDepth = 192;
 // An odd number of cache lines, so that packed rows do not compete for the same sets.
 constexpr int kLeftStride = kDepth + 16;
 
-template <class T>
-ORTWELD_INLINE float element(const T* values, int64_t k) {
-  if constexpr (kNarrow<T>) {
-    return T{reinterpret_cast<const uint16_t*>(values)[k]}.widen();
-  } else {
-    return values[k];
-  }
-}
-
-template <class T>
-ORTWELD_INLINE Vector load(const T* values) {
-  Vector vector;
-  if constexpr (kSame<T, float>) {
-    memcpy(&vector, values, sizeof(vector));
-#if defined(__AVX512F__)
-  } else if constexpr (kSame<T, BFloat16>) {
-    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
-    vector = Vector(_mm512_maskz_slli_epi32(0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, bits), 16));
-  } else if constexpr (kSame<T, Float16>) {
-    const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
-    vector = _mm512_maskz_cvtph_ps(0xffff, bits);
-#elif defined(__AVX2__)
-  } else if constexpr (kSame<T, Float16>) {
-    vector = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
-  } else if constexpr (kSame<T, BFloat16>) {
-    // One shuffle within the register's halves, where a widening and a shift would take two steps.
-    const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
-    const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
-                                             -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
-    vector = Vector(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places));
-#endif
-  } else {
-    float lanes[kLanes];
-    for (int k = 0; k < kLanes; ++k) lanes[k] = element(values, k);
-    memcpy(&vector, lanes, sizeof(vector));
-  }
-  return vector;
-}
-
-ORTWELD_INLINE void store(float* values, Vector vector) { memcpy(values, &vector, sizeof(vector)); }
-
 // A register's worth of a row, with zeros for what lies outside the block.
 template <class T>
-ORTWELD_INLINE Vector load(const Block& block, int64_t row, int64_t column) {
+ORTWELD_INLINE Vector load_padded(const Block& block, int64_t row, int64_t column) {
   const int64_t count = block.columns - column;
   if (row >= block.rows || count <= 0) return Vector{};
   const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride +
@@ -82,7 +35,8 @@ void pack_left(const Block& given, char* packed) {
     float* out = reinterpret_cast<float*>(packed) + row * kLeftStride;
 #pragma GCC unroll 4
     for (int64_t d = 0; d < whole; d += kLanes) store(out + d, load(from + d));
-    for (int64_t d = whole; d < block.columns; d += kLanes) store(out + d, load<T>(block, row, d));
+    for (int64_t d = whole; d < block.columns; d += kLanes)
+      store(out + d, load_padded<T>(block, row, d));
   }
 }
 
@@ -109,7 +63,7 @@ void pack_right(const Block& given, char* packed) {
     for (int j = 0; j < kTileColumns; j += kLanes) {
       if (block.row_stride != 1) {
         for (int64_t d = 0; d < block.rows; ++d)
-          store(panel + d * kTileColumns + j, load<T>(block, d, first + j));
+          store(panel + d * kTileColumns + j, load_padded<T>(block, d, first + j));
         continue;
       }
       for (int64_t d = 0; d < block.rows; d += kLanes) {
@@ -121,7 +75,7 @@ void pack_right(const Block& given, char* packed) {
             lines[k] = load(from + (first + j + k) * block.column_stride);
         } else {
 #pragma GCC unroll 1
-          for (int k = 0; k < kLanes; ++k) lines[k] = load<T>(flipped, first + j + k, d);
+          for (int k = 0; k < kLanes; ++k) lines[k] = load_padded<T>(flipped, first + j + k, d);
         }
         transpose(lines);
 #pragma GCC unroll 16
@@ -369,6 +323,8 @@ void small_columns(float* out, const float* a, const float* b, int m, int k, int
   for (; takes(m); m -= kRows, a += kRows * k, out += kRows * n) {
     Part sums[kRows][kCount] = {};
     for (int d = 0; d < k; ++d) {
+      // The rows may come straight from memory, so later ones arrive meanwhile.
+      if constexpr (kIsWide) __builtin_prefetch(a + (2 * k + d) * kRows);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4

@@ -7,8 +7,6 @@
 
 namespace ortweld::cpu::ORTWELD_ISA {
 
-inline constexpr int kLanes = kRegisterBytes / sizeof(float);
-
 // Lane k of the result is lane Pick::at(k) of a and b, taken as one.
 template <class Pick, class V, size_t... kLane>
 ORTWELD_INLINE V shuffle(V a, V b, std::index_sequence<kLane...>) {

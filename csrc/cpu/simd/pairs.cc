@@ -3,10 +3,6 @@
 // Both factors are packed as tiles of 16 lines of 64 bytes. On the left a line is 32 depths of one
 // row. On the right it is two depths of each of 16 columns. A strip of 16 rows or columns has its
 // tiles one after another.
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
-
 #include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {

@@ -1,4 +1,4 @@
-// What row programs need beyond elementwise loops: moving, folding and scattering a tile of rows.
+// What row programs need beyond elementwise loops: moving and reducing a tile of rows.
 #include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
@@ -9,21 +9,23 @@ ORTWELD_INLINE void copy_bytes(char* to, const char* from, int bytes) {
 }
 
 template <int kBytes>
-void gather_small(char* out, int64_t out_stride, TableRows from, int64_t stride, int n) {
+void gather_small(char* out, int64_t out_stride, TableRows from, int n) {
 #pragma GCC unroll 4
-  for (int k = 0; k < n; ++k, out += out_stride)
-    memcpy(out, from.table + from.rows[k] * stride, kBytes);
+  for (int k = 0; k < n; ++k, out += out_stride) {
+    prefetch(from[k + kLookAhead], 1);
+    memcpy(out, from[k], kBytes);
+  }
 }
 
-void gather(char* out, int64_t out_stride, TableRows from, int64_t stride, int n, int bytes) {
-  if (bytes == 4) return gather_small<4>(out, out_stride, from, stride, n);
-  if (bytes == 8) return gather_small<8>(out, out_stride, from, stride, n);
-  if (bytes == 12) return gather_small<12>(out, out_stride, from, stride, n);
-  if (bytes == 16) return gather_small<16>(out, out_stride, from, stride, n);
+void gather(char* out, int64_t out_stride, TableRows from, int n, int bytes) {
+  if (bytes == 4) return gather_small<4>(out, out_stride, from, n);
+  if (bytes == 8) return gather_small<8>(out, out_stride, from, n);
+  if (bytes == 12) return gather_small<12>(out, out_stride, from, n);
+  if (bytes == 16) return gather_small<16>(out, out_stride, from, n);
   const int distance = lesser(n, kLookAhead);
   for (int k = 0; k < n; ++k, out += out_stride) {
-    prefetch(from.table + from.rows[k + distance] * stride, bytes);
-    copy_bytes(out, from.table + from.rows[k] * stride, bytes);
+    prefetch(from[k + distance], bytes);
+    copy_bytes(out, from[k], bytes);
   }
 }
 
@@ -180,10 +182,8 @@ void dot_runs(float* out, TableRows a, TableRows b, int n, int outer, int given_
   const int length = kLength > 0 ? kLength : given_length;
   const int64_t width = outer * length;
   const auto run_of = [&](TableRows factor, int k, int first) {
-    const float* table = reinterpret_cast<const float*>(factor.table);
-    if (factor.rows == nullptr) return table + k * width + first;
-    prefetch(table + factor.rows[k + kLookAhead] * width + first, 4 * length);
-    return table + factor.rows[k] * width + first;
+    prefetch(factor[k + kLookAhead] + first * sizeof(float), length * sizeof(float));
+    return reinterpret_cast<const float*>(factor[k]) + first;
   };
   float lanes[kGroup * kFoldLanes];
   for (int k = 0, first = 0, left = n * outer; left > 0; left -= kGroup, out += kGroup) {
@@ -205,141 +205,8 @@ void dot(float* out, TableRows a, TableRows b, int n, int outer, int length) {
   dot_runs<0>(out, a, b, n, outer, length);
 }
 
-template <class T, Reduction kReduction, int kWidth>
-void accumulate_short(T* __restrict table, int64_t first_row, const int64_t* rows, const T* in,
-                      int n) {
-  for (int k = 0; k < n; ++k, in += kWidth) {
-    T* total = table + (rows[k] - first_row) * kWidth;
-#pragma omp simd
-    for (int j = 0; j < kWidth; ++j) total[j] = reduce(kReduction, total[j], in[j]);
-  }
-}
-
-template <class T, Reduction kReduction>
-void accumulate_rows(void* table, int64_t first_row, const int64_t* rows, const void* values, int n,
-                     int width) {
-  T* totals = static_cast<T*>(table);
-  const T* in = static_cast<const T*>(values);
-  if (width == 1) return accumulate_short<T, kReduction, 1>(totals, first_row, rows, in, n);
-  if (width == 2) return accumulate_short<T, kReduction, 2>(totals, first_row, rows, in, n);
-  if (width == 3) return accumulate_short<T, kReduction, 3>(totals, first_row, rows, in, n);
-  if (width == 4) return accumulate_short<T, kReduction, 4>(totals, first_row, rows, in, n);
-  for (int k = 0; k < n; ++k, in += width) {
-    T* __restrict row = totals + (rows[k] - first_row) * width;
-    in_pieces<16>(width, [&]<int kLength>(int first) {
-      T* total = row + first;
-      const T* update = in + first;
-#pragma omp simd
-      for (int j = 0; j < kLength; ++j) total[j] = reduce(kReduction, total[j], update[j]);
-    });
-  }
-}
-
-// Adds rows straight from the table that they are gathered from, each head times its scale.
-template <class T, Reduction kReduction, bool kScaled>
-void accumulate_gathered_rows(void* table, int64_t first_row, const int64_t* rows,
-                              const GatheredRows& from, int n, int width) {
-  const int run = width / from.heads;
-  const auto* source = static_cast<const Stored<T>*>(from.table);
-  const auto* scale = static_cast<const Wide<T>*>(from.scales);
-  for (int k = 0; k < n; ++k) {
-    prefetch(source + from.rows[k + kLookAhead] * width, width * sizeof(T));
-    Wide<T>* __restrict totals = static_cast<Wide<T>*>(table) + (rows[k] - first_row) * width;
-    const Stored<T>* in = source + from.rows[k] * width;
-    for (const Wide<T>* end = totals + width; totals < end; totals += run, in += run) {
-      const Wide<T> factor = kScaled ? *scale++ : 1;
-      in_pieces<16>(run, [&]<int kLength>(int first) {
-        Wide<T>* total = totals + first;
-        const Stored<T>* update = in + first;
-#pragma omp simd
-        for (int j = 0; j < kLength; ++j) {
-          Wide<T> message = widen(T{update[j]});
-          if constexpr (kScaled) message = round_to<T>(message * factor);
-          total[j] = reduce(kReduction, total[j], message);
-        }
-      });
-    }
-  }
-}
-
-AccumulateGatheredLoop accumulate_gathered(Reduction reduction, DType type, bool scaled) {
-  using enum Reduction;
-  AccumulateGatheredLoop loop = nullptr;
-  visit_reducible(type, [&](auto tag) {
-    using T = decltype(tag);
-    if constexpr (kSame<Wide<T>, float>) {
-      if (reduction == max && !scaled) loop = accumulate_gathered_rows<T, max, false>;
-      if (reduction == add) {
-        loop = scaled ? accumulate_gathered_rows<T, add, true>
-                      : accumulate_gathered_rows<T, add, false>;
-      }
-    }
-  });
-  return loop;
-}
-
-AccumulateLoop accumulate(Reduction reduction, DType type) {
-  AccumulateLoop loop = nullptr;
-  visit_reducible(type, [&](auto tag) {
-    using T = Wide<decltype(tag)>;
-    loop = accumulate_rows<T, Reduction::add>;
-    if (reduction == Reduction::mul) loop = accumulate_rows<T, Reduction::mul>;
-    if (reduction == Reduction::max) loop = accumulate_rows<T, Reduction::max>;
-    if (reduction == Reduction::min) loop = accumulate_rows<T, Reduction::min>;
-  });
-  return loop;
-}
-
-void start(const OwnedRows& owned) {
-  visit_reducible(owned.scatter.type, [&](auto tag) {
-    using T = decltype(tag);
-    const RowTarget& target = owned.target;
-    const int width = owned.width;
-    const int64_t count = (owned.rows.end - owned.rows.begin) * width;
-    auto* totals = static_cast<Wide<T>*>(owned.totals);
-    const T* from = static_cast<const T*>(target.start);
-    if (target.start_is_scalar) {
-      const Wide<T> value = widen(*from);
-      for (int64_t k = 0; k < count; ++k) totals[k] = value;
-    } else {
-      from += owned.rows.begin * width;
-      for (int64_t k = 0; k < count; ++k) totals[k] = widen(from[k]);
-    }
-    if (target.reset_value == nullptr) return;
-    const Wide<T> value = widen(*static_cast<const T*>(target.reset_value));
-    const Reduction reset = owned.scatter.reset;
-    for (int64_t row = owned.rows.begin; row < owned.rows.end; ++row, totals += width) {
-      if (owned.plan.begin(row) >= owned.plan.begin(row + 1)) continue;
-      for (int k = 0; k < width; ++k) totals[k] = reduce(reset, totals[k], value);
-    }
-  });
-}
-
-void finish(const OwnedRows& owned) {
-  visit_reducible(owned.scatter.type, [&](auto tag) {
-    using T = decltype(tag);
-    const int width = owned.width;
-    auto* totals = static_cast<Wide<T>*>(owned.totals);
-    if constexpr (kFloating<Wide<T>>) {
-      if (owned.scatter.divides) {
-        for (int64_t row = owned.rows.begin; row < owned.rows.end; ++row) {
-          const Wide<T> divisor = counted<T>(owned.plan.begin(row + 1) - owned.plan.begin(row));
-          Wide<T>* total = totals + (row - owned.rows.begin) * width;
-          for (int k = 0; k < width; ++k) total[k] = round_to<T>(total[k]) / divisor;
-        }
-      }
-    }
-    if constexpr (kNarrow<T>) {
-      auto* out = static_cast<BitsOf<T>*>(owned.target.data) + owned.rows.begin * width;
-      const int64_t count = (owned.rows.end - owned.rows.begin) * width;
-      for (int64_t k = 0; k < count; ++k) out[k] = T::narrow(totals[k]).bits;
-    }
-  });
-}
-
 }  // namespace
 
-extern const TileLoops kTiles{gather, place, move, fold, dot, accumulate, accumulate_gathered,
-                              start,  finish};
+extern const TileLoops kTiles{gather, place, move, fold, dot};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA
