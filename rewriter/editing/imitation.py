@@ -121,13 +121,14 @@ class Converter:
         least, largest = float(self._info.tiny), float(self._info.max)
         per_binade = 2.0**self._info.nmant
         size = add("Div", add("Min", add("Abs", x), 2 * largest), least)
-        # The logarithm can miss by one only at a power of two, where both binades give one count.
-        binade = add("Floor", add("Mul", add("Log", add("Max", size, 1)), 1 / np.log(2)))
-        steps = add("Round", add("Mul", add("Div", size, add("Pow", 2, binade)), per_binade))
-        code = add("Add", add("Mul", binade, per_binade), steps)
-        if self._dtype == DataType.FLOAT8E8M0:  # it has no zero and no sign
-            code = add("Sub", code, 1)
+        octaves = add("Mul", add("Log", add("Max", size, 1)), 1 / np.log(2))
+        if self._dtype == DataType.FLOAT8E8M0:  # it has only an exponent, and `x` is `rounded`
+            code = add("Round", octaves)
         else:
+            # This can miss by one only at a power of two, where both binades give one count.
+            binade = add("Floor", octaves)
+            steps = add("Round", add("Mul", add("Div", size, add("Pow", 2, binade)), per_binade))
+            code = add("Add", add("Mul", binade, per_binade), steps)
             # The code after the largest number's is infinity, or NaN in a type that has none.
             code = add("Min", code, self._code_of(largest) + (0 if saturate else 1))
             sign = add("Where", self._is_negative(x), 2.0 ** (self._dtype.bitwidth - 1), 0)
