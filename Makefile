@@ -94,7 +94,7 @@ sanitize-cuda: library
 # Needs clang with libFuzzer. The arithmetic joins conditions with & and |, so that it vectorizes.
 # The files are compiled as one, which takes a fraction of the time.
 FUZZ_SECONDS ?= 20
-FUZZED := $(foreach folder,core ir passes render upgrade,$(wildcard csrc/$(folder)/*.cc))
+FUZZED := $(foreach folder,core ir passes render runtime upgrade,$(wildcard csrc/$(folder)/*.cc))
 fuzz:
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -Werror -Wno-bitwise-conditional-parentheses -Icsrc \

@@ -119,7 +119,7 @@ def run_kernels(model, feed, provider, threads=2):
     """Asserts that the main graph's custom nodes ran, and on this provider."""
     outputs, ran = run_profiled(model, feed, provider, threads)
     for op_type in {node.op_type for node in model.graph.node if node.domain == DOMAIN}:
-        expected = PROVIDERS["cpu" if op_type == "Tiled" else provider]
+        expected = PROVIDERS["cpu" if op_type in ("CpuCompute", "Tiled") else provider]
         assert {where for op, where in ran if op == op_type} == {expected}, ran
     return outputs
 

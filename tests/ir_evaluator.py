@@ -57,13 +57,24 @@ def scatter(mode, start, updates, index, *others):
     return (result.T / np.maximum(counts, 1).astype(result.dtype)).T
 
 
+def convolve(image, kernel, numbers):
+    strides, dilations, before, after = np.reshape(numbers, (4, -1))
+    axes = range(2, image.ndim)
+    padded = np.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    spans = (np.array(kernel.shape[2:]) - 1) * dilations + 1
+    windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(spans), tuple(axes))
+    windows = windows[(..., *(slice(None, None, k) for k in (*strides, *dilations)))]
+    taps = [1, *range(image.ndim, windows.ndim)]
+    return np.moveaxis(np.tensordot(windows, kernel, (taps, [1, *axes])), -1, 1)
+
+
 def compute(step, operands, shape):
     match step.name:
         case "const":
             return constant(step)
         case "cast":
             return operands[0]
-        case "reshape":
+        case "reshape" | "unsqueeze":
             return operands[0].reshape(shape)
         case "broadcast":
             return np.broadcast_to(operands[0], shape)
@@ -73,7 +84,7 @@ def compute(step, operands, shape):
             start, count, stride = step.range
             return operands[0].take(start + stride * np.arange(count), step.axes[0])
         case "concat":
-            return np.concatenate(operands, step.axes[0])
+            return np.concatenate(operands, *step.axes or [-1])
         case "gather":
             return operands[0][operands[1]]
         case "scatter":
@@ -82,11 +93,23 @@ def compute(step, operands, shape):
             return reduce(operands[0], step.fold, step.axes)
         case "dot":
             return operands[0].astype(np.float64) @ operands[1].astype(np.float64)
+        case "crop":
+            return operands[0][..., slice(*step.numbers)]
+        case "softmax":
+            weights = np.exp(operands[0] - operands[0].max(-1, keepdims=True, initial=-np.inf))
+            return weights / weights.sum(-1, keepdims=True)
+        case "conv":
+            return convolve(*(x.astype(np.float64) for x in operands), step.numbers)
+        case "if":
+            return operands[1] if operands[0].item() else operands[2]
     return FUNCTIONS[step.name](*operands)
 
 
 def evaluate(program, inputs, shapes):
-    """`inputs` has an array for each `input`, and `shapes` what each value should have."""
+    """`inputs` has an array for each `input`, and `shapes` what each value should have.
+
+    Only a reshape or a broadcast needs its shape, so the others may be None.
+    """
     given, values = iter(inputs), []
     for step, shape in zip(program.instructions, shapes, strict=True):
         if step.name == "input":
@@ -96,7 +119,7 @@ def evaluate(program, inputs, shapes):
         else:
             result = compute(step, [values[k] for k in step.operands], shape)
             values.append(np.asarray(result).astype(numpy_type(step)))
-            assert values[-1].shape == tuple(shape)
+            assert shape is None or values[-1].shape == tuple(shape)
     return [values[k] for k in program.outputs]
 
 

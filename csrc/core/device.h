@@ -142,19 +142,21 @@ class Device {
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
   virtual std::unique_ptr<IfExecutable> compile(Branches) = 0;
 
-  // Sets up what matmul needs, and gives the size of its workspace in bytes.
-  virtual int64_t prepare_matmul() = 0;
-  virtual void matmul(Context&, const MatMulJob&) = 0;
-
-  // Whether it has `compute`, which writes a term's batches to the target. No size is 0.
+  // A device multiplies either by `compute` or by `matmul`.
   virtual bool computes_terms() const { return false; }
+  // Writes a term's batches to the target. No size is 0.
   virtual void compute(Context&, MatrixTerm, int64_t /*batches*/, const Placement& /*target*/) {}
+  // Sets up what matmul needs, and gives the size of its workspace in bytes.
+  virtual int64_t prepare_matmul() { return 0; }
+  virtual void matmul(Context&, const MatMulJob&) {}
 
   // Copies between the host and the device, either way, and waits for it.
   virtual void transfer(Context&, const void* source, void* target, int64_t bytes) = 0;
   // Waits for a flag in the device's memory.
   virtual bool read(Context&, const Bool* flag) { return *flag != 0; }
-  virtual void branch(Context&, const BranchJob&) = 0;
+  virtual void branch(Context& context, const BranchJob& job) {
+    job.run_side(context, read(context, job.predicate));
+  }
 };
 
 // Groups the destinations by row, in scratch memory.

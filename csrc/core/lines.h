@@ -1,4 +1,4 @@
-// The line syntax that programs and chains share.
+// The line syntax that all formats of programs share.
 #pragma once
 
 #include <charconv>

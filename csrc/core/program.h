@@ -15,7 +15,6 @@ inline constexpr int kMaxInstructions = 512;
 inline constexpr int kMaxInputs = 32;
 inline constexpr int kMaxOutputs = 16;
 inline constexpr int kMaxReductions = 4;
-inline constexpr int kMaxScalarRank = 32;
 
 enum class Kind {
   input,

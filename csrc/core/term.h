@@ -7,8 +7,6 @@ namespace ortweld {
 
 class Executable;
 
-inline constexpr int kMaxWindowRank = 3;
-
 // One spatial dimension of a convolution.
 struct WindowAxis {
   int64_t input, kernel, stride, dilation, padding, output;

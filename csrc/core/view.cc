@@ -59,12 +59,12 @@ std::optional<View> View::expanded(const Shape& other) const {
   return joined(other, *dimensions);
 }
 
-std::optional<View> View::transposed(std::span<const int64_t> order) const {
+std::optional<View> View::transposed(std::span<const int> order) const {
   std::optional<std::vector<Axes>> dimensions = split(shape);
   if (!dimensions) return std::nullopt;
   Shape other;
   std::vector<Axes> ordered;
-  for (int64_t d : order) {
+  for (int d : order) {
     other.push_back(shape[d]);
     ordered.push_back(std::move((*dimensions)[d]));
   }

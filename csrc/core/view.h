@@ -40,7 +40,7 @@ class View {
 
   // These give nothing if a boundary between dimensions cuts an axis unevenly.
   std::optional<View> expanded(const Shape& shape) const;
-  std::optional<View> transposed(std::span<const int64_t> order) const;
+  std::optional<View> transposed(std::span<const int> order) const;
   std::optional<View> sliced(int64_t first, int64_t length) const;  // along the last dimension
   std::optional<Placement> placed(const Space& space) const;
 

@@ -60,23 +60,6 @@ class CpuDevice final : public Device {
     return cpu::compile(std::move(branches), *this);
   }
 
-  int64_t prepare_matmul() override { return 0; }
-  void matmul(Context& context, const MatMulJob& job) override {
-    if (job.k == 0) {
-      memset(job.output, 0, job.m * job.n * sizeof(float));
-      return;
-    }
-    const auto bytes = [](const void* data) { return static_cast<char*>(const_cast<void*>(data)); };
-    const Placement right{
-        bytes(job.b), {}, job.transpose_b ? 1 : job.n, job.transpose_b ? job.k : 1};
-    MatrixTerm product{MatrixTerm::Kind::product, DType::f32, job.m, job.n};
-    product.operands = {
-        {MatrixTerm::Kind::memory, job.type, job.m, job.k, {}, {bytes(job.a), {}, job.k, 1}},
-        {MatrixTerm::Kind::memory, job.type, job.k, job.n, {}, right}};
-    product.arithmetic = job.type;
-    compute(context, std::move(product), 1, {bytes(job.output), {}, job.n, 1});
-  }
-
   bool computes_terms() const override { return true; }
   void compute(Context& context, MatrixTerm term, int64_t batches,
                const Placement& target) override {
@@ -85,9 +68,6 @@ class CpuDevice final : public Device {
 
   void transfer(Context&, const void* source, void* target, int64_t bytes) override {
     memcpy(target, source, bytes);
-  }
-  void branch(Context& context, const BranchJob& job) override {
-    job.run_side(context, *job.predicate != 0);
   }
 
  private:

@@ -146,6 +146,13 @@ int Builder::reduce(int value, Fold fold, std::optional<int> axis) {
 
 int Builder::dot(int rows, int matrix) { return add({Kind::dot, {DType::f32}, {rows, matrix}}); }
 
+int Builder::emit(Kind kind, std::vector<int> operands, std::vector<int64_t> numbers) {
+  Instruction instruction = moving(kind, std::move(operands));
+  if (instruction.is_product()) instruction.type.element = DType::f32;
+  instruction.numbers = std::move(numbers);
+  return add(std::move(instruction));
+}
+
 const Type& Builder::type(int id) const {
   require(id >= 0 && id < program_.size(), "%", id, " is not defined yet");
   return program_[id].type;

@@ -45,6 +45,8 @@ class Builder {
   int scatter(std::vector<int> operands, ScatterMode mode);
   int reduce(int value, Fold fold, std::optional<int> axis);
   int dot(int rows, int matrix);
+  // For the kinds whose attributes are `numbers`, or that have none.
+  int emit(Kind kind, std::vector<int> operands, std::vector<int64_t> numbers);
 
   const Type& type(int id) const;
   const Program& program() const { return program_; }

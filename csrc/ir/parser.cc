@@ -86,7 +86,13 @@ void parse_attributes(Words& words, int defined, Instruction& instruction) {
       if (!words.empty()) instruction.range.step = parse_number<int64_t>(words.next());
       break;
     case Kind::concat:
-      parse_axis();
+      if (!words.empty()) parse_axis();
+      break;
+    case Kind::reshape:
+    case Kind::unsqueeze:
+    case Kind::crop:
+    case Kind::conv:
+      while (!words.empty()) instruction.numbers.push_back(parse_number<int64_t>(words.next()));
       break;
     case Kind::scatter:
       parse_scatter_mode(words, defined, instruction);

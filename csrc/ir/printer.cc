@@ -48,6 +48,7 @@ std::string show_arguments(const Instruction& instruction) {
   }
   if (instruction.kind == Kind::reduce) text += concat(" ", kFoldNames[int(instruction.fold)]);
   for (int axis : instruction.axes) text += concat(" ", axis);
+  for (int64_t number : instruction.numbers) text += concat(" ", number);
   if (instruction.kind == Kind::slice) {
     const auto [start, count, step] = instruction.range;
     text += concat(" ", start, " ", count);
@@ -71,21 +72,6 @@ std::string show_shape(const Type& type, std::span<const std::string> names) {
     text += concat(text.empty() ? "" : ",", show_size(size, names));
   if (type.is_open) text += text.empty() ? "..." : ",...";
   return concat('[', text, ']');
-}
-
-std::string print_step(const Program& program) {
-  std::string text = "ortweld 1\n";
-  for (int id = 0; id < program.size(); ++id) {
-    const Instruction& instruction = program[id];
-    const bool is_scalar = instruction.kind == Kind::reshape;
-    text += concat("%", id, " = ", is_scalar ? "scalar" : instruction.name(), " ",
-                   instruction.type.element, show_arguments(instruction));
-    if (is_scalar) text += concat(" ", instruction.type.rank());
-    if (instruction.kind == Kind::select && instruction.strategy == Strategy::automatic)
-      text += " auto";
-    text += "\n";
-  }
-  return text + "output" + show_values(program.outputs);
 }
 
 std::string print(const Program& program) {

@@ -67,12 +67,17 @@ enum class Kind {
   scatter,
   reduce,
   dot,
+  unsqueeze,
+  crop,  // of the last axis, with bounds that are clamped
+  softmax,
+  conv,
 };
 
 // An `apply` goes by the name of its opcode.
 inline constexpr std::string_view kKindNames[] = {
-    "input",     "sizes",     "const", "",       "cast",   "select",  "if",     "reshape",
-    "broadcast", "transpose", "slice", "concat", "gather", "scatter", "reduce", "dot"};
+    "input",   "sizes",     "const",     "",      "cast",    "select", "if",
+    "reshape", "broadcast", "transpose", "slice", "concat",  "gather", "scatter",
+    "reduce",  "dot",       "unsqueeze", "crop",  "softmax", "conv"};
 
 struct SliceRange {
   int64_t start = 0, count = 0, step = 1;
@@ -97,10 +102,12 @@ struct Instruction {
   Type type = {};
   std::vector<int> operands = {};  // earlier instructions
 
-  std::vector<int> axes = {};  // transpose; one for slice and concat; at most one for reduce
-  uint64_t bits = 0;           // constant, in its wide type
-  Opcode opcode = {};          // apply
-  bool saturate = false;       // cast
+  std::vector<int> axes = {};  // transpose; one for slice; at most one for concat and reduce
+  // ONNX's attributes: of reshape, unsqueeze, crop and conv.
+  std::vector<int64_t> numbers = {};
+  uint64_t bits = 0;                        // constant, in its wide type
+  Opcode opcode = {};                       // apply
+  bool saturate = false;                    // cast
   Strategy strategy = Strategy::automatic;  // select
   SliceRange range = {};                    // slice
   ScatterMode scatter = {};                 // scatter
@@ -110,6 +117,12 @@ struct Instruction {
   bool is_elementwise() const {
     return kind == Kind::apply || kind == Kind::cast || kind == Kind::select;
   }
+  bool is_view() const {
+    using enum Kind;
+    return kind == reshape || kind == broadcast || kind == transpose || kind == slice ||
+           kind == unsqueeze || kind == crop;
+  }
+  bool is_product() const { return kind == Kind::dot || kind == Kind::conv; }
   std::string_view name() const {
     return kind == Kind::apply ? info_of(opcode).name : kKindNames[int(kind)];
   }

@@ -22,6 +22,9 @@ Type ShapeInference::infer(const Instruction& instruction, std::span<const Instr
 }
 
 Type ShapeInference::settle(const Type& claim, Type found) {
+  found.element = claim.element;
+  require(found.rank() <= kMaxRank, "a value has more than ", kMaxRank, " dimensions");
+  if (claim.is_open && claim.sizes.empty()) return found;
   const Type original = found;
   const auto require_fit = [&](bool fits) {
     if (!fits) fail("expected the shape ", show_claim(claim), ", not ", show(original));
@@ -31,7 +34,6 @@ Type ShapeInference::settle(const Type& claim, Type found) {
   found.sizes.resize(std::max(found.rank(), claim.rank()), Size::unknown());
   require(found.rank() <= kMaxRank, "a value has more than ", kMaxRank, " dimensions");
   found.is_open &= claim.is_open;
-  found.element = claim.element;
 
   for (int axis = 0; axis < claim.rank(); ++axis) {
     const Size& claimed = claim.sizes[axis];
@@ -48,6 +50,7 @@ Type ShapeInference::settle(const Type& claim, Type found) {
 }
 
 Type ShapeInference::derive(const Instruction& instruction, const Operands& operands) {
+  const std::vector<int64_t>& numbers = instruction.numbers;
   switch (instruction.kind) {
     case Kind::input:
     case Kind::sizes:
@@ -66,6 +69,7 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
       // Only the side that is taken counts.
       return {};
     case Kind::reshape: {
+      if (!numbers.empty()) return reshape_as_onnx(operands[0], operands[1], numbers[0] != 0);
       if (operands.size() > 1) return reshape(operands[0], operands[1]);
       require(!instruction.type.is_open, "a reshape needs a shape");
       Type target = instruction.type;
@@ -82,7 +86,7 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
     case Kind::slice:
       return slice(operands[0], instruction.axes[0], instruction.range);
     case Kind::concat:
-      return join(operands, instruction.axes[0]);
+      return join(operands, instruction.axes);
     case Kind::gather:
       return gather(operands[0], operands[1]);
     case Kind::scatter:
@@ -91,6 +95,15 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
       return reduce(operands[0], instruction.axes);
     case Kind::dot:
       return dot(operands[0], operands[1]);
+    case Kind::unsqueeze:
+      return unsqueeze(operands[0], numbers[0]);
+    case Kind::crop:
+      return crop(operands[0], numbers[0], numbers[1]);
+    case Kind::softmax:
+      if (!operands[0].is_open) require_axis(operands[0], 0);
+      return operands[0];
+    case Kind::conv:
+      return convolve(operands[0], operands[1], numbers);
   }
   __builtin_unreachable();
 }
@@ -147,6 +160,42 @@ Type ShapeInference::reshape(const Type& source, Type target) {
   return target;
 }
 
+Type ShapeInference::reshape_as_onnx(const Type& source, Type target, bool allows_zero) {
+  if (!has_run_) return {};
+  for (int axis = 0; axis < target.rank() && !allows_zero; ++axis) {
+    if (target.sizes[axis] != 0) continue;
+    require_axis(source, axis);
+    target.sizes[axis] = source.sizes[axis];
+  }
+  const auto open = std::ranges::find(target.sizes, Size::unknown());
+  if (open != target.sizes.end() && count_of(source) == 0 && count_of(target) == 0) {
+    // As in ONNX Runtime, a 0 that both shapes have leaves the other sizes to decide.
+    Type before = source, after = target;
+    std::ranges::replace(before.sizes, Size(0), Size(1));
+    std::ranges::replace(after.sizes, Size(0), Size(1));
+    *open = reshape(before, after).sizes[open - target.sizes.begin()];
+  }
+  return reshape(source, std::move(target));
+}
+
+Type ShapeInference::unsqueeze(Type source, int64_t axis) {
+  if (source.is_open) return {};
+  const int rank = source.rank() + 1;
+  if (axis < -rank || axis >= rank) fail("the shape ", show(source), " has no axis ", axis);
+  source.sizes.insert(source.sizes.begin() + (axis + rank) % rank, 1);
+  return source;
+}
+
+Type ShapeInference::crop(Type source, int64_t start, int64_t end) {
+  if (source.is_open) return {};
+  require_axis(source, 0);
+  const std::optional<int64_t> length = solver_.fix(source.sizes.back());
+  source.sizes.back() =
+      length ? greater<int64_t>(clamped_bound(end, *length) - clamped_bound(start, *length), 0)
+             : Size::unknown();
+  return source;
+}
+
 Type ShapeInference::transpose(const Type& source, std::span<const int> axes) {
   Type result = of_shape({});
   for (int axis : axes) {
@@ -172,9 +221,10 @@ Type ShapeInference::slice(Type source, int axis, const SliceRange& range) {
   return source;
 }
 
-Type ShapeInference::join(const Operands& pieces, int axis) {
+Type ShapeInference::join(const Operands& pieces, std::span<const int> axes) {
   if (std::ranges::any_of(pieces, &Type::is_open)) return {};
   Type result = pieces[0];
+  const int axis = axes.empty() ? greater(result.rank() - 1, 0) : axes[0];
   require_axis(result, axis);
   Size total = 0;
   for (const Type& piece : pieces) {
@@ -229,14 +279,44 @@ Type ShapeInference::reduce(Type source, std::span<const int> axes) {
   return source;
 }
 
-Type ShapeInference::dot(Type rows, const Type& matrix) {
-  if (rows.is_open || matrix.is_open) return {};
-  if (rows.rank() == 0 || matrix.rank() != 2 ||
-      !solver_.equate(rows.sizes.back(), matrix.sizes[0])) {
-    fail("cannot multiply ", show(rows), " by ", show(matrix));
+Type ShapeInference::dot(const Type& left, const Type& right) {
+  if (left.is_open || right.is_open) return {};
+  const bool is_batched = right.rank() > 2;
+  if (left.rank() < 1 + is_batched || right.rank() < 2 ||
+      !solver_.equate(left.sizes.back(), right.sizes.end()[-2])) {
+    fail("cannot multiply ", show(left), " by ", show(right));
   }
-  rows.sizes.back() = matrix.sizes[1];
-  return rows;
+  Type result = left;
+  if (is_batched) {
+    Type batches = right;
+    std::fill(batches.sizes.end() - 2, batches.sizes.end(), 1);
+    result = broadcast(left, batches);
+  }
+  result.sizes.back() = right.sizes.back();
+  return result;
+}
+
+Type ShapeInference::convolve(const Type& image, const Type& kernel,
+                              std::span<const int64_t> numbers) {
+  if (image.is_open || kernel.is_open) return {};
+  const int rank = int(numbers.size()) / 4;
+  const auto require_fit = [&](bool fits) {
+    if (!fits) fail("cannot convolve ", show(image), " with ", show(kernel));
+  };
+  require_fit(image.rank() == rank + 2 && kernel.rank() == rank + 2);
+  require_fit(solver_.equate(image.sizes[1], kernel.sizes[1]));
+  Sizes sizes{image.sizes[0], kernel.sizes[0]};
+  for (int d = 0; d < rank; ++d) {
+    const std::optional<int64_t> length = solver_.fix(image.sizes[d + 2]);
+    const std::optional<int64_t> taps = solver_.fix(kernel.sizes[d + 2]);
+    sizes.push_back(Size::unknown());
+    if (!length || !taps) continue;
+    const int64_t stride = numbers[d], dilation = numbers[rank + d];
+    const int64_t padded = *length + numbers[2 * rank + d] + numbers[3 * rank + d];
+    require_fit(*taps > 0 && padded > 0 && *taps - 1 <= (padded - 1) / dilation);
+    sizes.back() = (padded - 1 - (*taps - 1) * dilation) / stride + 1;
+  }
+  return of_shape(std::move(sizes));
 }
 
 std::optional<Size> ShapeInference::meaning_of(const Size& claimed) const {

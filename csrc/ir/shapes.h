@@ -1,13 +1,20 @@
 // The shape of each instruction. The same rules serve the verifier, which knows only what the
-// program claims, and `specialize`, which also knows one run's sizes.
+// program claims, and `specialize` and the matrix schedule, which also know one run's sizes.
 #pragma once
 
 #include "ir/program.h"
 
 namespace ortweld::ir {
 
+// Where a bound of a crop lies in an axis.
+inline int64_t clamped_bound(int64_t bound, int64_t length) {
+  return bound < 0 ? greater<int64_t>(bound + length, 0) : lesser(bound, length);
+}
+
 class ShapeInference {
  public:
+  using Operands = std::vector<Type>;
+
   // `names` are the program's, which the claims use. Without a run, the solver has no values.
   ShapeInference(SizeSolver& solver, const std::vector<std::string>& names, bool has_run)
       : solver_(solver), names_(names), has_run_(has_run) {}
@@ -15,25 +22,29 @@ class ShapeInference {
   // Throws if the operands do not fit the instruction, or the result does not fit its claim.
   Type infer(const Instruction& instruction, std::span<const Instruction> earlier);
 
+  // Likewise, from the operands' types, and without a look at the claim.
+  Type derive(const Instruction& instruction, const Operands& operands);
+
   // Throws if a value of the type `found` does not fit the claim. A name that is new takes its
   // meaning from it.
   Type settle(const Type& claim, Type found);
 
  private:
-  using Operands = std::vector<Type>;
-
-  Type derive(const Instruction& instruction, const Operands& operands);
   Type broadcast(const Type& a, const Type& b);
   Type broadcast_to(const Type& source, const Type& claim);
   void fix_last_sizes(const Type& source, const Type& target);
   Type reshape(const Type& source, Type target);
+  Type reshape_as_onnx(const Type& source, Type target, bool allows_zero);
+  Type unsqueeze(Type source, int64_t axis);
+  Type crop(Type source, int64_t start, int64_t end);
   Type transpose(const Type& source, std::span<const int> axes);
   Type slice(Type source, int axis, const SliceRange& range);
-  Type join(const Operands& pieces, int axis);
+  Type join(const Operands& pieces, std::span<const int> axes);
   Type gather(const Type& table, Type index);
   Type scatter(const ScatterMode& mode, const Operands& operands);
   Type reduce(Type source, std::span<const int> axes);
-  Type dot(Type rows, const Type& matrix);
+  Type dot(const Type& left, const Type& right);
+  Type convolve(const Type& image, const Type& kernel, std::span<const int64_t> numbers);
 
   // Nothing if one of its names has no meaning yet.
   std::optional<Size> meaning_of(const Size& claimed) const;

@@ -23,9 +23,6 @@ Instruction parse_instruction(std::string_view name, Type type, Words& words, in
 
 std::string print(const Program& program);
 
-// An elementwise program as a step of a chain has it, in format 1.
-std::string print_step(const Program& program);
-
 std::string show_size(const Size& size, std::span<const std::string> names);
 std::string show_shape(const Type& type, std::span<const std::string> names);
 

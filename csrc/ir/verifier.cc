@@ -46,6 +46,7 @@ class Verifier {
       case Kind::broadcast:
         // A second operand lends only its shape.
         require(count == 1 || count == 2, instruction_.name(), " takes 1 or 2 operands");
+        if (!instruction_.numbers.empty()) verify_onnx_reshape();
         return require_operand(0, type_);
       case Kind::transpose:
         return require_operands({type_});
@@ -60,7 +61,36 @@ class Verifier {
       case Kind::reduce:
         return verify_reduce();
       case Kind::dot:
-        return verify_dot();
+        return verify_product();
+      case Kind::unsqueeze:
+        require(instruction_.numbers.size() == 1, "unsqueeze takes one axis");
+        return require_operands({type_});
+      case Kind::crop:
+        require(instruction_.numbers.size() == 2, "crop takes a start and an end");
+        return require_operands({type_});
+      case Kind::softmax:
+        require(type_ == DType::f32, "softmax gives f32");
+        return require_operands({type_});
+      case Kind::conv:
+        verify_window();
+        return verify_product();
+    }
+  }
+
+  void verify_onnx_reshape() const {
+    const std::vector<int64_t>& numbers = instruction_.numbers;
+    require(numbers.size() == 1 && (numbers[0] == 0 || numbers[0] == 1), "allowzero is 0 or 1");
+    require(program_[instruction_.operands.back()].kind == Kind::sizes, "allowzero needs sizes");
+  }
+
+  void verify_window() const {
+    constexpr int64_t kMaxAxes = 3, kLimit = 1 << 20;
+    const int64_t count = std::ssize(instruction_.numbers);
+    require(count > 0 && count % 4 == 0 && count <= 4 * kMaxAxes,
+            "conv takes a stride, a dilation and two pads for each of 1 to 3 axes");
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t number = instruction_.numbers[k], least = k < count / 2 ? 1 : 0;
+      require(least <= number && number < kLimit, "bad stride, dilation or pad ", number);
     }
   }
 
@@ -101,11 +131,11 @@ class Verifier {
     require_operands({type_});
   }
 
-  void verify_dot() const {
+  void verify_product() const {
     using enum DType;
     const DType matrix = operand(1);
     require(matrix == f32 || matrix == f16 || matrix == bf16, "a matrix is f32, f16 or bf16");
-    require(type_ == f32, "dot gives f32");
+    require(type_ == f32, instruction_.name(), " gives f32");
     require_operands({operand(0) == f32 ? f32 : matrix, matrix});
   }
 
@@ -144,7 +174,6 @@ void verify(const Instruction& instruction, const Program& program) {
 
 void verify_outputs(const Program& program) {
   require(!program.outputs.empty(), "the program has no 'output' line");
-  require(program.outputs.size() <= kMaxOutputs, "more than ", kMaxOutputs, " outputs");
   for (int id : program.outputs) {
     require_defined(id, program);
     require_elements(id, program);

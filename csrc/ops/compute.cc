@@ -95,6 +95,11 @@ NodeProgram read_program(const Node& node) {
   return read;
 }
 
+// All its inputs are on the host, so each `sizes` has one of its own.
+NodeProgram read_cpu_program(const Node& node) {
+  return with_inputs_in_order(ir::parse(node.required_text("program")), node);
+}
+
 template <NodeProgram (*kRead)(const Node&)>
 std::unique_ptr<Kernel> create_from(const Node& node, Device& device) {
   return std::make_unique<ComputeKernel>(kRead(node), node, device);
@@ -103,11 +108,21 @@ std::unique_ptr<Kernel> create_from(const Node& node, Device& device) {
 }  // namespace
 
 const OpDefinition kCompute{"Compute", kComputeInputs, create_from<read_program>};
+const OpDefinition kCpuCompute{.name = "CpuCompute",
+                               .inputs = kAnyInputs,
+                               .create = create_from<read_cpu_program>,
+                               .is_cpu_only = true};
 const OpDefinition kFused{"Fused", kAnyInputs, create_from<upgrade::fused>};
 const OpDefinition kRows{"Rows", upgrade::kRowsInputs, create_from<upgrade::rows>};
 const OpDefinition kAggregate{"Aggregate", upgrade::kAggregateInputs,
                               create_from<upgrade::aggregate>};
 const OpDefinition kSegmentSoftmax{"SegmentSoftmax", upgrade::kSoftmaxInputs,
                                    create_from<upgrade::segment_softmax>};
+const OpDefinition kDense{"Dense", kAnyInputs, create_from<upgrade::chain>};
+const OpDefinition kTiled{.name = "Tiled",
+                          .inputs = kAnyInputs,
+                          .create = create_from<upgrade::chain>,
+                          .is_cpu_only = true};
+const OpDefinition kConditional{"Conditional", kAnyInputs, create_from<upgrade::conditional>};
 
 }  // namespace ortweld

@@ -104,14 +104,13 @@ struct OpDefinition {
   bool is_cpu_only = false;
 };
 
-extern const OpDefinition kCompute, kScatterElements, kScatterND, kGroup, kDense, kTiled,
-    kConditional, kDeviceIf;
+extern const OpDefinition kCompute, kCpuCompute, kScatterElements, kScatterND, kGroup, kDeviceIf;
 // These are no longer written. csrc/upgrade turns them into programs.
-extern const OpDefinition kFused, kRows, kAggregate, kSegmentSoftmax;
+extern const OpDefinition kFused, kRows, kAggregate, kSegmentSoftmax, kDense, kTiled, kConditional;
 
 inline constexpr const OpDefinition* kOps[] = {
-    &kCompute,     &kScatterElements, &kScatterND, &kGroup, &kDense,     &kTiled,
-    &kConditional, &kDeviceIf,        &kFused,     &kRows,  &kAggregate, &kSegmentSoftmax};
+    &kCompute, &kCpuCompute, &kScatterElements, &kScatterND, &kGroup, &kDeviceIf,   &kFused,
+    &kRows,    &kAggregate,  &kSegmentSoftmax,  &kDense,     &kTiled, &kConditional};
 
 inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
                                            Device& device) {

@@ -5,28 +5,11 @@
 namespace ortweld::passes {
 namespace {
 
-bool reduces_all(const ir::Instruction& instruction) {
-  return instruction.kind == ir::Kind::reduce && instruction.axes.empty();
-}
-
-bool reshapes_one_element(const ir::Instruction& instruction) {
-  return instruction.kind == ir::Kind::reshape && instruction.operands.size() == 1 &&
-         ir::product(instruction.type.sizes) == 1;
-}
-
-bool needs_flat_kernel(const ir::Instruction& instruction) {
-  return instruction.kind == ir::Kind::condition || reduces_all(instruction);
-}
-
-bool fits_flat_kernel(const ir::Instruction& instruction) {
-  return instruction.kind == ir::Kind::input || instruction.kind == ir::Kind::constant ||
-         instruction.is_elementwise() || reshapes_one_element(instruction) ||
-         needs_flat_kernel(instruction);
-}
-
 bool is_within_limits(const ir::Program& program) {
+  const auto reductions =
+      std::ranges::count(program.instructions, ir::Kind::reduce, &ir::Instruction::kind);
   return program.size() <= kMaxInstructions && program.inputs().size() <= kMaxInputs &&
-         std::ranges::count_if(program.instructions, reduces_all) <= kMaxReductions;
+         reductions <= kMaxReductions;
 }
 
 }  // namespace
@@ -56,14 +39,7 @@ Instruction arithmetic_of(const ir::Instruction& instruction) {
 }
 
 std::optional<Program> flat_kernel(const ir::Program& program) {
-  if (!std::ranges::all_of(program.instructions, fits_flat_kernel) || !is_within_limits(program)) {
-    require(std::ranges::none_of(program.instructions, needs_flat_kernel),
-            "an 'if' or a whole 'reduce' can share a program only with elementwise work, and that "
-            "with at most ",
-            kMaxInstructions, " instructions, ", kMaxInputs, " inputs and ", kMaxReductions,
-            " reductions");
-    return std::nullopt;
-  }
+  if (!is_within_limits(program)) return std::nullopt;
   Program kernel{.outputs = program.outputs};
   for (const ir::Instruction& instruction : program.instructions) {
     const DType type = instruction.type.element;

@@ -6,7 +6,7 @@
 
 namespace ortweld::passes {
 
-// Nothing if the program needs another schedule. Throws if no other could hold it either.
+// For a program whose instructions all fit this schedule. Nothing if it is over a limit.
 std::optional<Program> flat_kernel(const ir::Program& program);
 
 // The kernel's form of a constant, an opcode, a cast or a choice, without its operands.

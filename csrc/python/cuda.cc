@@ -1,6 +1,8 @@
 #include "nvrtc/compilation.h"
 #include "passes/flat_kernel.h"
 #include "passes/partition.h"
+#include "passes/schedules.h"
+#include "passes/steps.h"
 #include "passes/table_hoisting.h"
 #include "python/bindings.h"
 #include "render/program.h"
@@ -21,11 +23,20 @@ std::vector<RowProgram> parts_of(const passes::Kernel& kernel) {
 }
 
 std::vector<std::string> render_cuda(const ir::Program& program, bool planned) {
-  if (const std::optional<Program> flat = passes::flat_kernel(program))
-    return {cuda::render(*flat)};
+  const passes::Schedule schedule = passes::choose_schedule(program);
+  if (schedule == passes::Schedule::flat) return {cuda::render(*passes::flat_kernel(program))};
+  std::vector<std::string> sources;
+  if (schedule == passes::Schedule::matrices) {
+    for (const passes::Steps& side :
+         passes::cut_into_steps(program, passes::plain_storage(program), false).sides) {
+      for (const passes::Step& step : side.steps) {
+        if (step.kernel) sources.push_back(cuda::render(*step.kernel));
+      }
+    }
+    return sources;
+  }
   const passes::Specialized specialized = passes::specialize_ahead(program);
   const passes::Pipeline pipeline = passes::partition(specialized, passes::plain_storage(program));
-  std::vector<std::string> sources;
   for (const passes::Kernel& kernel : pipeline.kernels) {
     if (const auto* flat = std::get_if<Program>(&kernel.code)) {
       sources.push_back(cuda::render(*flat));

@@ -1,9 +1,9 @@
 #include <pybind11/operators.h>
 
 #include "ir/text.h"
-#include "passes/flat_kernel.h"
 #include "passes/partition.h"
 #include "passes/plans.h"
+#include "passes/schedules.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -25,6 +25,8 @@ passes::Specialized specialize(const ir::Program& program, const Dimensions& dim
   std::vector<Shape> shapes;
   for (const std::vector<int64_t>& sizes : dimensions)
     shapes.emplace_back(sizes.begin(), sizes.end());
+  require(passes::choose_schedule(program) != passes::Schedule::matrices,
+          "the matrix schedule has no key");
   return passes::specialize(program, shapes);
 }
 
@@ -38,7 +40,7 @@ std::string show_kernels(const ir::Program& program, const Dimensions& dimension
 
 // Whether a size that the program leaves open would be part of its key.
 bool is_compiled_for_each_size(const ir::Program& program) {
-  if (passes::flat_kernel(program)) return false;
+  if (passes::choose_schedule(program) != passes::Schedule::rows) return false;
   passes::Specialized specialized = passes::specialize_ahead(program);
   return passes::partition(std::move(specialized), passes::plain_storage(program))
       .solver.has_fixed();
@@ -87,13 +89,13 @@ void bind_program(py::module_& module) {
                              })
       .def_readonly("operands", &Instruction::operands)
       .def_readonly("axes", &Instruction::axes)
+      .def_readonly("numbers", &Instruction::numbers)
       .def_readonly("bits", &Instruction::bits)
       .def_readonly("scatter", &Instruction::scatter);
 
   py::class_<ir::Program>(module, "Program")
       .def_static("parse", &ir::parse)
       .def("__str__", &ir::print)
-      .def("as_step", &ir::print_step)
       .def("is_compiled_for_each_size", &is_compiled_for_each_size)
       .def("with_plan", &passes::with_plan)
       .def_property_readonly("instructions",
@@ -115,7 +117,10 @@ void bind_builder(py::module_& module) {
            [](Builder& self, int dtype, std::optional<ir::Sizes> sizes) {
              return self.input({DType(dtype), sizes.value_or(ir::Sizes{}), !sizes});
            })
-      .def("sizes", [](Builder& self, ir::Sizes sizes) { return self.sizes(std::move(sizes)); })
+      .def("sizes",
+           [](Builder& self, std::optional<ir::Sizes> sizes) {
+             return self.sizes(sizes.value_or(ir::Sizes{}), !sizes);
+           })
       .def("constant", [](Builder& self, int dtype,
                           double number) { return self.constant(DType(dtype), number); })
       .def("integer", [](Builder& self, int dtype,
@@ -150,6 +155,15 @@ void bind_builder(py::module_& module) {
              return self.reduce(value, named<Fold>(fold, kFoldNames), axis);
            })
       .def("dot", &Builder::dot)
+      .def("emit",
+           [](Builder& self, std::string_view name, std::vector<int> operands,
+              std::vector<int64_t> numbers) {
+             // Any other kind would lack its attributes.
+             constexpr std::string_view kNames[] = {"reshape", "unsqueeze", "crop",
+                                                    "concat",  "softmax",   "conv"};
+             parse_choice(name, kNames, "instruction");
+             return self.emit(named<ir::Kind>(name, ir::kKindNames), operands, numbers);
+           })
       .def("finish", &Builder::finish);
 }
 

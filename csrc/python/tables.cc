@@ -1,4 +1,3 @@
-#include "core/chain.h"
 #include "ir/program.h"
 #include "ops/op.h"
 #include "passes/unrolling.h"
@@ -64,7 +63,6 @@ void bind_limits(py::module_& module) {
   module.attr("MAX_INPUTS") = kMaxInputs;
   module.attr("MAX_OUTPUTS") = kMaxOutputs;
   module.attr("MAX_REDUCTIONS") = kMaxReductions;
-  module.attr("MAX_CHAIN_STEPS") = kMaxChainSteps;
   module.attr("MAX_SCATTER_RANK") = kMaxScatterRank;
   module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
   module.attr("MAX_ROW_SIZE") = kMaxRowSize;
@@ -86,7 +84,6 @@ void bind_tables(py::module_& module) {
   module.attr("DOMAIN") = kDomain;
   module.attr("OPSET_VERSION") = kOpsetVersion;
   module.attr("PROGRAM_VERSION") = ir::kVersion;
-  module.attr("CHAIN_VERSION") = kChainVersion;
   module.attr("COMPILER") = ORTWELD_COMPILER;
   module.attr("CUDA_VERSION") = ORTWELD_CUDA_VERSION;
   module.attr("CUDA_ARCHITECTURES") = ORTWELD_CUDA_ARCHITECTURES;

@@ -64,6 +64,7 @@ class IdleDevice final : public Device {
   }
   std::unique_ptr<IfExecutable> compile(Branches) override { return nullptr; }
   bool prefers_plan(const Workload& workload) override { return workload.has_plan; }
+  bool computes_terms() const override { return true; }
 
   void copy(Context&, DType, const void*, const Layout&, void*) override { refuse(); }
   bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { refuse(); }
@@ -73,10 +74,7 @@ class IdleDevice final : public Device {
   void scatter(Context&, const ScatterJob&) override { refuse(); }
   const void* zeros() override { refuse(); }
   int64_t launch_cost() const override { refuse(); }
-  int64_t prepare_matmul() override { refuse(); }
-  void matmul(Context&, const MatMulJob&) override { refuse(); }
   void transfer(Context&, const void*, void*, int64_t) override { refuse(); }
-  void branch(Context&, const BranchJob&) override { refuse(); }
 
  private:
   struct Idle final : Executable {

@@ -2,6 +2,7 @@
 
 #include "core/too_large.h"
 #include "passes/flat_kernel.h"
+#include "passes/schedules.h"
 #include "runtime/kernel_runner.h"
 #include "runtime/key.h"
 
@@ -90,10 +91,16 @@ ProgramRunner::ProgramRunner(ir::Program program, passes::Storage storage, Devic
                              IndexPolicy policy)
     : program_(std::move(program)), storage_(std::move(storage)), device_(device), policy_(policy) {
   passes::require_storage(program_, storage_);
-  if (const std::optional<Program> kernel = passes::flat_kernel(program_)) {
-    flat_.emplace(kernel->adapt(storage_.inputs, storage_.outputs), device);
-  } else {
-    compile_ahead();
+  switch (passes::choose_schedule(program_)) {
+    case passes::Schedule::flat:
+      flat_.emplace(passes::flat_kernel(program_)->adapt(storage_.inputs, storage_.outputs),
+                    device);
+      break;
+    case passes::Schedule::matrices:
+      matrices_.emplace(program_, storage_, device);
+      break;
+    case passes::Schedule::rows:
+      compile_ahead();
   }
 }
 
@@ -114,6 +121,7 @@ void ProgramRunner::compile_ahead() {
 void ProgramRunner::run(Context& context, std::span<const Tensor> inputs,
                         const Allocate& allocate) const {
   if (flat_) return flat_->run(context, inputs, allocate);
+  if (matrices_) return matrices_->run(context, inputs, allocate);
   const auto [compiled, sizes] = find_or_compile(inputs);
   compiled->run(context, sizes, inputs, allocate);
 }

@@ -3,6 +3,7 @@
 
 #include "passes/partition.h"
 #include "runtime/flat_runner.h"
+#include "runtime/matrix_runner.h"
 
 namespace ortweld {
 
@@ -29,6 +30,7 @@ class ProgramRunner {
   Device& device_;
   IndexPolicy policy_;
   std::optional<FlatRunner> flat_;
+  std::optional<MatrixRunner> matrices_;
   mutable std::mutex mutex_;
   mutable std::vector<std::shared_ptr<const Compiled>> cache_;  // the oldest first
 };

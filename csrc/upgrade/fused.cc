@@ -1,6 +1,4 @@
 // Fused carried the IR's elementwise instructions, without shapes.
-#include <numeric>
-
 #include "ir/text.h"
 #include "upgrade/upgrade.h"
 
@@ -31,9 +29,7 @@ ir::Program elementwise_program(std::string_view text) {
 }
 
 NodeProgram fused(const Node& node) {
-  std::vector<size_t> positions(node.input_types().size());
-  std::iota(positions.begin(), positions.end(), 0);
-  return {elementwise_program(node.required_text("program")), positions};
+  return with_inputs_in_order(elementwise_program(node.required_text("program")), node);
 }
 
 }  // namespace ortweld::upgrade

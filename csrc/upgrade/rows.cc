@@ -282,9 +282,7 @@ class RowsUpgrade {
     const size_t position = kShapeInputs + number;
     require(position < types_.size(), "the program reads input ", number, ", but the node has ",
             types_.size() - kShapeInputs, " after its shapes");
-    const DType stored = types_[position];
-    if (!type)
-      type = stored == DType::u16 ? DType::bf16 : stored == DType::u8 ? DType::e4m3 : stored;
+    if (!type) type = imitated_by(types_[position]);
     const auto [known, is_new] = inputs_.try_emplace({position, *type});
     if (is_new) {
       known->second = builder_.input({*type});

@@ -32,6 +32,11 @@ inline constexpr Input kSoftmaxInputs[] = {{"rows", Input::Kind::shape},
                                            {"offsets", Input::Kind::optional},
                                            {"order", Input::Kind::optional}};
 
+// A type that such a tensor can hold, where only the bits matter.
+inline DType imitated_by(DType storage) {
+  return storage == DType::u16 ? DType::bf16 : storage == DType::u8 ? DType::e4m3 : storage;
+}
+
 // The text of a Fused node, or of a step of a chain.
 ir::Program elementwise_program(std::string_view text);
 
@@ -42,5 +47,7 @@ NodeProgram fused(const Node& node);
 NodeProgram rows(const Node& node);
 NodeProgram aggregate(const Node& node);
 NodeProgram segment_softmax(const Node& node);
+NodeProgram chain(const Node& node);
+NodeProgram conditional(const Node& node);
 
 }  // namespace ortweld::upgrade

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ortweld import _native
-from ortweld.customops.schemas import DOMAIN, TYPE_NAMES
+from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import graphs, indexing, opcodes, rowwise, stock_fusions
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
@@ -30,6 +30,7 @@ from ortweld.rewriter.editing.welding import require_weldable
 from ortweld.rewriter.fusion import gain
 from ortweld.rewriter.fusion.steps import Step
 from ortweld.rewriter.lowering.elementwise import Lowering
+from ortweld.rewriter.lowering.products import is_conditional
 from ortweld.rewriter.narrow_types import FLOATS, NARROW, is_float8
 
 MAX_IF_NODES = 96
@@ -217,7 +218,7 @@ def elementwise_steps(editor: Editor, graph: ir.Graph) -> Admitted:
         operands(node)[0]
         for node in graph
         if (node in steps and node.op_type in ("Where", "If"))
-        or (node.domain, node.op_type) == (DOMAIN, "Conditional")
+        or is_conditional(node)
         or (node.op_type == "If" and editor.target.is_device)
     ]
     seen: set[ir.Node] = set()

@@ -1,1 +1,1 @@
-"""Turning nodes into the programs and chains that custom ops carry."""
+"""Turning nodes into the programs that custom ops carry."""

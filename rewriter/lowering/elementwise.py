@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -18,21 +18,11 @@ from ortweld.rewriter.narrow_types import FLOATS, STORAGE, is_float8, wide
 
 
 class Lowering:
-    """Values made by nodes `inside` are computed; all others are inputs or constants.
+    """Values made by nodes `inside` are computed; all others are inputs or constants."""
 
-    `products` has, for each node inside that is a step of a chain, the key of the input that holds
-    its result in float32. For a Conv, its bias's key follows.
-    """
-
-    def __init__(
-        self,
-        editor: Editor,
-        inside: Container[ir.Node],
-        products: Mapping[ir.Node, Sequence[Hashable]] | None = None,
-    ) -> None:
+    def __init__(self, editor: Editor, inside: Container[ir.Node]) -> None:
         self.program = Program()
         self.facts = editor.facts
-        self.products = products or {}
         self.fast_math = editor.options.fast_math
         self.strategy = editor.options.strategy
         self._editor = editor
@@ -83,10 +73,7 @@ class Lowering:
             return ()
         if node.op_type == "If":
             return _if_operands(node, value)
-        needed = operands(node)
-        if node in self.products:
-            needed = needed[1 + len(self.products[node]) :]
-        return [each for each in needed if self.facts[each].constant is None]
+        return [each for each in operands(node) if self.facts[each].constant is None]
 
     def _lower_alone(self, value: ir.Value) -> int:
         fact, node = self.facts[value], self._maker(value)
@@ -219,31 +206,9 @@ def _clip(lowering: Lowering, node: ir.Node) -> int:
     return x
 
 
-@_arithmetic
-def _product(lowering: Lowering, node: ir.Node) -> int:
-    """What a node does after its step of a chain."""
-    program, (key, *biases) = lowering.program, lowering.products[node]
-
-    def scaled(operand: int, name: str) -> int:
-        scale = attribute(node, name, 1)
-        if scale == 1:
-            return operand
-        return program.apply("mul", operand, program.scalar(DataType.FLOAT, scale))
-
-    result = scaled(program.input_for(key, DataType.FLOAT), "alpha")
-    if biases:
-        given = program.input_for(biases[0], lowering.facts[node.inputs[2]].dtype)
-        return program.apply("add", result, program.cast(given, DataType.FLOAT))
-    for bias in operands(node)[2:]:
-        if attribute(node, "beta", 1) != 0:
-            result = program.apply("add", result, scaled(lowering.widened(bias), "beta"))
-    return result
-
-
 _SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys((*VIEW_OPS, "Gather"), _view),
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(("MatMul", "Gemm", "Conv", "Softmax"), _product),
     **{
         op: _arithmetic(partial(_folded, opcode=opcode))
         for op, opcode in {"Sum": "add", "Max": "max", "Min": "min", "PRelu": "leaky_relu"}.items()

@@ -1,4 +1,4 @@
-"""Finds the nodes around a product that its chain should hold.
+"""Finds the nodes around a product that its program should hold.
 
 Only a region's last node is read from outside, so replacing the region cannot make a cycle.
 """
@@ -12,10 +12,10 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.opcodes import is_elementwise
-from ortweld.rewriter.analysis.tensor_steps import VIEWS, tensor_step
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.lowering.products import VIEWS, is_tensor_step
 
-# With these, no program or chain can pass its limits.
+# With these, no program can pass its limits.
 _MAX_AFTER, _MAX_NODES = 20, 56
 
 
@@ -46,7 +46,7 @@ class ProductRegions:
 
     def _continues_attention(self, taken: list[ir.Node], node: ir.Node) -> bool:
         ops, op = [each.op_type for each in taken], op_of(node)
-        is_step = tensor_step(self._facts, node) is not None
+        is_step = is_tensor_step(self._facts, node)
         if op in ("Reshape", "Transpose"):
             return is_step and node.inputs[0] is taken[-1].outputs[0]
         if ops[-1] in ("Reshape", "Transpose"):
@@ -87,10 +87,9 @@ class ProductRegions:
                 continue
             if fact.foldable or value.is_graph_output() or not inside.issuperset(value.consumers()):
                 continue
-            step = tensor_step(self._facts, node) if node.op_type in (*VIEWS, "Concat") else None
-            if step is not None:
+            if node.op_type in (*VIEWS, "Concat") and is_tensor_step(self._facts, node):
                 inside.add(node)
-                pending += step.sources if node.op_type == "Concat" else step.sources[:1]
+                pending += operands(node) if node.op_type == "Concat" else operands(node)[:1]
             elif self._is_arithmetic(node) and not self._is_broadcast(value):
                 inside.add(node)
                 pending += operands(node)

@@ -1,7 +1,7 @@
 """Settles the form of each choice between two sides: a Where with one condition, or an If.
 
     Where(c, Relu(Gemm(x, a)), Gelu(Gemm(x, b)))  ->  If(c) {Relu(Gemm(x, a))} {Gelu(Gemm(x, b))}
-    either of those                               ->  ortweld.Conditional(c, x, a, b)
+    either of those                               ->  ortweld.Compute(c, x, a, b)
     If(c) {Conv(x, w)} {x}                        ->  left for `device_if`
     If(c) {Softmax(x)} {Neg(x)}                   ->  Where(c, Softmax(x), Neg(x))
     If(c) {Mul(x, 2)} {Neg(x)}                    ->  left for a fused kernel
@@ -9,7 +9,7 @@
 One cost model prices the forms that are possible, with each side taken half the time:
 
     a fused kernel, or the side known to be taken    half of both sides
-    a Conditional or an If                           that, and a wait or a launch
+    products under an `if`, or an If                 that, and a wait or a launch
     a Where                                          both sides
 """
 
@@ -34,7 +34,7 @@ from ortweld.rewriter.editing.branching import Choice
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.fusion.admission import require_elementwise
-from ortweld.rewriter.lowering.chains import ChainBuilder
+from ortweld.rewriter.lowering.products import lower_products
 from ortweld.rewriter.rules.device_if import require_nestable
 from ortweld.rewriter.rules.rule import Finding
 
@@ -206,14 +206,11 @@ def _as_conditional(editor: Editor, choice: Choice) -> Callable[[], object]:
     else:
         branching.require_branchable(editor, choice)
         require(not branching.grows(facts, choice), "a side is smaller than the result")
-    builder = ChainBuilder(editor, [choice.condition])
-    names = ("then_chain", "else_chain")
-    for name, nodes, results in zip(names, choice.sides, choice.results, strict=True):
-        builder.add_chain(name, nodes, results)
+    nodes = [child for side in choice.sides for child in side]
+    inputs, attributes = lower_products(editor, "Compute", nodes, choice.results, choice.condition)
 
     def rewrite() -> None:
         branch = node if choice.is_if else branching.to_if(editor, choice)
-        inputs, attributes = builder.inputs, builder.attributes()
-        weld_in_place(editor, branch, "Conditional", inputs, branch.outputs, attributes)
+        weld_in_place(editor, branch, "Compute", inputs, branch.outputs, attributes)
 
     return rewrite

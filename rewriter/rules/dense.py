@@ -1,9 +1,9 @@
 """Products that the target lacks in 16 bits read their factors as they are, with no wide copy.
 
-Add(Gelu(Gemm(x, w, bias)), residual)                   ->   ortweld.Dense(x, w, bias, residual)
-Relu(Conv(x, w))                                        ->   ortweld.Tiled(x, w)
-MatMul(Softmax(Add(MatMul(q, Transpose(k)), mask)), v)  ->   ortweld.Tiled(q, k, mask, v)
-Add(Mul(x, cos), Mul(Concat(Neg(Slice(x)), Slice(x)), sin))   ->   ortweld.Tiled(x, cos, sin)
+Add(Gelu(Gemm(x, w, bias)), residual)                   ->   Compute(x, w, bias, residual)
+Relu(Conv(x, w))                                        ->   CpuCompute(x, w)
+MatMul(Softmax(Add(MatMul(q, Transpose(k)), mask)), v)  ->   CpuCompute(q, k, mask, v)
+Add(Mul(x, cos), Mul(Concat(Neg(Slice(x)), Slice(x)), sin))   ->   CpuCompute(x, cos, sin)
 """
 
 from __future__ import annotations
@@ -19,11 +19,15 @@ from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
 from ortweld.rewriter.analysis.support import runs_natively
-from ortweld.rewriter.analysis.tensor_steps import tensor_step
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
-from ortweld.rewriter.lowering.chains import ChainBuilder, is_product, narrow_weights
 from ortweld.rewriter.lowering.product_regions import ProductRegions
+from ortweld.rewriter.lowering.products import (
+    is_product,
+    is_tensor_step,
+    lower_products,
+    narrow_weights,
+)
 from ortweld.rewriter.ort_bugs.fusions import guard_product
 from ortweld.rewriter.rules.float16 import has_large_weights
 from ortweld.rewriter.rules.rule import Finding, each
@@ -40,7 +44,7 @@ def _lacks(editor: Editor, node: ir.Node) -> bool:
 
 
 def _takes_tiles(editor: Editor, node: ir.Node, keeps_halves: bool) -> bool:
-    """Tiled has only a CPU kernel. A model that `keeps_halves` as weights computes in float32."""
+    """These are for the CPU alone. A model that `keeps_halves` as weights computes in float32."""
     dtype = editor.facts[node.outputs[0]].dtype
     is_narrow = dtype == DataType.BFLOAT16 or (keeps_halves and dtype == DataType.FLOAT)
     return is_narrow and not editor.target.has_bf16_kernels
@@ -58,13 +62,13 @@ def _product(
     regions: ProductRegions, keeps_halves: bool, editor: Editor, node: ir.Node
 ) -> Finding | None:
     facts = editor.facts
-    if _takes_tiles(editor, node, keeps_halves) and tensor_step(facts, node):
+    if _takes_tiles(editor, node, keeps_halves) and is_tensor_step(facts, node):
         return _batched(editor, regions, node)
     if not (_lacks(editor, node) or _has_narrow_weights(editor, node, keeps_halves)):
         return None
     require(is_product(facts, node), "it is not provably a product of matrices")
     reason = "multiplies by 16-bit weights directly"
-    return _match(editor, node, "Dense", regions.with_arithmetic(node), reason)
+    return _match(editor, node, "Compute", regions.with_arithmetic(node), reason)
 
 
 def _batched(editor: Editor, regions: ProductRegions, node: ir.Node) -> Finding:
@@ -75,30 +79,30 @@ def _batched(editor: Editor, regions: ProductRegions, node: ir.Node) -> Finding:
     )
     is_few = batch is not None and batch <= _FEW_MATRICES
     require(is_few or size is None or size >= _LEAST_MULTIPLICATIONS, "its matrices are too small")
-    return _match(editor, node, "Tiled", regions.attention(node), "multiplies tile by tile")
+    return _match(editor, node, "CpuCompute", regions.attention(node), "multiplies tile by tile")
 
 
 def _convolution(regions: ProductRegions, editor: Editor, node: ir.Node) -> Finding | None:
     if not _takes_tiles(editor, node, keeps_halves=False):
         return None
     require(
-        tensor_step(editor.facts, node), "it has groups, automatic padding or an unknown kernel"
+        is_tensor_step(editor.facts, node), "it has groups, automatic padding or an unknown kernel"
     )
     channels = (editor.facts[node.inputs[1]].shape or (0,))[0]
     require(not isinstance(channels, int) or channels >= _LEAST_CHANNELS, "it has few channels")
     reason = "convolves with 16-bit weights directly"
-    return _match(editor, node, "Tiled", regions.with_arithmetic(node), reason)
+    return _match(editor, node, "CpuCompute", regions.with_arithmetic(node), reason)
 
 
 def _rotation(
     regions: ProductRegions, keeps_halves: bool, editor: Editor, node: ir.Node
 ) -> Finding | None:
-    if not (_takes_tiles(editor, node, keeps_halves) and tensor_step(editor.facts, node)):
+    if not (_takes_tiles(editor, node, keeps_halves) and is_tensor_step(editor.facts, node)):
         return None
     nodes = regions.rotation(node)
     if nodes[-1] is node or not any(each.op_type == "Slice" for each in nodes):
         return None
-    return _match(editor, node, "Tiled", nodes, "rotates halves of rows in place")
+    return _match(editor, node, "CpuCompute", nodes, "rotates halves of rows in place")
 
 
 def _match(
@@ -106,15 +110,12 @@ def _match(
 ) -> Finding:
     last = nodes[-1]
     require_weldable(editor, last)
-    builder = ChainBuilder(editor, takes_tensor_steps=op_type == "Tiled")
-    builder.add_chain("chain", nodes, last.outputs)
+    inputs, attributes = lower_products(editor, op_type, nodes, [last.outputs])
 
     def rewrite() -> None:
         for node in nodes:
             guard_product(editor, node)  # in the definition alone, which gets the Casts
-        made = weld_in_place(
-            editor, last, op_type, builder.inputs, last.outputs, builder.attributes()
-        )
+        made = weld_in_place(editor, last, op_type, inputs, last.outputs, attributes)
         if start is not last and start.name:
             made.name, start.name = start.name, made.name
 

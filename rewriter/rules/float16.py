@@ -17,11 +17,10 @@ from onnx_ir import DataType
 from ortweld.rewriter.analysis import dims, graphs, indexing, unrounded
 from ortweld.rewriter.analysis.graphs import made_by, op_of, operands
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
-from ortweld.rewriter.analysis.tensor_steps import tensor_step
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import emulate, float_widening
 from ortweld.rewriter.fusion.gain import must_fuse
-from ortweld.rewriter.lowering.chains import is_product, narrow_weights
+from ortweld.rewriter.lowering.products import is_product, is_tensor_step, narrow_weights
 from ortweld.rewriter.rules.rule import Finding
 
 # Stock packs a float32 copy once, which is faster for as long as it stays in cache. With attention,
@@ -91,7 +90,7 @@ def has_large_weights(editor: Editor) -> bool:
     sizes = (dims.product(facts[matrix].shape or ()) for matrix in matrices)
     total = sum(size for size in sizes if isinstance(size, int))
     has_softmax = next(editor.nodes("Softmax"), None) is not None
-    has_attention = has_softmax and any(tensor_step(facts, node) for node in products)
+    has_attention = has_softmax and any(is_tensor_step(facts, node) for node in products)
     return total >= (_LEAST_WITH_ATTENTION if has_attention else _LEAST_WEIGHTS)
 
 

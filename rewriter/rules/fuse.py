@@ -47,7 +47,7 @@ def dense_regions(editor: Editor) -> Iterator[Finding]:
 
 
 def conditions_and_types(editor: Editor) -> Iterator[Finding]:
-    if not (editor.has("Where", "If", "Conditional") or editor.facts.has_any(NARROW)):
+    if not (editor.has("Where", "If", "Compute") or editor.facts.has_any(NARROW)):
         return
     for graph in _graphs(editor):
         admitted = admission.elementwise_steps(editor, graph)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ortweld.errors import ModelError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.lowering.products import is_conditional
 from ortweld.rewriter.narrow_types import STORAGE, is_float8
 from ortweld.rewriter.opsets import NEWEST_LOADABLE_OPSET
 from ortweld.rewriter.rules.rule import Finding, each
@@ -31,7 +32,7 @@ def raising(editor: Editor) -> Iterator[Finding]:
 
 
 def _is_control_flow(node: ir.Node) -> bool:
-    return bool(graphs.subgraphs(node)) or node.op_type == "Conditional"
+    return bool(graphs.subgraphs(node)) or is_conditional(node)
 
 
 def _refuse(editor: Editor, node: ir.Node, dtype: ir.DataType, needed: int) -> None:

@@ -224,7 +224,7 @@ def test_an_if_beside_a_gather_is_refused_at_load(provider):
         *("input f32[N]", "input i64[N]", "input bool[]", "gather f32 %0 %1", "if f32 %2 %0 %3"),
         "output %4",
     )
-    with pytest.raises(Exception, match=r"Compute node.*only with elementwise work"):
+    with pytest.raises(Exception, match=r"Compute node.*cannot share a program"):
         session(compute_model(program), provider)
 
 

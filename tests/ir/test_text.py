@@ -110,7 +110,6 @@ def test_a_malformed_instruction_is_refused_with_its_line(line, message):
         ("ortweld 2\n%1 = input f32", "expected '%0 ='"),
         ("ortweld 2\n%0 = sizes i64[N]\noutput %0", "has sizes and no elements"),
         ("ortweld 2\n%0 = input f32\noutput %0\noutput %0", "last line"),
-        ("ortweld 2\n%0 = input f32\noutput" + " %0" * 17, "more than 16 outputs"),
         ("ortweld 2\n" + "".join(f"%{k} = input f32\n" for k in range(2049)), "more than 2048"),
         (" " * 300_000, "the limit is 262144"),
     ],

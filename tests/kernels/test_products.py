@@ -1,4 +1,4 @@
-"""16-bit products on the CPU: each way to multiply, with what joins a product in its chain.
+"""16-bit products on the CPU: each way to multiply, with what joins a product in its program.
 
 Small whole numbers make every sum exact, whatever its order, so results are compared bit for bit.
 """
@@ -87,7 +87,7 @@ def test_bias_activation_and_residual_join_the_product(way, rows, depth, width, 
     body = f"p = Gemm<transB = {transposed}>(x, w, bias) a = Relu(p) y = Add(a, r)"
     model = model_of(feed, body, 2, w=w.T.copy() if transposed else w, bias=bias)
     expected = np.maximum(rounded(wide(feed["x"]) @ wide(w) + wide(bias)), 0) + wide(feed["r"])
-    check(model, feed, expected, {"Dense": 1})
+    check(model, feed, expected, {"Compute": 1})
 
 
 @pytest.mark.slow
@@ -97,21 +97,21 @@ def test_each_number_of_rows_is_grouped_whole(transposed):
     for rows in range(1, 18):
         feed, body = {"x": whole(rows, 70)}, f"y = Gemm<transB = {transposed}>(x, w)"
         model = model_of(feed, body, 2, w=w.T.copy() if transposed else w)
-        check(model, feed, wide(feed["x"]) @ wide(w), {"Dense": 1})
+        check(model, feed, wide(feed["x"]) @ wide(w), {"Compute": 1})
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (3, 1, 40), (1, 6, 40), (2, 3, 6, 40), ()])
 def test_what_follows_a_product_may_broadcast_either_way(shape):
     feed, w = {"x": whole(3, 6, 9), "r": whole(*shape)}, whole(9, 40)
     model = model_of(feed, "p = MatMul(x, w) y = Mul(p, r)", max(len(shape), 3), w=w)
-    check(model, feed, rounded(wide(feed["x"]) @ wide(w)) * wide(feed["r"]), {"Dense": 1})
+    check(model, feed, rounded(wide(feed["x"]) @ wide(w)) * wide(feed["r"]), {"Compute": 1})
 
 
-def test_a_value_that_is_read_elsewhere_ends_the_chain():
+def test_a_value_that_is_read_elsewhere_ends_the_program():
     feed, w = {"x": whole(7, 9)}, whole(9, 9)
     body = "p = MatMul(x, w) n = Neg(p) a = Abs(n) q = MatMul(a, w) y = Add(q, n)"
     n = -rounded(wide(feed["x"]) @ wide(w))
-    welded = weld(model_of(feed, body, 2, w=w), "cpu", {"Dense": 2, "Compute": 1})
+    welded = weld(model_of(feed, body, 2, w=w), "cpu", {"Compute": 3})
     expected = (rounded(abs(n) @ wide(w)) + n).astype(BF16)
     assert_same(run_kernels(welded, feed, "cpu")[0] + 0, expected + 0)
 
@@ -121,7 +121,7 @@ def test_infinities_do_not_leak_through_the_padding(way):
     feed["x"][2, 34], w[34, 18] = np.inf, np.inf
     expected = np.full((18, 19), 35.0)
     expected[2], expected[:, 18] = np.inf, np.inf
-    check(model_of(feed, "y = MatMul(x, w)", 2, w=w), feed, expected, {"Dense": 1})
+    check(model_of(feed, "y = MatMul(x, w)", 2, w=w), feed, expected, {"Compute": 1})
 
 
 @pytest.mark.parametrize(("name", "expected"), [("float32", 2.0**-30), ("emulated", 0)])
@@ -153,7 +153,7 @@ def test_an_unknown_way_fails_the_load(monkeypatch):
 def test_batched_products_broadcast(way, left, right):
     feed = {"a": whole(*left), "b": whole(*right)}
     expected = wide(feed["a"]) @ wide(feed["b"])
-    check(model_of(feed, "y = MatMul(a, b)", expected.ndim), feed, expected, {"Tiled": 1})
+    check(model_of(feed, "y = MatMul(a, b)", expected.ndim), feed, expected, {"CpuCompute": 1})
 
 
 @pytest.mark.parametrize("rows", [2, 35])
@@ -163,14 +163,14 @@ def test_factors_and_results_are_transposed_where_they_lie(way, order, rows):
     feed = {"a": a.transpose(back).copy(), "b": b.transpose(back).copy()}
     swap = f"Transpose<perm = {list(order)}>"
     body = f"l = {swap}(a) r = {swap}(b) n = Neg(r) p = MatMul(l, n) y = {swap}(p)"
-    check(model_of(feed, body, 3), feed, (wide(a) @ -wide(b)).transpose(order), {"Tiled": 1})
+    check(model_of(feed, body, 3), feed, (wide(a) @ -wide(b)).transpose(order), {"CpuCompute": 1})
 
 
 def test_a_reshape_that_cuts_across_strides_is_copied_first():
     feed = {"a": whole(2, 6, 10), "b": whole(2, 15, 7)}
     body = "t = Transpose<perm = [0, 2, 1]>(a) l = Reshape(t, s) y = MatMul(l, b)"
     expected = wide(feed["a"]).transpose(0, 2, 1).reshape(2, 4, 15) @ wide(feed["b"])
-    check(model_of(feed, body, 3, s=np.array([0, -1, 15])), feed, expected, {"Tiled": 1})
+    check(model_of(feed, body, 3, s=np.array([0, -1, 15])), feed, expected, {"CpuCompute": 1})
 
 
 def test_many_tiny_matrices_are_left_to_stock():
@@ -213,7 +213,7 @@ def test_attention_reads_grouped_heads_in_place(way, queries, keys, imitate):
         weights = np.nan_to_num(rounded(weights / weights.sum(-1, keepdims=True)))
     expected = (weights @ v).transpose(0, 2, 1, 3).reshape(2, queries, 96)
     options = {"imitate": imitate} if imitate else {}
-    welded = check(parse(ATTENTION), feed, expected, {"Tiled": 1}, 0.008, **options)
+    welded = check(parse(ATTENTION), feed, expected, {"CpuCompute": 1}, 0.008, **options)
     one, three = (run_kernels(welded, feed, "cpu", threads)[0] for threads in (1, 3))
     assert_same(one, three)
     assert (one == expected.astype(BF16)).mean() > 0.98
@@ -229,7 +229,7 @@ def test_dynamo_keys_need_no_shape():
             r = Reshape(k, flat) t = Transpose<perm = [0, 2, 1]>(r) kt = Reshape(t, back)
             y = MatMul(q, kt) }"""
     )
-    check(model, feed, wide(feed["q"]) @ wide(feed["k"]).transpose(0, 1, 3, 2), {"Tiled": 1})
+    check(model, feed, wide(feed["q"]) @ wide(feed["k"]).transpose(0, 1, 3, 2), {"CpuCompute": 1})
 
 
 ROTATION = """(bfloat16[B,T,3,10] x, bfloat16[1,T,10] cos, bfloat16[1,T,10] sin)
@@ -245,7 +245,7 @@ def test_rotary_embedding_is_one_pass(length):
     x, cos, sin = whole(2, length, 3, 10), whole(1, length, 10), whole(1, length, 10, seed=1)
     t = wide(x).transpose(0, 2, 1, 3)
     expected = t * wide(cos) + np.concatenate([-t[..., 4:], t[..., :4]], -1) * wide(sin)
-    check(parse(ROTATION), {"x": x, "cos": cos, "sin": sin}, expected, {"Tiled": 1})
+    check(parse(ROTATION), {"x": x, "cos": cos, "sin": sin}, expected, {"CpuCompute": 1})
 
 
 CONVOLUTIONS = [
@@ -268,7 +268,7 @@ def test_convolution_with_bias_and_residual(way, image, kernel, attributes):
     (exact,) = stock(parse(f"({signature(floating)}) => (float[] y) {{ y = {conv} }}"), floating)
     feed = {"x": given.pop("x"), "r": whole(*exact.shape)}
     model = model_of(feed, f"c = {conv} s = Add(c, r) y = Relu(s)", len(image), **given)
-    check(model, feed, np.maximum(rounded(exact) + wide(feed["r"]), 0), {"Tiled": 1})
+    check(model, feed, np.maximum(rounded(exact) + wide(feed["r"]), 0), {"CpuCompute": 1})
 
 
 def test_float32_weights_of_a_folded_norm_are_rounded():
@@ -277,13 +277,13 @@ def test_float32_weights_of_a_folded_norm_are_rounded():
     model = model_of(feed, body, 3, w=wide(w) * np.float32(1.001), bias=wide(bias))
     model.graph.value_info.append(helper.make_tensor_value_info("c", TensorProto.BFLOAT16, None))
     hidden = np.maximum(wide(w)[..., 0] @ wide(feed["x"]) + wide(bias)[:, None], 0)
-    check(model, feed, wide(w)[..., 0] @ hidden, {"Tiled": 2})
+    check(model, feed, wide(w)[..., 0] @ hidden, {"CpuCompute": 2})
 
 
 def test_grouped_convolution_is_emulated():
     model = model_of({"x": whole(1, 8, 4)}, "y = Conv<group = 8>(x, w)", 3, w=whole(8, 1, 3))
     assert "groups" in reasons(model)
-    assert "Tiled" not in custom_ops(ortweld.rewrite(model).model)
+    assert "CpuCompute" not in custom_ops(ortweld.rewrite(model).model)
 
 
 @pytest.mark.parametrize(
@@ -328,19 +328,19 @@ def test_reshape_step_agrees_with_stock(source, allows_zero):
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        (["transpose %0 0 0"], "bad operands"),
-        (["transpose %0 0 2 1"], "does not have 3 axes"),
+        (["transpose %0 0 0"], "each axis once"),
+        (["transpose %0 0 2 1"], "by 3 axes"),
         (["unsqueeze %0 3"], "has no axis"),
         (["reshape %0 %1 0"], "cannot reshape"),
-        (["expand %0 %1"], "cannot expand"),
-        (["expand %0 %0"], "is given f32 and f32"),
+        (["expand %0 %1"], "cannot broadcast"),
+        (["expand %0 %0"], "is f32, but the program has i64"),
         (["slice %1 0 1", "reshape %0 %2 0"], "among the node's inputs"),
-        (["softmax %1"], "is given i64"),
-        (["concat %0 %1"], "is given f32 and i64"),
-        (["transpose %0 1 0", "concat %0 %2"], "cannot concatenate"),
+        (["softmax %1"], "is i64, but the program has f32"),
+        (["concat %0 %1"], "is i64, but the program has f32"),
+        (["transpose %0 1 0", "concat %0 %2"], "cannot join"),
         (["batched f32 %0 %0"], "cannot multiply"),
-        (["batched bf16 %0 %0"], "a matmul of bf16"),
-        (["conv f32 %0 %0 0 1 0 0"], "bad operands"),
+        (["batched bf16 %0 %0"], "is f32, but the program has bf16"),
+        (["conv f32 %0 %0 0 1 0 0"], "bad stride"),
         (["conv f32 %0 %0 1 1 0 0"], "cannot convolve"),
         (["unsqueeze %0 0", "conv f32 %2 %2 1 2 0 0"], "cannot convolve"),
     ],
@@ -348,15 +348,6 @@ def test_reshape_step_agrees_with_stock(source, allows_zero):
 def test_bad_steps_are_refused(steps, message):
     with pytest.raises(Exception, match=message):
         tiled(steps, {"x": floats(2, 3), "s": np.array([5, 7])})
-
-
-def test_dense_takes_no_tensor_steps():
-    model = parse(
-        """(float[2] x) => (float[2] y) {
-            y = ai.ortweld.Dense<chain = "ortweld 1\n%1 = softmax %0\noutput %1">(x) }"""
-    )
-    with pytest.raises(Exception, match="only matmul and program"):
-        session(model)
 
 
 @pytest.mark.parametrize("length", [1, 63, 64, 200])
@@ -391,8 +382,8 @@ def test_norms_and_softmax_are_row_programs(node):
 def test_fast_math_rounds_only_what_is_stored():
     feed, w = {"x": whole(9, 300) * 11, "r": whole(9, 20)}, whole(300, 20)
     model = model_of(feed, "p = MatMul(x, w) s = Add(p, r) y = Sub(s, p)", 2, w=w)
-    welded = weld(model, "cpu", {"Dense": 1}, fast_math=True)
-    assert text_attribute(welded, "Dense", "program0").count("cast bf16") == 1
+    welded = weld(model, "cpu", {"Compute": 1}, fast_math=True)
+    assert text_attribute(welded, "Compute", "program").count("cast bf16") == 1
     assert_same(run_kernels(welded, feed, "cpu")[0], feed["r"])
     assert (run_kernels(weld(model, "cpu"), feed, "cpu")[0] != feed["r"]).any()
 

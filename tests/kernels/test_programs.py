@@ -30,7 +30,6 @@ START = "ortweld 1\n%0 = input f32\n%1 = input bool\n"
         (START + "%2 = reduce bool %1 mean", "cannot reduce"),
         (START + "%2 = \x1b[2J f32", r"unknown instruction '\?\[2J'"),
         (START + "output %0\noutput %0", "last line"),
-        (START + "output" + " %0" * 17, "more than 16 outputs"),
         (
             START
             + "".join(f"%{k} = neg f32 %{k - 1 - (k == 2)}\n" for k in range(2, 600))

@@ -43,7 +43,7 @@ def test_weights_are_read_as_they_are(rows, transposed):
     model = layer(f"p = Gemm<transB = {transposed}>(x, w, b) y = Relu(p)", w, b=whole(WIDTH))
     welded = check_parity(model, {"x": whole(rows, DEPTH)}, "cpu", None)
     (dense,) = (node for node in welded.graph.node if "w" in node.input)
-    assert dense.op_type == "Dense"
+    assert dense.op_type == "Compute"
     assert {tensor.data_type for tensor in welded.graph.initializer} == {TensorProto.FLOAT16}
 
 
@@ -51,7 +51,7 @@ def test_nothing_is_rounded_between_nodes():
     """The products overflow float16, and their softmax does not."""
     model = layer("p = MatMul(x, w) s = Softmax(p) y = CumSum(s, axis)", axis=np.array(1))
     feed = {"x": whole(3, DEPTH) * 2000}
-    assert "Dense" in custom_ops(check_parity(model, feed, "cpu", None, tolerance=1e-3))
+    assert "Compute" in custom_ops(check_parity(model, feed, "cpu", None, tolerance=1e-3))
 
 
 def test_attention_reads_a_float16_cache_in_place():
@@ -62,7 +62,7 @@ def test_attention_reads_a_float16_cache_in_place():
     feed = {name: x.astype(F16) for name, x in attention_feed(3, 50).items()}
     welded = check_parity(model, feed, "cpu", None, tolerance=2e-3)
     assert standard_ops(welded) == {"Cast": 1}  # the mask, which layers share
-    (tiled,) = (node for node in welded.graph.node if node.op_type == "Tiled")
+    (tiled,) = (node for node in welded.graph.node if node.op_type == "CpuCompute")
     assert {"k", "v"} <= set(tiled.input)
 
 
@@ -163,7 +163,7 @@ def test_nothing_is_fused_around_an_op_of_another_domain(square):
     assert not ortweld.rewrite(model).report.changed
 
 
-@pytest.mark.parametrize(("width", "ops"), [(64, {}), (WIDTH, {"Dense": 1})])
+@pytest.mark.parametrize(("width", "ops"), [(64, {}), (WIDTH, {"Compute": 1})])
 def test_a_float32_model_that_stores_float16_weights(width, ops):
     nodes = "c = Cast<to = 1>(w) y = MatMul(x, c)"
     model = parse(f"(float[N,{DEPTH}] x) => (float[N,{width}] y) {{ {nodes} }}")

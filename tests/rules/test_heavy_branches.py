@@ -1,4 +1,4 @@
-"""Choosing between predicated and conditional execution, and the Conditional op."""
+"""Choosing between predicated and conditional execution, and products under an `if`."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +36,7 @@ SIDES = {
     ),
     "early_exit": ("a = Identity(x)", "g = MatMul(x, w) r = Relu(g) b = Gemm(r, w, bias)"),
 }
-ON_DEVICE = {"Compute": 1, "Conditional": 1}
+ON_DEVICE = {"Compute": 2}
 
 
 def branching(sides, spelling, width=64):
@@ -83,7 +83,7 @@ def test_conditional_follows_changing_shapes_and_conditions(provider, sides, spe
 def test_cuda_graph_replays_follow_the_condition(cuda, sides):
     model = branching(sides, "If")
     welded, all_feeds = weld(model, cuda, ON_DEVICE), list(feeds(batches=[16] * 7))
-    assert [op for op, _ in run_profiled(welded, all_feeds[0], cuda)[1]] == list(ON_DEVICE)
+    assert [op for op, _ in run_profiled(welded, all_feeds[0], cuda)[1]] == ["Compute"] * 2
     replay = CapturedRun(welded, all_feeds[0], [all_feeds[0]["x"]])
     for feed in all_feeds:
         assert_all_same(replay(feed), stock(model, feed), 1e-4)
@@ -107,7 +107,7 @@ def test_running_out_of_gpu_memory_fails_only_that_run(cuda):
     model, rows = branching("uneven", "If", 4), 1 << 20
     runner = session(weld(model, cuda, ON_DEVICE), cuda, gpu_mem_limit=96 << 20)
     for feed in feeds(4, (8, 8)):
-        with pytest.raises(Exception, match=f"Conditional.* {rows * 24 * 4}"):
+        with pytest.raises(Exception, match=f"Compute.* {rows * 24 * 4}"):
             runner.run(None, {"x": floats(rows, 4)})
         assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)
 
@@ -130,7 +130,7 @@ def test_untaken_branch_cannot_fail_when_dimension_names_lie(provider):
         }"""
     )
     feed = {"c": np.array(True), "x": floats(2, 3), "w": floats(3, 4), "v": floats(5, 4)}
-    welded = weld(model, "cuda", {"Conditional": 1})
+    welded = weld(model, "cuda", {"Compute": 1})
     assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-5)
     with pytest.raises(Exception, match=r"cannot multiply \[2,3\] by \[5,4\]"):
         run_kernels(welded, feed | {"c": np.array(False)}, provider)

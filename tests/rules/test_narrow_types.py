@@ -225,7 +225,7 @@ def test_dense_sums_in_float32_and_rounds_once(provider, rows, depth, width, tra
     )
     for name, array in (("w", w.T if transposed else w), ("bias", bias)):
         model.graph.initializer.append(numpy_helper.from_array(array.astype(BF16), name))
-    welded = weld(model, "cpu", {"Dense": 1})
+    welded = weld(model, "cpu", {"Compute": 1})
     assert {tensor.data_type for tensor in welded.graph.initializer} == {TensorProto.BFLOAT16}
     (y,) = run_kernels(welded, {"x": x.astype(BF16)}, provider)
     np.testing.assert_array_equal(y, (0.5 * (x @ w) + bias).astype(BF16), strict=True)

@@ -1,0 +1,71 @@
+#include "passes/schedules.h"
+
+#include <algorithm>
+
+#include "core/row_program.h"
+#include "passes/flat_kernel.h"
+
+namespace ortweld::passes {
+namespace {
+
+bool fits_flat(const ir::Instruction& instruction) {
+  using enum ir::Kind;
+  const ir::Kind kind = instruction.kind;
+  return is_pointwise(instruction) || kind == input || kind == condition ||
+         (kind == reduce && instruction.axes.empty());
+}
+
+bool fits_rows(const ir::Instruction& instruction) {
+  using enum ir::Kind;
+  const ir::Kind kind = instruction.kind;
+  if (kind == reduce || kind == concat) return !instruction.axes.empty();
+  return kind != condition && kind != softmax && instruction.numbers.empty();
+}
+
+bool fits_matrices(const ir::Instruction& instruction) {
+  using enum ir::Kind;
+  const ir::Kind kind = instruction.kind;
+  if (kind != slice && kind != concat) return kind != gather && kind != scatter && kind != reduce;
+  const ir::Type& type = instruction.type;
+  const bool is_along_last =
+      instruction.axes.empty() || (!type.is_open && instruction.axes[0] == type.rank() - 1);
+  return is_along_last && instruction.range.step == 1;
+}
+
+// A row kernel is compiled for its matrices' sizes, so it is chosen only for those that are stated.
+bool is_small_matrix(const ir::Type& type) {
+  const ir::Size count = ir::product(type.sizes);
+  return !type.is_open && type.rank() == 2 && count.is_number() && count.factor <= kMaxMatrixSize;
+}
+
+}  // namespace
+
+bool is_pointwise(const ir::Instruction& instruction) {
+  const bool reshapes_one_element = instruction.kind == ir::Kind::reshape &&
+                                    instruction.operands.size() == 1 &&
+                                    ir::product(instruction.type.sizes) == 1;
+  return instruction.kind == ir::Kind::constant || instruction.is_elementwise() ||
+         reshapes_one_element;
+}
+
+Schedule choose_schedule(const ir::Program& program) {
+  const auto all = [&](auto fits) { return std::ranges::all_of(program.instructions, fits); };
+  const auto is_small = [&](const ir::Instruction& instruction) {
+    return instruction.kind != ir::Kind::dot ||
+           is_small_matrix(program[instruction.operands[1]].type);
+  };
+  const bool is_for_rows = all(fits_rows) && all(is_small);
+  if (!is_for_rows && !all(fits_flat) && all(fits_matrices)) return Schedule::matrices;
+
+  require(program.outputs.size() <= kMaxOutputs, "more than ", kMaxOutputs, " outputs");
+  if (all(fits_flat) && flat_kernel(program)) return Schedule::flat;
+  const auto misfit = std::ranges::find_if_not(program.instructions, fits_rows);
+  if (misfit == program.instructions.end()) return Schedule::rows;
+  require(!all(fits_flat), "a program with an 'if' or a whole 'reduce' has at most ",
+          kMaxInstructions, " instructions, ", kMaxInputs, " inputs and ", kMaxReductions,
+          " reductions");
+  fail("the '", misfit->name(), "' of %", misfit - program.instructions.begin(),
+       " cannot share a program with these other instructions");
+}
+
+}  // namespace ortweld::passes

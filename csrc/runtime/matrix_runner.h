@@ -1,0 +1,32 @@
+// Runs the steps of the matrix schedule: by tiles on the CPU, and otherwise one launch after
+// another.
+#pragma once
+
+#include "runtime/terms.h"
+
+namespace ortweld {
+
+class MatrixRunner {
+ public:
+  MatrixRunner(const ir::Program& program, const passes::Storage& storage, Device& device);
+
+  void run(Context& context, std::span<const Tensor> inputs, const Allocate& allocate) const;
+
+ private:
+  // Each step's value, with its shape. Only the inputs have memory. Throws if shapes clash.
+  std::vector<Tensor> plan(const CompiledSteps& side, std::span<const Tensor> inputs) const;
+
+  void run_side(const CompiledSteps& side, Context& context, std::span<const Tensor> inputs,
+                const Allocate& allocate) const;
+  bool branch_on_device(const Bool* flag, Context& context, std::span<const Tensor> inputs,
+                        const Allocate& allocate) const;
+  void launch(const CompiledSteps& side, Context& context, std::span<const Tensor> values,
+              void* workspace) const;
+
+  Device& device_;
+  std::vector<std::string> size_names_;
+  std::vector<CompiledSteps> sides_;
+  int condition_;
+};
+
+}  // namespace ortweld
