@@ -10,7 +10,9 @@ from model_files import BF16, MESSAGES, parse, snapshot, write
 import ortweld
 from ortweld.checking import measuring, runners
 from ortweld.checking.benchmark import bench
+from ortweld.checking.outcomes import outcomes
 from ortweld.cli.check_view import show_benchmark
+from ortweld.rewriter.files import load
 
 
 def pair(folder, text, target="cpu"):
@@ -38,7 +40,23 @@ def test_times_memory_and_ops(tmp_path, monkeypatch, provider, capsys):
     size = "device_bytes" if provider == "cuda" else "peak_bytes"
     assert getattr(a, size) > getattr(b, size) + 100_000 * 32 * 4
     show_benchmark(result)
-    assert "as fast as A" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert output.startswith("The rewritten model is") and "Compute" not in output
+    kernel = next(node for node in b.nodes if node.node == "y")
+    assert "one kernel for" in kernel.outcome and "ScatterElements" in kernel.outcome
+    assert {node.node: node.outcome for node in a.nodes}["y"] == kernel.outcome
+
+
+def test_a_node_that_was_left_has_its_reason():
+    text = """g (float[N] x, int64[E, 1] i, float[E] u) => (float[N] y) <int64[1] last = {1}> {
+        s = ScatterND(x, i, u)  t = Softmax(s)  j = ReduceMax<keepdims = 0>(i, last)
+        y = ScatterElements<reduction = "add">(t, j, u) }"""
+    model = parse(text)
+    found = outcomes(model, load(model.SerializeToString()), ortweld.Options())
+    reason = {d.node: d.reason for d in ortweld.rewrite(model).report.declined}["s"]
+    assert found["s"] == f"ScatterND: left alone, since {reason}"
+    assert "no rule applies" in found["t"]
+    assert "but the rule" in found["y"]
 
 
 @pytest.mark.slow
@@ -47,7 +65,7 @@ def test_original_that_stock_cannot_run(tmp_path, capsys):
     assert result.to_dict()["speedup"] is None
     assert result.b.timing.runs > 0
     show_benchmark(result)
-    assert "A cannot run on stock ONNX Runtime" in capsys.readouterr().out
+    assert "original cannot run on stock ONNX Runtime" in capsys.readouterr().out
 
 
 def test_second_model_has_to_run(tmp_path):

@@ -94,7 +94,7 @@ def test_verification_needs_the_kernels(tmp_path, monkeypatch):
     assert (result.passed, result.kernels, result.fallback) == (True, {"Compute": 1}, True)
     monkeypatch.setenv("ORTWELD_LIBRARY", str(tmp_path / "empty.so"))
     (problem,) = ortweld.verify(serialized(MESSAGES), rewritten(MESSAGES)).problems
-    assert problem.startswith("B does not load")
+    assert problem.startswith("the rewritten model does not load")
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
@@ -133,6 +133,44 @@ def test_nan_that_stock_erases_is_no_fault():
     result = ortweld.verify(serialized(text), rewritten(text), inputs=feed)
     assert result.passed
     assert "erase NaN" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "l = Log(x)  a = Cast<to = 16>(l)  s = Sign(a)  y = Cast<to = 1>(s)",
+        "a = Cast<to = 16>(x)  l = Log(a)  s = Sign(l)  m = Mul(s, a)  y = Cast<to = 1>(m)",
+    ],
+    ids=["stock runs it", "stock cannot"],
+)
+def test_the_sign_of_a_bf16_nan_is_no_fault(body):
+    text = f"g (float[N] x) => (float[N] y) {{ {body} }}"
+    result = ortweld.verify(serialized(text), rewritten(text))
+    assert result.kernels and result.problems == []
+    assert not ortweld.verify(serialized(text), rewritten(text.replace("Log", "Sqrt"))).passed
+
+
+@pytest.mark.parametrize(
+    ("test", "is_warned"),
+    [
+        ("c = Less(x, x)", True),
+        ("t = Tanh(x)  c = IsNaN(t)", False),
+        ("t = Tanh(x)  i = Constant<value_float = inf>()  c = Equal(t, i)", False),
+        ("n = Size(x)  f = Cast<to = 1>(n)  r = Range(zero, f, one)  c = Less(r, zero)", False),
+    ],
+    ids=["data", "NaN", "inf", "mask"],
+)
+def test_only_a_condition_that_other_data_may_turn_is_a_warning(test, is_warned):
+    text = f"""g (float[N] x) => (float[N] y) <float zero = {{0}}, float one = {{1}}> {{
+        {test}  y = Where(c, one, x) }}"""
+    result = ortweld.verify(serialized(text), serialized(text))
+    assert [condition.sides for condition in result.conditions] == [{False}]
+    assert bool(result.warnings) == is_warned
+
+
+def test_a_dimension_without_a_name_can_be_set():
+    model = serialized("g (float[?, ?] x) => (float[?, ?] y) { y = Neg(x) }")
+    assert ortweld.verify(model, model, dims={"x[1]": 9}).data_sets[0] == {"x": [19, 9]}
 
 
 def test_generated_indices_are_valid_and_repeat():

@@ -174,4 +174,4 @@ def test_an_original_that_does_not_load_is_not_blamed_on_b(fault):
 def test_a_narrow_model_that_only_ortweld_can_run_has_to_load_as_b():
     original = serialized("g (bfloat16[3] x) => (bfloat16[3] y) { y = Tanh(x) }")
     (problem,) = ortweld.verify(original, original).problems
-    assert problem.startswith("B does not load")
+    assert problem.startswith("the rewritten model does not load")

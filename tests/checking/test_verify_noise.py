@@ -40,7 +40,7 @@ def test_a_deep_bf16_model_is_judged_by_its_distance_from_float64(provider):
     b = ortweld.rewrite(b, provider).model
     result = verify(a, b, target=provider)
     assert result.passed
-    assert any("from a float64 run of A" in note for note in result.notes)
+    assert any("rounding explains" in note for note in result.notes)
     assert not verify(a, b, target=provider, tolerance=0.08).passed
     wrong = ortweld.rewrite(network(REORDERED, 16, ml_dtypes.bfloat16, gain=1.4), provider).model
     result = verify(a, wrong, target=provider)
@@ -93,7 +93,23 @@ def test_float32_sums_in_another_order_may_differ_where_they_cancel():
     assert verify(a, b).passed
     assert not verify(a, cancelling(REORDERED, 1.00011)).passed
     result = verify(cancelling(LAYER, 1.000001), cancelling(REORDERED, 1.000001))
-    assert result.passed and "too unstable to compare" in result.warnings[0]
+    assert result.passed and len(result.warnings) == 1
+    assert "too unstable to compare" in result.warnings[0]
+
+
+def test_many_noisy_outputs_make_one_note_and_one_warning():
+    def model(order):
+        outputs = ", ".join(f"float[N, 32] y{k}" for k in range(5))
+        body = " ".join(f"y{k} = Sub(q, r)" for k in range(5))
+        made = parse(f"(float[N, 32] x) => ({outputs}) {{ r = MatMul(x, w)  {order}  {body} }}")
+        weights = {"w": floats(32, 32), "gain": np.full(32, 1.000001, np.float32)}
+        made.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in weights.items())
+        return made
+
+    orders = ("p = MatMul(x, w)  q = Mul(p, gain)", "p = Mul(x, gain)  q = MatMul(p, w)")
+    result = verify(*map(model, orders))
+    (note,), (warning,) = result.notes, result.warnings
+    assert result.passed and "and 4 more" in note and "--inputs" in warning
 
 
 NOISY = """(float[N, 3] x) => (float[N, 3] y) {

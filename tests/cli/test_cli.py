@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import ortweld
 from ortweld.checking import benchmark
-from ortweld.cli import commands, terminal
+from ortweld.cli import commands, rewrite_view, terminal
 
 HEAVY_SIDES = """
 g (float[N, 32] x, bool c) => (float[N, 32] y) {
@@ -52,6 +52,8 @@ def test_fast_math_allows_what_can_lose_accuracy():
 def test_rewrite_verify_restore():
     output = run("rewrite in.onnx -o out.onnx --verify").stdout
     assert all(words in output for words in ("message-passing", "Passed", "Wrote out.onnx"))
+    assert output.endswith("ortweld bench in.onnx out.onnx\n")
+    assert run("verify in.onnx out.onnx").stdout.startswith("Passed")
     checked = run_json("verify in.onnx out.onnx --dim N=5 --seed 3")
     assert checked["passed"]
     assert checked["data_sets"][0]["x"] == [5, 32]
@@ -91,10 +93,23 @@ def test_report_in_words(tmp_path):
     assert "Nothing to gain" in run("rewrite plain.onnx -o out.onnx").stdout
     assert "only with ortweld's library" in run("explain bf16.onnx --imitate bf16").stdout
     assert "can be captured" in run("explain plain.onnx --target cuda").stdout
-    assert "estimates:" in run("explain heavy.onnx --dim N=100000").stdout
+    assert " us" in run("explain heavy.onnx --dim N=100000").stdout
     text = "g (float[N] x) => (int64[1, M] y) { y = NonZero(x) }"
     write(tmp_path / "dynamic.onnx", text)
     assert "y (NonZero)" in run("explain dynamic.onnx --target cuda").stdout
+
+
+def test_explain_groups_reasons_that_differ_only_in_a_count(capsys):
+    reasons = [f"it has {n} dimensions" for n in (9, 12, 10, 9)] + ["it is in float32"]
+    declined = [ortweld.Decision("fuse", f"n{k}", "Add", text) for k, text in enumerate(reasons)]
+    declined.append(ortweld.Decision("fuse", "own", "Compute", "it is in float32"))
+    rewrite_view.show_decisions(ortweld.Report("cpu", declined=declined))
+    assert [line.strip() for line in capsys.readouterr().out.splitlines()[1:5]] == [
+        "fuse: it has 9 to 12 dimensions",
+        "n0 (Add), n1 (Add), n2 (Add) and 1 more",
+        "fuse: it is in float32",
+        "n4 (Add), own",
+    ]
 
 
 def test_failed_verification_writes_nothing(tmp_path, monkeypatch):
@@ -203,3 +218,11 @@ def test_without_onnxruntime():
     result = launch("verify in.onnx out.onnx")
     assert result.returncode == 4
     assert "pip install onnxruntime" in result.stderr
+
+
+def test_usage():
+    """Some releases of typer break on these with a newer click."""
+    assert "rewrite" in run("--help").stdout
+    assert "--target" in run("rewrite --help").stdout
+    assert "Missing" in run("rewrite in.onnx", 2).output
+    assert "Missing" in run("verify in.onnx", 2).output

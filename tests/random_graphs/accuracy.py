@@ -56,7 +56,7 @@ def float64_run(model, feed):
     def run():
         wide = {name: x.astype("f8") if x.dtype.kind == "f" else x for name, x in feed.items()}
         with np.errstate(all="ignore"):
-            return reference.runner(in_float64(model))(wide)
+            return reference.NodeByNode(in_float64(model)).run(wide)
 
     return run
 

@@ -85,7 +85,7 @@ def answers(case, provider):
     feeds = [feed for feed in safe_feeds(case) if [x.ndim for x in feed.values()] == ranks]
     if provider == "cuda":
         feeds = [feed for feed in feeds if not fails_on_stock_cuda(case, feed)]
-    run, found = reference.runner(case.model), []
+    run, found = reference.NodeByNode(case.model).run, []
     for feed in () if case.is_stale else feeds:
         with suppress(RunError):
             found.append((feed, run(feed)))

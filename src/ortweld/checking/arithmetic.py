@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ortweld.checking import memory
 from ortweld.checking.feeds import Array, limits_of
-from ortweld.rewriter.analysis.graphs import VIEW_OPS
+from ortweld.rewriter.analysis.graphs import MOVING_OPS
 from ortweld.rewriter.narrow_types import NARROW
+
+if TYPE_CHECKING:
+    from ortweld.checking.reference import Kernel
 
 DType = np.dtype[Any]
 _FLOAT32 = np.dtype(np.float32)
@@ -19,14 +22,14 @@ _NARROW = frozenset(np.dtype(dtype.numpy()) for dtype in NARROW)
 _FLOATS: frozenset[DType] = _NARROW | {_FLOAT32, _FLOAT64}
 
 CASTS = ("Cast", "CastLike")
+_SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 # These only move or choose elements, so they round nothing.
-_MOVES = VIEW_OPS | {
-    *("Transpose", "Expand", "Tile", "Concat", "Split", "Slice", "Pad", "Trilu", "Compress"),
-    *("Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth", "ReverseSequence"),
+_MOVES = (MOVING_OPS - _SCATTERS) | {
+    *("Pad", "Trilu", "Compress", "DepthToSpace", "SpaceToDepth", "ReverseSequence"),
     *("Where", "Min", "Max", "Clip", "Relu", "Abs", "Neg", "Sign", "Floor", "Ceil", "Round"),
     *("ReduceMin", "ReduceMax", "MaxPool", "GlobalMaxPool", "TopK", "ArgMin", "ArgMax", "Unique"),
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "IsInf", "NonZero"),
-    *("Shape", "Size", "OneHot", "Dropout", "Range", "Mod", "NonMaxSuppression"),
+    *("OneHot", "Dropout", "Range", "Mod", "NonMaxSuppression"),
 }
 # Every provider rounds these correctly.
 _BASIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal"})
@@ -45,7 +48,6 @@ _NARROW_ON_CUDA = frozenset({"Elu", "Selu", "Celu", "Gelu", "FastGelu"})
 _UNDERFLOW = -104
 """Below it, exp(x) is 0 in float32."""
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
-_SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 
 # How far a value is nudged at most, in steps of its type. Sums in float32 come in any order and
@@ -54,21 +56,6 @@ _WIDE_STEPS = 1.5
 _NARROW_STEPS = 0.35
 _QUANTIZER_NUDGE = 1e-4
 """Relative, and far more than the float32 values that are about to be quantized can differ by."""
-
-
-class Kernel(Protocol):
-    """One node, which computes in the types of the inputs that it is given."""
-
-    op_type: str
-    is_type_aware: bool
-    """It takes narrow inputs as they are."""
-    is_reducing: bool
-    """It is a scatter that adds or multiplies."""
-
-    def compute(self, inputs: list[Any]) -> Sequence[Any]: ...
-
-    def on_stock(self, inputs: list[Any]) -> Sequence[Any] | None:
-        """None if stock has no kernel for these types."""
 
 
 class Arithmetic:

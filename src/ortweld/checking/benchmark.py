@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from ortweld.checking.feeds import GENERATED, Feed, FeedMaker, Recipe, shapes_of
 from ortweld.checking.input_files import Inputs, read_feeds
 from ortweld.checking.measuring import Footprint
 from ortweld.checking.memory import OutOfMemory
+from ortweld.checking.outcomes import outcomes
 from ortweld.checking.runners import RunError
 from ortweld.checking.subject import Analysis, target_of
-from ortweld.customops.session import WeldedSession
 from ortweld.errors import ModelError
+from ortweld.rewriter import Options
 from ortweld.rewriter.files import PathLike, load
 from ortweld.rewriter.running import Progress
 
@@ -82,12 +83,11 @@ def bench(
     threads: int = 0,
     progress: Progress = lambda stage: None,
 ) -> Benchmark:
-    """Each model runs as it is. B has to run. If A does not, the result says so."""
+    """Each model runs as it is. If only the original `a` does not run, the result says so."""
     progress("loading")
-    first, second = load(a), load(b).proto
-    analysis = Analysis.of(first, second)
-    result = Benchmark(target_of(second, target), Contender(str(a)), Contender(str(b)))
-    del first, second
+    first, second = load(a), load(b)
+    analysis = Analysis.of(first, second.proto)
+    result = Benchmark(target_of(second.proto, target), Contender(str(a)), Contender(str(b)))
     if inputs is None:
         maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
         feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
@@ -98,6 +98,8 @@ def bench(
         if len(feeds) > 1:
             result.notes.append(f"only the first of the {len(feeds)} data sets was timed")
         del feeds[1:]
+    explained = outcomes(first.proto, second, Options(target=result.target, dims=dims or {}))
+    del first, second
 
     progress("warming up")
     subject = GENERATED if inputs is None else "these inputs"
@@ -105,10 +107,10 @@ def bench(
     _time(contenders, seconds, progress)
     del contenders
     result.shapes = shapes_of(feed)
-    for label, contender, given in (("A", result.a, feed | analysis.pinned), ("B", result.b, feed)):
+    for contender, given in ((result.a, feed | analysis.pinned), (result.b, feed)):
         if contender.timing is None:
             continue
-        progress(f"memory and profile of {label}")
+        progress(f"profiling {contender.path}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             job = pool.submit(
                 measuring.measure, Path(contender.path), given, result.target, threads
@@ -116,7 +118,11 @@ def bench(
             try:
                 contender.footprint = job.result()
             except (BrokenProcessPool, OutOfMemory, RunError) as error:
-                result.notes.append(f"the memory and profile of {label} are missing: {error}")
+                result.notes.append(f"{contender.path} has no memory figure or profile: {error}")
+                continue
+        for node in contender.footprint.nodes:
+            own = f"{node.op_type}: made by ONNX Runtime's own optimizer"
+            node.outcome = explained.get(node.node, own)
     return result
 
 
@@ -133,41 +139,33 @@ def _time(contenders: list[tuple[Contender, Run]], seconds: float, progress: Pro
 def _warm_up(
     result: Benchmark, feeds: list[Feed], pinned: Feed, subject: str, threads: int
 ) -> tuple[Feed, list[tuple[Contender, Run]]]:
-    """The first feed that both models run on, or else the first that B runs on."""
-    start_a, start_b = (_starter(each, result.target, threads) for each in (result.a, result.b))
-    attempts = []
+    """On the first feed that the original runs on, or else that the rewritten model does."""
+    start = partial(_start, target=result.target, threads=threads)
     for feed in feeds:
-        a, b = start_a(feed | pinned), start_b(feed)
-        if callable(a) and callable(b):
+        if callable(a := start(result.a, feed | pinned)):
+            if not callable(b := start(result.b, feed)):
+                raise ModelError(f"{result.b.path!r} does not run where the original does: {b}")
+            result.a.error = None
             return feed, [(result.a, a), (result.b, b)]
-        attempts.append((feed, a, b))
-    for _, a, b in attempts:
-        if callable(a):
-            raise ModelError(f"{result.b.path!r} does not run where A does: {b}")
-    for feed, a, b in attempts:
-        if callable(b):
-            result.a.error = str(a)
+        result.a.error = result.a.error or a
+    for feed in feeds:
+        if callable(b := start(result.b, feed)):
             return feed, [(result.b, b)]
-    _, a, b = attempts[0]
-    raise ModelError(f"neither model runs on {subject}. A: {a} B: {b}")
+    raise ModelError(f"neither model runs on {subject}. Original: {result.a.error} Rewritten: {b}")
 
 
-def _starter(contender: Contender, target: str, threads: int) -> Callable[[Feed], Run | RunError]:
-    @functools.cache
-    def session() -> WeldedSession:
-        return measuring.open_session(Path(contender.path), target, runners.quiet_options(threads))
-
-    def start(feed: Feed) -> Run | RunError:
-        try:
-            with runners.running():
-                run = measuring.repeatable_run(session(), feed, target)
-                run()
-                run()  # the second plans its memory from the first
-        except RunError as error:
-            return error
-        return run
-
-    return start
+def _start(contender: Contender, feed: Feed, target: str, threads: int) -> Run | str:
+    """A warm run, or why there is none."""
+    try:
+        with runners.running():
+            options = runners.quiet_options(threads)
+            session = measuring.open_session(Path(contender.path), target, options)
+            run = measuring.repeatable_run(session, feed, target)
+            run()
+            run()  # the second plans its memory from the first
+    except RunError as error:
+        return str(error)
+    return run
 
 
 def _take_turn(run: Run, seconds: float) -> list[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +29,8 @@ _SMALLEST_SLICE = 8
 @dataclass(frozen=True)
 class Difference:
     error: float = 0.0
-    """The largest of |A - B| / (|A| + the typical |A| around it)."""
+    """The largest of |a - b| / (|a| + the typical |a| around it), where a is the original's."""
     problem: str | None = None
-    is_numeric: bool = False
-    """Only numbers differ, and not types or shapes."""
 
 
 def narrowest_types(model: ir.Model, facts: Facts) -> dict[str, ir.DataType]:
@@ -45,14 +44,11 @@ def narrowest_types(model: ir.Model, facts: Facts) -> dict[str, ir.DataType]:
         types = types.union(*(computed_in.get(value, ()) for value in graphs.reads(node)))
         computed_in.update(dict.fromkeys(node.outputs, types & TOLERANCES.keys()))
     imitated = {ir.DataType.BFLOAT16} if IMITATED_KEY in model.metadata_props else set()
+    found = {output.name or "": computed_in.get(output, set()) for output in model.graph.outputs}
     return {
-        output.name or "": narrowest(computed_in.get(output, set()) | imitated)
-        for output in model.graph.outputs
+        name: max(types | imitated, key=TOLERANCES.__getitem__, default=ir.DataType.FLOAT)
+        for name, types in found.items()
     }
-
-
-def narrowest(types: set[ir.DataType]) -> ir.DataType:
-    return max(types, key=TOLERANCES.__getitem__, default=ir.DataType.FLOAT)
 
 
 def tensors_in(result: Any) -> list[Array]:
@@ -64,40 +60,47 @@ def tensors_in(result: Any) -> list[Array]:
     return [np.asarray(result)]
 
 
-def compare(expected: Any, actual: Any, tolerance: float) -> Difference:
-    if problem := mismatch_in_form(expected, actual):
+def compare(
+    expected: Any,
+    actual: Any,
+    tolerance: float,
+    review: Callable[[int, Array, Array, Difference], Difference] | None = None,
+) -> Difference:
+    """`review` has the last word on each pair of numeric tensors, and is told its position."""
+    if problem := _mismatch_in_form(expected, actual):
         return Difference(problem=problem)
-    pairs = zip(tensors_in(expected), tensors_in(actual), strict=True)
-    return worst([compare_tensors(a, b, tolerance) for a, b in pairs])
-
-
-def worst(differences: list[Difference]) -> Difference:
+    differences = []
+    for position, (a, b) in enumerate(zip(tensors_in(expected), tensors_in(actual), strict=True)):
+        found = _compare_tensors(a, b, tolerance)
+        if review and is_number(a) and found != Difference():
+            found = review(position, a, b, found)
+        differences.append(found)
     return max(differences, key=lambda each: (bool(each.problem), each.error), default=Difference())
 
 
-def mismatch_in_form(expected: Any, actual: Any) -> str | None:
+def _mismatch_in_form(expected: Any, actual: Any) -> str | None:
     """How the results differ in anything but their elements."""
     if isinstance(expected, list) and isinstance(actual, list):
         if len(expected) != len(actual):
-            return f"A has {len(expected)} items and B {len(actual)}"
-        return next(filter(None, map(mismatch_in_form, expected, actual)), None)
+            return f"it has {len(actual)} items, not {len(expected)}"
+        return next(filter(None, map(_mismatch_in_form, expected, actual)), None)
     if isinstance(expected, list) or isinstance(actual, list):
-        return "only one of A and B gives a sequence"
+        return "only one of the models gives a sequence"
     if isinstance(expected, dict) or isinstance(actual, dict):
         is_same = type(expected) is type(actual) and expected.keys() == actual.keys()
-        return None if is_same else "A and B do not give maps with the same keys"
+        return None if is_same else "the models do not give maps with the same keys"
     a = np.asarray(expected)
     b = np.asarray(actual)
     if a.dtype != b.dtype and not {a.dtype.kind, b.dtype.kind} <= set("OU"):
-        return f"the type is {a.dtype.name} in A and {b.dtype.name} in B"
+        return f"its type is {b.dtype.name}, not {a.dtype.name}"
     if a.shape != b.shape:
-        return f"the shape is {list(a.shape)} in A and {list(b.shape)} in B"
+        return f"its shape is {list(b.shape)}, not {list(a.shape)}"
     return None
 
 
-def compare_tensors(a: Array, b: Array, tolerance: float) -> Difference:
+def _compare_tensors(a: Array, b: Array, tolerance: float) -> Difference:
     if not is_float(a):
-        return Difference(problem=describe("differ", a != b, a, b), is_numeric=is_number(a))
+        return Difference(problem=describe("differ", a != b, a, b))
     a = widened(a)
     b = widened(b)
     gaps = distances(a, b)
@@ -106,7 +109,7 @@ def compare_tensors(a: Array, b: Array, tolerance: float) -> Difference:
     errors = scaled(np.where(np.isinf(gaps), 0, gaps), a)
     problem = describe("differ in NaN or inf", np.isinf(gaps), a, b)
     problem = problem or describe("differ", errors > tolerance, a, b, errors)
-    return Difference(float(errors.max()), problem, is_numeric=True)
+    return Difference(float(errors.max()), problem)
 
 
 def is_number(array: Array) -> bool:
@@ -129,9 +132,13 @@ def distances(a: Array, b: Array) -> Array:
     return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
+def sizes_of(values: Array) -> Array:
+    return np.where(np.isfinite(values), np.abs(values), 0)
+
+
 def scaled(gaps: Array, a: Array) -> Array:
     """A sum that cancels is as inexact as its terms are large, so small results get leeway."""
-    sizes = np.where(np.isfinite(a), np.abs(a), 0)
+    sizes = sizes_of(a)
     scales = sizes + typical(sizes)
     with np.errstate(over="ignore"):
         return np.asarray(gaps / np.where(scales == 0, np.finfo(np.float32).eps, scales))
@@ -145,33 +152,24 @@ def typical(sizes: Array) -> Array:
     ordinary = np.where(sizes < sizes.max(initial=0), counted, np.nan)
     if not np.isnan(ordinary).all():
         counted = ordinary
-    least = _medians(counted.reshape(1, -1)).reshape(())
-    for axis in _axes_to_slice(sizes):
-        least = np.fmin(least, _slice_medians(counted, axis))
-    return np.nan_to_num(least)
+    return _least_over_slices(counted, lambda rows: rows)
 
 
 def spread(a: Array) -> Array:
     """As `typical`, but of the distances from each slice's median, which no offset changes."""
     values = np.where(np.isfinite(a) & (a != 0), a.real, np.nan)
-    flat = values.reshape(1, -1)
     with np.errstate(over="ignore"):
-        least = _medians(np.abs(flat - _medians(flat))).reshape(())
-        for axis in _axes_to_slice(a):
-            deviations = np.abs(values - _slice_medians(values, axis))
-            least = np.fmin(least, _slice_medians(deviations, axis))
+        return _least_over_slices(values, lambda rows: np.abs(rows - _medians(rows)))
+
+
+def _least_over_slices(values: Array, measure: Callable[[Array], Array]) -> Array:
+    least = _medians(measure(values.reshape(1, -1))).reshape(())
+    for axis, length in enumerate(values.shape):
+        if 1 < length <= values.size // _SMALLEST_SLICE:
+            rows = np.moveaxis(values, axis, 0).reshape(length, -1)
+            shape = [length if other == axis else 1 for other in range(values.ndim)]
+            least = np.fmin(least, _medians(measure(rows)).reshape(shape))
     return np.nan_to_num(least)
-
-
-def _axes_to_slice(array: Array) -> list[int]:
-    lengths = enumerate(array.shape)
-    return [axis for axis, length in lengths if 1 < length <= array.size // _SMALLEST_SLICE]
-
-
-def _slice_medians(values: Array, axis: int) -> Array:
-    shape = [1] * values.ndim
-    shape[axis] = values.shape[axis]
-    return _medians(np.moveaxis(values, axis, 0).reshape(shape[axis], -1)).reshape(shape)
 
 
 def _medians(rows: Array) -> Array:
@@ -188,5 +186,5 @@ def describe(how: str, wrong: Array, a: Array, b: Array, errors: Array | None = 
     first, second = (f"{x:.7g}" if isinstance(x, float) else str(x) for x in (a[place], b[place]))
     return (
         f"{np.count_nonzero(wrong):,} of {a.size:,} elements {how}: "
-        f"at {list(map(int, place))} A has {first} and B has {second}"
+        f"at {list(map(int, place))} the original has {first} and the rewritten model {second}"
     )

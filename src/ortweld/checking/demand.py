@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -17,38 +16,27 @@ BYTES_TO_JUDGE = 128
 _BYTES_TO_COMPUTE = 16
 
 
-@dataclass(frozen=True)
-class Demand:
-    """In bytes."""
+def estimate(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+    """The bytes of the largest tensor that every run makes, and ample bytes for a comparison."""
+    model = model.clone()
+    graph = model.graph
+    for value in graph.inputs:
+        if value.name and value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])
+    facts = Facts(model)
 
-    least: int
-    """The largest tensor that every run makes."""
-    ample: int
+    def elements(value: ir.Value) -> int:
+        """A size that depends on the data counts as 1. Weights are the same at any size."""
+        sizes = () if facts[value].foldable else facts[value].shape or ()
+        return math.prod(size for size in sizes if isinstance(size, int))
 
-
-class Estimator:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model.clone()
-
-    def demand(self, shapes: Mapping[str, tuple[int, ...]]) -> Demand:
-        graph = self._model.graph
-        for value in graph.inputs:
-            if value.name and value.name in shapes:
-                value.shape = ir.Shape(shapes[value.name])
-        facts = Facts(self._model)
-
-        def elements(value: ir.Value) -> int:
-            """A size that depends on the data counts as 1. Weights are the same at any size."""
-            sizes = () if facts[value].foldable else facts[value].shape or ()
-            return math.prod(size for size in sizes if isinstance(size, int))
-
-        nodes = graphs.all_nodes(graph)
-        working = (sum(map(elements, (*graphs.operands(n), *n.outputs))) for n in nodes)
-        computing = _BYTES_TO_COMPUTE * max(working, default=0)
-        judging = BYTES_TO_JUDGE * sum(map(elements, graph.outputs))
-        made = (*graph.inputs, *(value for node in graph for value in node.outputs))
-        sizes = (elements(value) * _item_size(facts[value].dtype) for value in made)
-        return Demand(max(sizes, default=0), computing + judging)
+    nodes = graphs.all_nodes(graph)
+    working = (sum(map(elements, (*graphs.operands(n), *n.outputs))) for n in nodes)
+    computing = _BYTES_TO_COMPUTE * max(working, default=0)
+    judging = BYTES_TO_JUDGE * sum(map(elements, graph.outputs))
+    made = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    sizes = (elements(value) * _item_size(facts[value].dtype) for value in made)
+    return max(sizes, default=0), computing + judging
 
 
 def _item_size(dtype: ir.DataType) -> int:

@@ -1,4 +1,4 @@
-"""Holds one tensor of B that is not quite A's against the noise of A's."""
+"""Holds a tensor `b` that is not quite the original's `a` against the noise of `a`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LENIENCY = 10
 """How many times its limit a small error may be."""
 _NOTICEABLE = 0.016
 """An error that is held against the noise overall, even if the tolerance is float8's."""
-# A call is close if B is within this factor of its limits, at all but a rare share of the elements.
+# A call is close if b is within this factor of its limits, at all but a rare share of the elements.
 _CLOSE_FACTOR = 3
 _RARE = 0.01
 
@@ -43,10 +43,10 @@ class Doubt:
         gaps = comparison.distances(wide, widened(b))
         share = _SMALL_SHARE.get(limits_of(a.dtype).bits, 0)
         is_small = gaps <= (share and share * comparison.spread(wide))
-        is_close = is_small & (gaps <= share * _sizes(wide))
+        is_close = is_small & (gaps <= share * comparison.sizes_of(wide))
         self._gaps = np.where(is_close | (gaps <= self._last_bits(wide)), 0, gaps)
         self._weights = np.where(is_small, 1 / _LENIENCY, 1)
-        # No noise excuses NaN or inf where A has something else.
+        # No noise excuses NaN or inf where a has something else.
         is_made_up = np.isinf(gaps) & ~np.isfinite(widened(b))
         self.is_open = bool((difference.problem or self._gaps.any()) and not is_made_up.any())
 
@@ -54,9 +54,9 @@ class Doubt:
         """What is wrong, if anything. Limits grow with more runs, so it adds only what it needs."""
         errors = self._weights * noise.errors(self.b)
         if is_float(self.a):
-            # Where A has overflowed, B may have the number that float64 gives.
+            # Where a has overflowed, b may have the number that float64 gives.
             errors = np.where(errors <= self._last_bits(widened(self.b)), 0, errors)
-        # An element is right if it is near enough to either A or the centre.
+        # An element is right if it is near enough to either a or the centre.
         nearest = np.minimum(errors, self._weights * self._gaps)
         overall = self._errors_that_count_overall(noise)
         while True:
@@ -72,13 +72,13 @@ class Doubt:
                 break
         if wrong.any():
             return self._failure_at(wrong)
-        problem = f"overall, B is {excess:.2g} times as far off as rounding explains"
+        problem = f"overall, it is {excess:.2g} times as far off as rounding explains"
         return replace(self.difference, problem=f"{problem}: {self.figures(noise)}")
 
     def figures(self, noise: Noise) -> str:
         of_a = self.distance(noise, self.a)
         of_b = self.distance(noise, self.b)
-        return f"B is {of_b:.2g} from a float64 run of A, and A is {of_a:.2g} from it"
+        return f"a float64 run is {of_a:.2g} from the original and {of_b:.2g} from the rewrite"
 
     def distance(self, noise: Noise, result: Array) -> float:
         """From the centre, as a root mean square in the measure that the tolerance has."""
@@ -93,7 +93,7 @@ class Doubt:
         # A provider may flush the subnormals of float32, or of a type with its range, to zero.
         flushed = min(float(limits.smallest_normal), float(np.finfo(np.float32).smallest_normal))
         smallest = max(flushed, float(limits.smallest_subnormal))
-        steps = np.maximum(float(limits.eps) * _sizes(values), smallest)
+        steps = np.maximum(float(limits.eps) * comparison.sizes_of(values), smallest)
         return np.asarray(_FREE_STEPS.get(limits.bits, 0) * steps)
 
     def _errors_that_count_overall(self, noise: Noise) -> Array:
@@ -114,8 +114,4 @@ class Doubt:
         sizes = np.where(wrong, np.maximum(np.abs(a), np.abs(b)), 1)
         errors = np.where(wrong, self._gaps, 0) / sizes
         problem = describe("differ by more than rounding explains", wrong, a, b, errors)
-        return Difference(max(self.difference.error, float(errors.max())), problem, is_numeric=True)
-
-
-def _sizes(values: Array) -> Array:
-    return np.where(np.isfinite(values), np.abs(values), 0)
+        return Difference(max(self.difference.error, float(errors.max())), problem)

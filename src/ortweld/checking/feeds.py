@@ -15,12 +15,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortweld.checking import memory, tracing
-from ortweld.checking.demand import Estimator
+from ortweld.checking import demand, memory, tracing
 from ortweld.customops.schemas import IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
 from ortweld.rewriter.analysis import graphs
-from ortweld.rewriter.analysis.dims import Dim, Polynomial, Unknown, name_of, terms_of
+from ortweld.rewriter.analysis.costs import known_size
+from ortweld.rewriter.analysis.dims import Dim, name_of
 from ortweld.rewriter.analysis.facts import Facts
 
 Array = NDArray[Any]
@@ -104,10 +104,10 @@ def shapes_of(feed: Feed) -> dict[str, list[int]]:
 
 
 class FeedMaker:
-    """The sizes that `dims` does not set are reduced until they fit the memory that is left."""
+    """Each free dimension needs a name. Those that `dims` does not set shrink to fit memory."""
 
     def __init__(self, model: ir.Model, facts: Facts, dims: Mapping[str, int], seed: int) -> None:
-        self._estimator = Estimator(model)
+        self._model = model
         self._scales: dict[str, float] = {}
         self._inputs = required_inputs(model)
         self._types = real_types(model)
@@ -126,21 +126,19 @@ class FeedMaker:
         self._free = self._free_dimensions(tracing.pooled_inputs(model, facts))
         self._is_bulky = "pooled" in self._free.values() or _is_bulky(model, facts)
         if unknown := dims.keys() - self._free.keys():
-            names = sorted(key for key in self._free if isinstance(key, str))
+            names = sorted(self._free)
             raise OptionError(f"the inputs have no dimension {min(unknown)!r}, only {names}")
 
-    def _free_dimensions(self, pooled: set[ir.Value]) -> dict[str | Dim, str]:
-        """The kind of each, by its name if it has one."""
+    def _free_dimensions(self, pooled: set[ir.Value]) -> dict[str, str]:
+        """The kind of each."""
 
-        def keys(values: Iterable[ir.Value], first: int = 0) -> list[str | Dim]:
-            dims = (dim for value in values for dim in (self._facts[value].shape or ())[first:])
-            return [_key(dim) for dim in dims if not isinstance(dim, int)]
+        def names(values: Iterable[ir.Value], first: int = 0) -> list[str]:
+            return _names(dim for v in values for dim in (self._facts[v].shape or ())[first:])
 
-        free = dict.fromkeys(keys(self._inputs.values()), "rows")
-        indexed = (dim for bounds in self._bounds.values() for dim in bounds if dim is not None)
-        counting = set(keys(self._bounds)) - set(map(_key, indexed))
-        free.update({key: "indices" for key in free if key in counting})
-        free.update({key: "pooled" for key in keys(pooled, first=1) if key in free})
+        free = dict.fromkeys(names(self._inputs.values()), "rows")
+        counting = set(names(self._bounds)) - set(_names(itertools.chain(*self._bounds.values())))
+        free.update({name: "indices" for name in free if name in counting})
+        free.update({name: "pooled" for name in names(pooled, first=1) if name in free})
         return free
 
     @property
@@ -169,7 +167,7 @@ class FeedMaker:
             value = self._inputs[name]
             if value in self._offsets and shape:
                 count, is_closed = self._offsets[value]
-                array = self._starts(shape, _evaluate(count, sizes) or 0, is_closed)
+                array = self._starts(shape, _evaluate(count, sizes), is_closed)
             elif value in self._bounds and self._types[name].kind in "iu":
                 known = [_evaluate(bound, sizes) for bound in self._bounds[value]]
                 limit = min(filter(None, known), default=min([_SMALL_INTEGERS, *sizes.values()]))
@@ -186,24 +184,25 @@ class FeedMaker:
         self._scales[layout] = 1
         # The estimate is rough, and other processes need memory too.
         room = min(memory.available() // 2, _MOST_BYTES)
-        demand = self._estimator.demand(self._shapes(self._sizes(layout)))
-        while demand.ample > room and self.shrink(layout):
-            demand = self._estimator.demand(self._shapes(self._sizes(layout)))
-        memory.require(demand.least, "the model's largest tensor")
+        while True:
+            largest, ample = demand.estimate(self._model, self._shapes(self._sizes(layout)))
+            if ample <= room or not self.shrink(layout):
+                break
+        memory.require(largest, "the model's largest tensor")
 
-    def _shapes(self, sizes: Mapping[str | Dim, int]) -> dict[str, tuple[int, ...]]:
+    def _shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         shapes = {}
         for name, value in self._inputs.items():
             dims = self._facts[value].nominal_shape or ()
-            shapes[name] = tuple(dim if isinstance(dim, int) else sizes[_key(dim)] for dim in dims)
+            shapes[name] = tuple(_evaluate(dim, sizes) for dim in dims)
             if math.prod(shapes[name]) > _MAX_ELEMENTS:
                 raise OptionError(f"the input {name!r} is too large to generate: {shapes[name]}")
         return shapes
 
-    def _sizes(self, layout: str) -> dict[str | Dim, int]:
+    def _sizes(self, layout: str) -> dict[str, int]:
         return self._scaled_sizes(layout, self._scales[layout])
 
-    def _scaled_sizes(self, layout: str, scale: float) -> dict[str | Dim, int]:
+    def _scaled_sizes(self, layout: str, scale: float) -> dict[str, int]:
         table, column = _BULKY_SIZES if self._is_bulky else _SIZES, LAYOUTS.index(layout)
         choices = {kind: itertools.cycle(row[column]) for kind, row in table.items()}
         sizes = {}
@@ -213,7 +212,7 @@ class FeedMaker:
         sizes.update(self._dims.items())
         return sizes | self._mask_lengths(sizes)
 
-    def _mask_lengths(self, sizes: Mapping[str | Dim, int]) -> dict[str | Dim, int]:
+    def _mask_lengths(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """A decoder's mask covers its cache and the new tokens, under a dimension of its own."""
         shapes = {name.lower(): self._facts[v].shape or () for name, v in self._inputs.items()}
         masks = [shape[-1] for name, shape in shapes.items() if "mask" in name and shape]
@@ -222,9 +221,9 @@ class FeedMaker:
         new = [s[1] for name, s in others.items() if not _CACHE.search(name) and len(s) > 1]
         if not (cached and new):
             return {}
-        total = sum(_evaluate(dim, sizes) or 0 for dim in (cached[0], new[0]))
-        taken = {_key(dim) for shape in others.values() for dim in shape} | self._dims.keys()
-        return {key: total for key in map(_key, masks) if key in self._free and key not in taken}
+        total = sum(_evaluate(dim, sizes) for dim in (cached[0], new[0]))
+        taken = {*_names(itertools.chain(*others.values())), *self._dims}
+        return {name: total for name in _names(masks) if name not in taken}
 
     def _indices(self, shape: tuple[int, ...], limit: int) -> Array:
         """They repeat, reach both ends of the range, and miss some rows."""
@@ -282,23 +281,10 @@ def _is_bulky(model: ir.Model, facts: Facts) -> bool:
     return sum(tensor.size for tensor in weights.values() if tensor is not None) > _BULKY_WEIGHTS
 
 
-def _key(dim: Dim) -> str | Dim:
-    return name_of(dim) or dim
+def _evaluate(dim: Dim | None, sizes: Mapping[str, int]) -> int:
+    """0 if it is unknown."""
+    return 0 if dim is None else int(known_size(dim, sizes) or 0)
 
 
-def _evaluate(dim: Dim | None, sizes: Mapping[str | Dim, int]) -> int | None:
-    if dim is None:
-        return None
-    total = 0
-    for monomial, coefficient in terms_of(dim):
-        factors = [_size_of(unknown, sizes) for unknown in monomial]
-        if None in factors:
-            return None
-        total += coefficient * math.prod(factor or 0 for factor in factors)
-    return total
-
-
-def _size_of(unknown: Unknown, sizes: Mapping[str | Dim, int]) -> int | None:
-    size = sizes.get(_key(Polynomial.of(unknown)))
-    parts = (_evaluate(part, sizes) for part in unknown.parts)
-    return max(filter(None, parts), default=None) if size is None else size
+def _names(dims: Iterable[Dim | None]) -> list[str]:
+    return [name for dim in dims if dim is not None and (name := name_of(dim))]

@@ -157,7 +157,7 @@ class _Reader:
         for name, value in self._pinned.items():
             found = _as_type(name, np.asarray(given.get(name, value)), value.dtype)
             if not np.array_equal(found.ravel(), value.ravel()):
-                raise OptionError(f"the input {name!r} must be {value.tolist()}, as pinned in B")
+                raise OptionError(f"the input {name!r} must be {value.tolist()}, as pinned")
         self.spare |= {name for name in given if not self._takes(name)}
         return {name: self._converted(name, given[name]) for name in self._inputs if name in given}
 

@@ -8,18 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import onnx
-
 from ortweld.checking import memory, runners
 from ortweld.checking.feeds import Feed
-from ortweld.customops.arrays import FOREIGN_TYPES, bits_of
-from ortweld.customops.library import PROVIDERS, import_onnxruntime
+from ortweld.checking.outcomes import name_of
+from ortweld.customops.library import PROVIDERS
 from ortweld.customops.session import WeldedSession
-from ortweld.rewriter.files import load
+from ortweld.rewriter.files import load, protos
 from ortweld.rewriter.files.loading import BINARY, format_of
 
 if TYPE_CHECKING:
@@ -39,6 +37,15 @@ class OpTime:
     """Like `calls`, for one run."""
 
 
+@dataclass
+class NodeTime:
+    node: str
+    op_type: str
+    milliseconds: float
+    outcome: str = ""
+    """What the rewrite did to it, or why it did nothing."""
+
+
 @dataclass(frozen=True)
 class Footprint:
     peak_bytes: int
@@ -46,6 +53,8 @@ class Footprint:
     device_bytes: int | None
     """The most GPU memory that the session had in use."""
     ops: list[OpTime]
+    nodes: list[NodeTime]
+    """The costliest first."""
 
 
 def open_session(path: Path, target: str, options: SessionOptions) -> WeldedSession:
@@ -64,48 +73,45 @@ def repeatable_run(session: WeldedSession, feed: Feed, target: str) -> Callable[
 
 def bound_run(session: WeldedSession, feed: Feed, device: str) -> Callable[[], object]:
     """Inputs and outputs stay on the device, so that copies do not hide the difference."""
-    factory = import_onnxruntime().OrtValue
     binding = session.io_binding()
-    declared = {argument.name: argument.type for argument in session.get_inputs()}
-    values = []
     for name, array in feed.items():
-        narrow = array.dtype.type.__module__ == "ml_dtypes"
-        stored = bits_of(array) if narrow else np.asarray(array, order="C")
-        values.append(factory.ortvalue_from_numpy(stored, device, 0))
-        kind = FOREIGN_TYPES.get(declared.get(name, ""))
-        number = int(kind) if kind else onnx.helper.np_dtype_to_tensor_dtype(stored.dtype)
-        binding.bind_input(name, device, 0, number, array.shape, values[-1].data_ptr())
+        binding.bind_cpu_input(name, array)  # This copies it, once, to where it is read.
     for output in session.get_outputs():
         binding.bind_output(output.name, device)
     binding.synchronize_inputs()
 
-    def run() -> object:
+    def run() -> None:
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return values  # the binding holds only their addresses
 
     return run
 
 
 def measure(path: Path, feed: Feed, target: str, threads: int) -> Footprint:
     options = runners.quiet_options(threads)
-    before = _reset_peak()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = memory.sizes_in("self/status")["VmRSS"]
     with runners.running():
         run = repeatable_run(open_session(path, target, options), feed, target)
         for _ in range(_MEMORY_RUNS):
             run()
-        peak = _status_bytes("VmHWM", "VmRSS") - before
+        after = memory.sizes_in("self/status")
+        peak = after.get("VmHWM", after["VmRSS"]) - before  # Some sandboxes keep no peak.
         del run
         events = _profile(path, feed, target, threads)
-    return Footprint(peak, _device_peak(events), _op_times(events))
+    return Footprint(peak, _device_peak(events), *_times(events))
 
 
 def _profile(path: Path, feed: Feed, target: str, threads: int) -> list[_Event]:
+    model = load(path).proto
+    for node in protos.nodes(model):
+        node.name = name_of(node)  # ONNX Runtime would number those that have none.
     with tempfile.TemporaryDirectory(prefix="ortweld-") as folder:
         options = runners.quiet_options(threads)
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(folder, "profile"))
-        session = open_session(path, target, options)
+        session = runners.welded_session(model, options, target)
         run = repeatable_run(session, feed, target)
         for _ in range(1 + _PROFILE_RUNS):
             run()
@@ -124,32 +130,22 @@ def _device_peak(events: list[_Event]) -> int | None:
     return max(peaks, default=None)
 
 
-def _op_times(events: list[_Event]) -> list[OpTime]:
+def _times(events: list[_Event]) -> tuple[list[OpTime], list[NodeTime]]:
     runs = sorted(event["ts"] for event in events if event.get("name") == "model_run")
     warm = [event for event in events if len(runs) > 1 and event.get("ts", 0) >= runs[1]]
     # On CUDA a node's own event covers only the launch. Builds with CUPTI record the kernels too.
     kernels = [event for event in warm if event.get("cat") == "Kernel"]
     nodes = [event for event in warm if event.get("name", "").endswith("_kernel_time")]
-    durations = defaultdict(list)
+    by_op, by_node = defaultdict(list), defaultdict(list)
     for event in kernels or nodes:
-        op_type = event.get("args", {}).get("op_name") or event["name"]
+        details = event.get("args", {})
+        op_type = details.get("op_name") or event["name"]
+        name = details.get("parent_name", event["name"]).removesuffix("_kernel_time")
         if op_type not in _CONTROL_FLOW:
-            durations[op_type].append(event["dur"])
-    times = (
-        OpTime(op_type, len(each) / _PROFILE_RUNS, sum(each) / _PROFILE_RUNS / 1000)
-        for op_type, each in durations.items()
-    )
-    return sorted(times, key=lambda time: -time.milliseconds)
-
-
-def _reset_peak() -> int:
-    """The resident size from which the peak is counted."""
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-    return _status_bytes("VmRSS")
-
-
-def _status_bytes(*keys: str) -> int:
-    """The first of these that the kernel reports. Some sandboxes keep no peak."""
-    sizes = memory.sizes_in("self/status")
-    return next(sizes[key] for key in keys if key in sizes)
+            milliseconds = event["dur"] / _PROFILE_RUNS / 1000
+            by_op[op_type].append(milliseconds)
+            by_node[name, op_type].append(milliseconds)
+    ops = [OpTime(op, len(each) / _PROFILE_RUNS, sum(each)) for op, each in by_op.items()]
+    named = [NodeTime(name, op, sum(each)) for (name, op), each in by_node.items()]
+    cost = attrgetter("milliseconds")
+    return sorted(ops, key=cost, reverse=True), sorted(named, key=cost, reverse=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -27,10 +26,16 @@ REFERENCE = "onnx.reference"
 KERNELS = "ortweld's CPU kernels on one thread"
 
 
-def _node_by_node(model: onnx.ModelProto, keeps_nan: bool) -> NodeByNode:
+def _node_by_node(model: onnx.ModelProto) -> NodeByNode:
     from ortweld.checking import reference  # slow to import, and not always needed
 
-    return reference.NodeByNode(model, keeps_nan)
+    return reference.NodeByNode(model)
+
+
+def _may_erase_nan(node: onnx.NodeProto) -> bool:
+    """Stock's max and min scatters do, and its Sign in bf16. ortweld's kernels keep it."""
+    reductions = (attribute.s for attribute in node.attribute if attribute.name == "reduction")
+    return node.op_type == "Sign" or any(name in (b"max", b"min") for name in reductions)
 
 
 class Oracle:
@@ -39,17 +44,12 @@ class Oracle:
         if any(function.domain == DOMAIN for function in model.functions):
             with suppress(ModelError):  # the reference and old runtimes ignore overloads
                 model = restore(model)
-        self.node_by_node: Callable[[bool], NodeByNode] = cache(partial(_node_by_node, model))
-        """Takes whether max and min scatters keep NaN."""
+        self.node_by_node = cache(partial(_node_by_node, model))
         self.quantizes = any(node.op_type in QUANTIZERS for node in protos.nodes(model))
         is_imitated = any(entry.key == IMITATED_KEY for entry in model.metadata_props)
         self.is_repeatable = not is_imitated and not any(map(is_random, protos.nodes(model)))
         """Whether a run node by node gives the same results, but for rounding."""
-        self._erases_nan = any(
-            attribute.name == "reduction" and attribute.s in (b"max", b"min")
-            for node in protos.nodes(model)
-            for attribute in node.attribute
-        )
+        self._erases_nan = any(map(_may_erase_nan, protos.nodes(model)))
         self._run: Runner
         self.stock_error: str | None = None
         if is_imitated:
@@ -71,17 +71,17 @@ class Oracle:
         return self._run(feed)
 
     def run_keeping_nan(self, feed: Feed) -> dict[str, Any] | None:
-        """A second opinion, where stock's max and min scatters may have erased a NaN."""
+        """A second opinion, where stock may have erased a NaN."""
         if self.name == KERNELS or not self._erases_nan:
             return None
         try:
-            return self.node_by_node(True).run(feed | self.pinned)
+            return self.node_by_node().run(feed | self.pinned, keeps_nan=True)
         except RunError:
             return None
 
     def _use_reference(self, stock_error: RunError) -> None:
         try:
-            self.name, self._run = REFERENCE, self.node_by_node(False).run
+            self.name, self._run = REFERENCE, self.node_by_node().run
         except RunError as error:
             raise stock_error from error
         self.stock_error = str(stock_error)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -35,45 +35,39 @@ _COMBINERS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-# The evaluators of subgraphs and functions are made by onnx, so it cannot be passed to them.
+# The evaluators of subgraphs and functions are made by onnx, so these cannot be passed to them.
 _ARITHMETIC: ContextVar[Arithmetic] = ContextVar("arithmetic")
+_KEEPS_NAN: ContextVar[bool] = ContextVar("keeps_nan")
 
 
 class NodeByNode:
     """Runs a model on onnx.reference, in any arithmetic."""
 
-    def __init__(self, model: ModelProto, keeps_nan: bool = False) -> None:
-        kind = _EvaluatorKeepingNan if keeps_nan else _Evaluator
+    def __init__(self, model: ModelProto) -> None:
         with runners.running():
-            self._evaluator = kind(_own_copy(model))
+            self._evaluator = _Evaluator(_own_copy(model))
 
-    def run(self, feed: Feed, arithmetic: Arithmetic | None = None) -> dict[str, Any]:
-        token = _ARITHMETIC.set(arithmetic or Arithmetic())
-        try:
-            with runners.running(), np.errstate(all="ignore"):
-                results = self._evaluator.run(None, feed)
-        finally:
-            _ARITHMETIC.reset(token)
+    def run(
+        self, feed: Feed, arithmetic: Arithmetic | None = None, keeps_nan: bool = False
+    ) -> dict[str, Any]:
+        """Stock's max and min scatters and its bf16 Sign erase NaN, and by default so does this."""
+        _ARITHMETIC.set(arithmetic or Arithmetic())
+        _KEEPS_NAN.set(keeps_nan)
+        with runners.running(), np.errstate(all="ignore"):
+            results = self._evaluator.run(None, feed)
         return dict(zip(self._evaluator.output_names, results, strict=True))
-
-
-def runner(model: ModelProto, keeps_nan: bool = False) -> Runner:
-    return NodeByNode(model, keeps_nan).run
 
 
 class _Evaluator(ReferenceEvaluator):
     """Each node runs on stock if it can, since the two differ where a tensor is empty or small."""
 
-    own_ops: ClassVar[tuple[str, ...]] = ()
-    """These never run on stock."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.sessions: dict[tuple[Any, ...], Runner | None] = {}
         """Shared by the nodes that have the same op, attributes and types."""
-        kwargs["new_ops"] = [ScatterElements, GatherElements, Loop, SplitToSequence, Erf]
+        kwargs["new_ops"] = [ScatterElements, Loop, SplitToSequence, Erf]
         super().__init__(*args, **kwargs)
         for position in _computing_sizes(self.nodes_, {each.name for each in self.inits_}):
-            if isinstance(node := self.rt_nodes_[position], _Node):
+            if isinstance(node := self.rt_nodes_[position], Kernel):
                 node.computes_a_size = True
         self._release_after_last_use()
 
@@ -93,7 +87,7 @@ class _Evaluator(ReferenceEvaluator):
         is_exact = is_type_aware and node.op_type not in (*CASTS, "QuantizeLinear")
         if is_call or is_exact or any(protos.subgraphs(node)):
             return super()._load_impl(node, input_types)
-        return partial(_Node, self, is_type_aware)
+        return partial(Kernel, self, is_type_aware)
 
     def _release_after_last_use(self) -> None:
         """The reference would keep every value until the run ends."""
@@ -107,12 +101,6 @@ class _Evaluator(ReferenceEvaluator):
         for position, step in enumerate(self.rt_nodes_):
             steps += (step, _Release(dead[position]))
         self.rt_nodes_ = steps
-
-
-class _EvaluatorKeepingNan(_Evaluator):
-    """Stock's max and min scatters let a later update erase a NaN."""
-
-    own_ops = ("ScatterElements", "ScatterND")
 
 
 def _computing_sizes(nodes: Sequence[NodeProto], constants: set[str]) -> Iterator[int]:
@@ -165,8 +153,8 @@ class _Release:
         return ()
 
 
-class _Node:
-    """Stands in the evaluator where an OpRun would, and is the arithmetic's Kernel."""
+class Kernel:
+    """One node, which stands in the evaluator where an OpRun would."""
 
     def __init__(
         self, evaluator: _Evaluator, is_type_aware: bool, node: NodeProto, params: dict[str, Any]
@@ -177,6 +165,7 @@ class _Node:
         self.output = list(node.output)
         self.has_linked_attribute = any(each.ref_attr_name for each in node.attribute)
         self.is_type_aware = is_type_aware
+        """It takes narrow inputs as they are."""
         self.is_reducing = any(each.s in (b"add", b"mul") for each in node.attribute)
         self.computes_a_size = False
         self._evaluator = evaluator
@@ -190,6 +179,9 @@ class _Node:
 
     def run(self, *inputs: Any, **links: Any) -> Sequence[Any]:
         self._links = links
+        is_bf16_sign = self.op_type == "Sign" and inputs[0].dtype.name == "bfloat16"
+        if is_bf16_sign and not _KEEPS_NAN.get():
+            inputs = (np.where(np.isnan(inputs[0]), np.zeros_like(inputs[0]), inputs[0]),)
         arithmetic = Arithmetic() if self.computes_a_size else _ARITHMETIC.get()
         return arithmetic.run(self, list(inputs))
 
@@ -204,9 +196,11 @@ class _Node:
         return own
 
     def on_stock(self, inputs: list[Any]) -> Sequence[Any] | None:
+        """None if stock has no kernel for these types."""
         given = {name: x for name, x in zip(self._nameless.input, inputs, strict=True) if name}
         is_plain = all(hasattr(x, "dtype") for x in given.values())
-        if self.has_linked_attribute or self.op_type in self._evaluator.own_ops or not is_plain:
+        is_own = _KEEPS_NAN.get() and self.op_type in ("ScatterElements", "ScatterND")
+        if self.has_linked_attribute or is_own or not is_plain:
             return None
         feed = {name: np.asarray(x) for name, x in given.items()}
         sessions = self._evaluator.sessions
@@ -257,24 +251,13 @@ def _own_copy(model: ModelProto) -> ModelProto:
             weights.read_inline(attribute.t)
     if not protos.unrepresentable(model):
         # ONNX Runtime takes nodes in any order, and its float16 converter relies on that.
-        model = ir.to_proto(LoadedModel(model, "A", frozenset()).to_ir())
-    if model.producer_name == "pytorch":
-        # The legacy exporter writes a promotion to bf16 as a Cast to complex128.
-        _retarget_casts(model, (TensorProto.COMPLEX128,), TensorProto.BFLOAT16)
+        model = ir.to_proto(LoadedModel(model, "the original", frozenset()).to_ir())
+    # PyTorch's legacy exporter writes a promotion to bf16 as a Cast to complex128.
+    casts = (node for node in protos.nodes(model) if node.op_type == "Cast")
+    for attribute in (each for node in casts for each in node.attribute if each.name == "to"):
+        if model.producer_name == "pytorch" and attribute.i == TensorProto.COMPLEX128:
+            attribute.i = TensorProto.BFLOAT16
     return model
-
-
-def _retarget_casts(model: ModelProto, old: tuple[int, ...], new: int) -> None:
-    for cast in (node for node in protos.nodes(model) if node.op_type == "Cast"):
-        for attribute in cast.attribute:
-            if attribute.name == "to" and attribute.i in old:
-                attribute.i = new
-
-
-def _positions(indices: Array, axis: int) -> tuple[Array, ...]:
-    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
-    positions[axis] = indices
-    return tuple(positions)
 
 
 class Erf(OpRun):
@@ -282,13 +265,6 @@ class Erf(OpRun):
 
     def _run(self, x: Array) -> tuple[Array]:
         return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
-
-
-class GatherElements(OpRun):
-    """The reference's own refuses indices that are smaller than the data."""
-
-    def _run(self, data: Array, indices: Array, axis: int = 0) -> tuple[Array]:
-        return (data[_positions(indices, axis)],)
 
 
 class Loop(op_loop.Loop):
@@ -332,8 +308,10 @@ class ScatterElements(OpRun):
             standard: Callable[..., Array] = op_scatter_elements.scatter_elements
             return (standard(data, indices, updates, axis=axis, reduction=reduction),)
         result = data.copy()
+        positions: list[Array] = list(np.indices(indices.shape, sparse=True))
+        positions[axis] = indices
         if reduction in _COMBINERS:
-            _COMBINERS[reduction].at(result, _positions(indices, axis), updates)
+            _COMBINERS[reduction].at(result, tuple(positions), updates)
         else:
-            result[_positions(indices, axis)] = updates
+            result[tuple(positions)] = updates
         return (result,)

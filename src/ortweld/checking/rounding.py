@@ -1,9 +1,9 @@
-"""Measures how far rounding moves each element of A's results.
+"""Measures how far rounding moves each element of the original's results.
 
 No fixed tolerance passes every right rewrite and fails every wrong one. An element that is a sum
 which cancels, or that many 16-bit roundings went into, may be far off and right. Its neighbour may
-be exact. So A is run in float64, which gives the centre, and then again and again with its
-roundings nudged at random (Monte Carlo arithmetic). Each element's own scatter is its limit.
+be exact. So the original is run in float64, which gives the centre, and then again and again
+with its roundings nudged at random (Monte Carlo arithmetic). Each element's scatter is its limit.
 
 Plain runs round about as any provider might. Loud ones nudge several times as far, and so show
 what scaling a plain run's error cannot: a Relu that opens, or a comparison that turns.
@@ -13,25 +13,23 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ortweld.checking import runners
-from ortweld.checking.arithmetic import Float64, Nudged
+from ortweld.checking.arithmetic import Arithmetic, Float64, Nudged
 from ortweld.checking.comparison import distances, is_float, is_number, tensors_in, widened
-from ortweld.checking.feeds import Array, Feed
+from ortweld.checking.feeds import Array
 from ortweld.checking.runners import RunError, TooSlow
-
-if TYPE_CHECKING:
-    from ortweld.checking.reference import NodeByNode
 
 Results = dict[str, Any]
 Place = tuple[str, int]
 """An output's name, and a tensor's position in it if it is a sequence."""
 
 _GAIN = 5
-"""How many times as far off as a plain run B may be at one element."""
+"""How many times as far off as a plain run a result may be at one element."""
 _FIRST_PLAIN_RUNS = 4
 _USUAL_RUNS = 16
 _MOST_RUNS = 64
@@ -49,7 +47,7 @@ class Noise:
         self._is_label = not is_float(a) and (a.itemsize > 2 or a.dtype.kind == "b")
         self._centre = a
         if centre is not None and centre.shape == a.shape and is_float(a):
-            # Where only float64 fails to give a number, A is all there is to go by.
+            # Where only float64 fails to give a number, a is all there is to go by.
             self._centre = np.where(np.isfinite(widened(centre)), widened(centre), widened(a))
         self._errors_of_a = self.finite_errors(a)
         self._reach = np.zeros(a.shape)
@@ -75,7 +73,7 @@ class Noise:
 
     @property
     def limits(self) -> Array:
-        # Stock's fused kernels can be less exact than its nodes are one by one. But where A is
+        # Stock's fused kernels can be less exact than its nodes are one by one. But where a is
         # nowhere near any other run, more than rounding sets it apart.
         credit = np.minimum(_GAIN * self._errors_of_a, _MOST_CREDIT_FOR_A * self._reach)
         return np.asarray(np.maximum(self._reach, credit))
@@ -104,15 +102,16 @@ class Noise:
 
 
 class Runs:
-    """The runs of A on one data set. Raises RunError if A cannot be run node by node."""
+    """The original's runs on one data set. Raises RunError if it cannot be run node by node."""
 
-    def __init__(self, model: NodeByNode, feed: Feed, expected: Results, target: str) -> None:
-        self._model = model
+    def __init__(
+        self, run: Callable[[Arithmetic], Results], expected: Results, target: str
+    ) -> None:
+        self._run = run
         self._target = target
-        self._feed = feed
         self._float64 = Float64()
         start = time.monotonic()
-        centres = _by_place(model.run(feed, self._float64))
+        centres = _by_place(run(self._float64))
         self._seconds = max(_SHORTEST_LIMIT, _SLOWDOWN * (time.monotonic() - start))
         self._count = 0
         self.noise = {
@@ -129,7 +128,7 @@ class Runs:
             try:
                 with runners.time_limit(self._seconds):
                     nudged = Nudged(self._float64.inexact_products, seed, gain, self._target)
-                    results = self._model.run(self._feed, nudged)
+                    results = self._run(nudged)
             except TooSlow:
                 self._count = _MOST_RUNS
                 break

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from ortweld.errors import ModelError, SetupError, first_cause
 from ortweld.rewriter.files.handover import Handover
 
 if TYPE_CHECKING:
-    from onnxruntime import RunOptions, SessionOptions
+    from onnxruntime import InferenceSession, RunOptions, SessionOptions
 
 Runner = Callable[[Feed], dict[str, Any]]
 _FATAL_ONLY = 4
@@ -118,19 +118,19 @@ def _providers(target: str, cuda_options: dict[str, str]) -> list[Provider]:
 
 def with_library(model: onnx.ModelProto, target: str, threads: int = 0) -> Runner:
     """The custom nodes' definitions are taken away, so only their kernels can run them."""
-    functions = [copy.deepcopy(function) for function in model.functions]
-    del model.functions[:]
-    model.functions.extend(function for function in functions if is_needed(function))
-    try:
-        session = welded_session(model, _frugal_options(threads), target, **_FULL_FLOAT32)
-    finally:
-        del model.functions[:]
-        model.functions.extend(functions)
+    bare = copy.deepcopy(model)
+    del bare.functions[:]
+    bare.functions.extend(filter(is_needed, model.functions))
+    session = welded_session(bare, _frugal_options(threads), target, **_FULL_FLOAT32)
+    return _runner(session, session.run)
+
+
+def _runner(session: InferenceSession, run_session: Callable[..., Iterable[Any]]) -> Runner:
     names = [output.name for output in session.get_outputs()]
 
     def run(feed: Feed) -> dict[str, Any]:
         with running():
-            return dict(zip(names, session.run(names, feed, _RUN_OPTIONS.get()), strict=True))
+            return dict(zip(names, run_session(names, feed, _RUN_OPTIONS.get()), strict=True))
 
     return run
 
@@ -142,15 +142,10 @@ def on_stock(model: onnx.ModelProto, target: str = "cpu") -> Runner:
         session = import_onnxruntime().InferenceSession(
             source, options, _providers(target, _FULL_FLOAT32), enable_fallback=False
         )
-    names = [output.name for output in session.get_outputs()]
     foreign = any(a.type in FOREIGN_TYPES for a in (*session.get_inputs(), *session.get_outputs()))
 
-    def run(feed: Feed) -> dict[str, Any]:
-        with running():
-            if not foreign:
-                return dict(zip(names, session.run(names, feed, _RUN_OPTIONS.get()), strict=True))
-            values = {name: to_ort_value(array) for name, array in feed.items()}
-            results = map(to_array, session.run_with_ort_values(names, values, _RUN_OPTIONS.get()))
-            return dict(zip(names, results, strict=True))
+    def run_foreign(names: list[str], feed: Feed, options: RunOptions | None) -> Iterable[Any]:
+        values = {name: to_ort_value(array) for name, array in feed.items()}
+        return map(to_array, session.run_with_ort_values(names, values, options))
 
-    return run
+    return _runner(session, run_foreign if foreign else session.run)

@@ -1,17 +1,23 @@
-"""Makes a copy of a model that also tells which sides of its conditions ran."""
+"""Tells which sides of its conditions a model takes on a feed."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ortweld.checking import runners, tracing
+from ortweld.checking.feeds import Feed
+from ortweld.checking.memory import OutOfMemory
+from ortweld.checking.oracle import Oracle
+from ortweld.checking.runners import RunError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.facts import Facts
 
-SIDES_OUTPUT = "ortweld.sides"
+_SIDES_OUTPUT = "ortweld.sides"
 _OPSET_WITH_AXES_INPUT = 13
 
 
@@ -21,62 +27,88 @@ class Condition:
 
     node: str
     op_type: str
-    watched: bool = True
+    watched: bool = False
     """Those in a SequenceMap's body are not, nor any if the watching copy does not run."""
     sides: set[bool] = field(default_factory=set)
+    follows_data: bool = True
+    """Whether other values in the inputs may turn it. Exporters' own test sizes, NaN or inf."""
 
 
-def watch_conditions(model: ir.Model, facts: Facts) -> list[Condition]:
-    """Add an output that counts, for each watched condition, its true and its false elements."""
-    watcher = _Watcher(facts)
-    if flags := watcher.watch(model.graph):
-        _add_output(model.graph, watcher.join(model.graph, flags))
-        model.graph.outputs[-1].name = SIDES_OUTPUT
-    return watcher.conditions
+class SideFinder:
+    """Runs a copy with an output that counts each condition's true and false elements."""
+
+    def __init__(self, model: ir.Model) -> None:
+        model = model.clone()
+        facts = Facts(model)
+        watcher = _Watcher(facts, tracing.following_data(model, facts))
+        flags = watcher.watch(model.graph)
+        self.conditions = watcher.watched + watcher.unwatched
+        self._watched = watcher.watched
+        self._oracle = None
+        if flags:
+            _add_output(model.graph, watcher.join(model.graph, flags))
+            model.graph.outputs[-1].name = _SIDES_OUTPUT
+            with suppress(RunError, OutOfMemory):
+                self._oracle = Oracle(ir.to_proto(model))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(len(condition.sides) == 2 for condition in self._watched)
+
+    def new_sides(self, feed: Feed, seconds: float | None) -> list[tuple[Condition, bool]]:
+        if self._oracle is None or self.is_complete:
+            return []
+        try:
+            with runners.time_limit(seconds):
+                counts = self._oracle.run(feed)[_SIDES_OUTPUT].reshape(-1, 2)
+        except (RunError, OutOfMemory):
+            return []
+        found = []
+        for condition, (trues, falses) in zip(self._watched, counts, strict=True):
+            condition.watched = True
+            taken = {side for side, count in ((True, trues), (False, falses)) if count}
+            found += [(condition, side) for side in taken - condition.sides]
+        return found
 
 
 class _Watcher:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, following_data: set[ir.Value]) -> None:
         self._facts = facts
+        self._following_data = following_data
         self._count = 0
-        self._flag_count = 0
-        self.conditions: list[Condition] = []
+        self.watched: list[Condition] = []
+        self.unwatched: list[Condition] = []
 
     def watch(self, graph: ir.Graph) -> list[ir.Value]:
         flags = []
         for node in list(graph):
-            if self._depends_on_input(node):
-                self.conditions.append(Condition(graphs.describe(node), node.op_type))
+            if condition := self._condition_of(node):
+                self.watched.append(condition)
                 flags += self._flags_of(graph, node.inputs[0])
             if graphs.op_of(node) == "If":
                 flags += self._watch_branches(node)
-                continue
-            if graphs.op_of(node) in ("Loop", "Scan") and self._facts.opset >= 9:
+            elif graphs.op_of(node) in ("Loop", "Scan") and self._facts.opset >= 9:
                 flags += self._watch_body(graph, node)
-                continue
-            for body in graphs.subgraphs(node):
-                self.conditions += (
-                    Condition(graphs.describe(inner), inner.op_type, watched=False)
-                    for inner in graphs.all_nodes(body)
-                    if self._depends_on_input(inner)
-                )
+            else:
+                _, *inner = graphs.all_nodes([node])
+                self.unwatched += filter(None, map(self._condition_of, inner))
         return flags
 
     def join(self, graph: ir.Graph, flags: list[ir.Value]) -> ir.Value:
         return self._add(graph, "Concat", *flags, axis=0)
 
-    def _depends_on_input(self, node: ir.Node) -> bool:
+    def _condition_of(self, node: ir.Node) -> Condition | None:
         op = graphs.op_of(node)
-        if op not in ("If", "Where"):
-            return False
-        fact = self._facts[node.inputs[0]]
-        # Exporters use Where in their shape arithmetic.
-        return not (fact.foldable or (op == "Where" and self._facts[node.outputs[0]].on_host))
+        if op not in ("If", "Where") or self._facts[node.inputs[0]].foldable:
+            return None
+        if op == "Where" and self._facts[node.outputs[0]].on_host:
+            return None  # Exporters use Where in their shape arithmetic.
+        follows_data = node.inputs[0] in self._following_data
+        return Condition(graphs.describe(node), op, follows_data=follows_data)
 
     def _flags_of(self, graph: ir.Graph, condition: ir.Value | None) -> list[ir.Value]:
         flat = self._add(graph, "Reshape", condition, self._sizes(graph, -1))
         sides = (flat, self._add(graph, "Not", flat))
-        self._flag_count += 2
         return [
             self._add(graph, "ReduceSum", self._add(graph, "Cast", side, to=int(ir.DataType.FLOAT)))
             for side in sides
@@ -86,10 +118,10 @@ class _Watcher:
         """Each branch gives its own flags, and zeros in place of the other's."""
         branches, flags, counts = graphs.branches(node), [], []
         for side, branch in zip((True, False), branches, strict=True):
-            before = self._flag_count
+            before = len(self.watched)
             can_run = self._facts[node.inputs[0]].truth in (None, side)
             flags.append(self.watch(branch) if can_run else [])
-            counts.append(self._flag_count - before)
+            counts.append(2 * (len(self.watched) - before))
         if not any(counts):
             return []
         for branch, own, padding in zip(
@@ -101,10 +133,10 @@ class _Watcher:
 
     def _watch_body(self, graph: ir.Graph, node: ir.Node) -> list[ir.Value]:
         """The body gives its flags as one more scan output, which is summed over the iterations."""
-        body, before = graphs.attribute(node, "body"), self._flag_count
+        body, before = graphs.attribute(node, "body"), len(self.watched)
         if not (flags := self.watch(body)):
             return []
-        width = self._flag_count - before
+        width = 2 * (len(self.watched) - before)
         _add_output(body, self.join(body, flags))
         for name in ("scan_output_axes", "scan_output_directions"):
             if (given := graphs.attribute(node, name)) is not None:
@@ -137,7 +169,7 @@ class _Watcher:
 
     def _new_name(self) -> str:
         self._count += 1
-        return f"{SIDES_OUTPUT}.{self._count}"
+        return f"{_SIDES_OUTPUT}.{self._count}"
 
 
 def _add_output(graph: ir.Graph, value: ir.Value) -> None:

@@ -48,10 +48,22 @@ class Analysis:
             shared = function.opset_imports.keys() & model.opset_imports.keys()
             function.opset_imports.update({key: model.opset_imports[key] for key in shared})
         pinned = _fix_inputs_like(model, rewritten)
+        for value in model.graph.inputs:
+            _name_dimensions(value)
         with running():
             if model.functions:
                 InlinePass()(model)
             return Analysis(model, Facts(model), whole, pinned)
+
+
+def _name_dimensions(value: ir.Value) -> None:
+    """One without a name becomes `x[0]`, which `--dim` can set."""
+    if value.shape is None:
+        return
+    value.shape = shape = value.shape.copy()
+    for axis, dim in enumerate(shape):
+        if dim < 0 if isinstance(dim, int) else not dim.value:
+            shape[axis] = f"{value.name}[{axis}]"
 
 
 def load_lightly(source: PathLike | bytes, spill: Path) -> LoadedModel:
@@ -87,7 +99,7 @@ def repaired_like(loaded: LoadedModel, rewritten: onnx.ModelProto) -> tuple[Load
     try:
         model = repaired(loaded.to_ir(), options, report)
     except OptionError as error:
-        raise ModelError(f"B was made with --repair-node from another model: {error}") from error
+        raise ModelError(f"--repair-node was used on another model: {error}") from error
     return replace(loaded, proto=ir.to_proto(model)), report.repairs
 
 
@@ -96,7 +108,7 @@ def _fix_inputs_like(model: ir.Model, rewritten: onnx.ModelProto) -> Feed:
     try:
         changes = fixed.apply(model)
     except OptionError as error:
-        raise ModelError(f"B was made with --pin or --shape from another model: {error}") from error
+        raise ModelError(f"--pin or --shape was used on another model: {error}") from error
     constants = (
         (name, model.graph.initializers.get(name)) for name in changes if name in fixed.pin
     )

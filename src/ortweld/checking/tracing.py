@@ -28,17 +28,11 @@ _BOUNDED = _COMPARISONS | {"Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
 def index_bounds(model: ir.Model, facts: Facts) -> dict[ir.Value, list[Dim | None]]:
     """For each input that is an index, the sizes of the axes that it indexes."""
     bounds: dict[ir.Value, list[Dim | None]] = {}
-    seen: set[tuple[ir.Value, Dim | None]] = set()
     inputs = set(model.graph.inputs)
-    pending = [use for node in graphs.all_nodes(model.graph) for use in _index_uses(node, facts)]
-    while pending:
-        value, bound = pending.pop()
-        if value is None or (value, bound) in seen:
-            continue
-        seen.add((value, bound))
+    uses = (use for node in graphs.all_nodes(model.graph) for use in _index_uses(node, facts))
+    for value, bound in graphs.reachable(uses, lambda use: [(s, use[1]) for s in _sources(use[0])]):
         if value in inputs:
             bounds.setdefault(value, []).append(bound)
-        pending.extend((source, bound) for source in _sources(value))
     return bounds
 
 
@@ -48,10 +42,8 @@ def offset_inputs(model: ir.Model, facts: Facts) -> dict[ir.Value, tuple[Dim, bo
     found = {}
     for bags in filter(None, (as_bag_loop(facts, n) for n in graphs.all_nodes(model.graph))):
         closing = graphs.made_by(bags.bounds, "Concat")
-        pending = [graphs.operands(closing)[0] if closing else bags.bounds]
-        while pending:
-            value = pending.pop()
-            pending += _sources(value)[:1]
+        start = graphs.operands(closing)[0] if closing else bags.bounds
+        for value in graphs.reachable([start], lambda value: _sources(value)[:1]):
             if value in model.graph.inputs:
                 found[value] = (bags.count, closing is None)
     return found
@@ -59,17 +51,15 @@ def offset_inputs(model: ir.Model, facts: Facts) -> dict[ir.Value, tuple[Dim, bo
 
 def sizing_inputs(model: ir.Model) -> set[ir.Value]:
     """The inputs whose elements decide a tensor's size or a loop's length, such as a speed."""
-    nodes = list(graphs.all_nodes(model.graph))
-    pending = [value for node in nodes for value in size_operands(node)]
-    pending += (n.inputs[0] for n in nodes if graphs.op_of(n) == "Loop" and n.inputs[0] is not None)
-    seen: set[ir.Value] = set()
-    while pending:
-        value = pending.pop()
+
+    def causes(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        if value not in seen and node is not None and graphs.op_of(node) not in _BOUNDED:
-            pending += graphs.reads(node)
-        seen.add(value)
-    return seen & set(model.graph.inputs)
+        return graphs.reads(node) if node and graphs.op_of(node) not in _BOUNDED else []
+
+    nodes = list(graphs.all_nodes(model.graph))
+    sizes = [value for node in nodes for value in size_operands(node)]
+    sizes += (n.inputs[0] for n in nodes if graphs.op_of(n) == "Loop" and n.inputs[0] is not None)
+    return set(graphs.reachable(sizes, causes)) & set(model.graph.inputs)
 
 
 def pooled_inputs(model: ir.Model, facts: Facts) -> set[ir.Value]:
@@ -85,6 +75,21 @@ def pooled_inputs(model: ir.Model, facts: Facts) -> set[ir.Value]:
     return graphs.upstream_of(pools) & set(model.graph.inputs)
 
 
+def following_data(model: ir.Model, facts: Facts) -> set[ir.Value]:
+    """The values that the inputs' elements reach, other than by a size or a test for NaN or inf."""
+    found = set(model.graph.inputs)
+    for node in graphs.all_nodes(model.graph):
+        op = graphs.op_of(node)
+        if op in ("Shape", "Size", "IsNaN", "IsInf") or found.isdisjoint(graphs.reads(node)):
+            continue
+        if op == "Equal" and any(facts[v].scalar in (math.inf, -math.inf) for v in node.inputs):
+            continue
+        found.update(node.outputs)
+        for body in graphs.subgraphs(node):
+            found.update(body.inputs[1:] if op == "Loop" else body.inputs)
+    return found
+
+
 def thresholds(model: ir.Model, facts: Facts) -> list[float]:
     """The constants that the model compares data with."""
     found: dict[float, None] = {}
@@ -98,7 +103,7 @@ def thresholds(model: ir.Model, facts: Facts) -> list[float]:
     return list(found)
 
 
-def _index_uses(node: ir.Node, facts: Facts) -> Iterator[tuple[ir.Value | None, Dim | None]]:
+def _index_uses(node: ir.Node, facts: Facts) -> Iterator[tuple[ir.Value, Dim | None]]:
     op, index = graphs.op_of(node), graphs.optional_input(node, 1)
     if index is None:
         return

@@ -1,4 +1,4 @@
-"""The command line. docs/cli.md is its manual."""
+"""The command line. docs/reference.md is its manual."""
 
 import logging
 import signal

@@ -1,6 +1,8 @@
 """The commands. Those that run models import what they need late, so the others start sooner."""
 
-from typing import Annotated, Any
+import shlex
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -10,12 +12,16 @@ from ortweld.cli import parameters as p
 from ortweld.cli.installation import describe_installation, show_installation
 from ortweld.cli.terminal import ExitCode, one_line_errors, progress_line, show_json
 from ortweld.errors import OptionError
-from ortweld.rewriter import Options
+from ortweld.rewriter import Options, Report
 from ortweld.rewriter.files import load, rewrite_loaded, staged
 from ortweld.rewriter.files.rewriting import leftover_warnings
 from ortweld.rewriter.restore import restore_to_files
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_SAME_IN_OPTIONS = (
+    *("target", "only", "skip", "deterministic", "imitate"),
+    *("strategy", "fast_math", "repair", "standard_ops"),
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,11 +45,19 @@ def _root(
     """Rewrite ONNX models so that ONNX Runtime runs scatters, conditions and bf16 at full speed."""
 
 
-def _options(no_index_check: bool, dim: list[str] | None, **given: Any) -> Options:
-    settings = {name: value for name, value in given.items() if value is not None}
-    if settings.get("repair") is False and settings.get("repair_nodes"):
+def _options(context: typer.Context) -> Options:
+    """From the parameters that `rewrite` and `explain` share."""
+    given = context.params
+    if given["repair"] is False and given["repair_node"]:
         raise OptionError("--no-repair rules out --repair-node")
-    return Options(index_check=not no_index_check, dims=p.parse_dims(dim), **settings)
+    return Options(
+        index_check=not given["no_index_check"],
+        dims=p.parse_dims(given["dim"]),
+        pin=p.parse_pins(given["pin"]),
+        shapes=p.parse_shapes(given["shape"]),
+        repair_nodes=given["repair_node"] or (),
+        **{name: given[name] for name in _SAME_IN_OPTIONS},
+    )
 
 
 def _gate(strict: bool, warnings: list[str]) -> None:
@@ -58,6 +72,7 @@ def _fail(reason: str) -> None:
 
 @app.command()
 def rewrite(
+    context: typer.Context,
     source: p.Source,
     output: p.Output,
     target: p.Target = "cpu",
@@ -82,12 +97,7 @@ def rewrite(
 ) -> None:
     """Rewrite a model, and show what changed."""
     with one_line_errors(as_json):
-        options = _options(
-            no_index_check, dim, target=target, only=only, skip=skip,
-            deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
-            pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
-            repair=repair, repair_nodes=repair_node, standard_ops=standard_ops,
-        )  # fmt: skip
+        options = _options(context)
         if not verify and (inputs or tolerance is not None):
             raise OptionError("--inputs and --tolerance are for --verify")
         verification, files = None, []
@@ -113,14 +123,27 @@ def rewrite(
             rewrite_view.show_summary(result.report)
             if verification:
                 check_view.show_verification(verification)
-            rewrite_view.show_written(files)
+            rewrite_view.show_files(files)
+            if files:
+                _show_next_step(result.report, source, files[0], verify)
         _gate(strict, result.report.warnings or warnings)
         if not files:
             raise typer.Exit(ExitCode.MISMATCH)
 
 
+def _show_next_step(report: Report, source: Path, output: Path, is_verified: bool) -> None:
+    models = shlex.join([str(source), str(output)])
+    if report.declined and not report.changed:
+        terminal.say(f"To see why: ortweld explain {shlex.quote(str(source))}")
+    elif report.changed and source.resolve() != output.resolve():
+        if not is_verified:
+            terminal.say(f"To check it: ortweld verify {models}")
+        terminal.say(f"To time it: ortweld bench {models}")
+
+
 @app.command()
 def explain(
+    context: typer.Context,
     source: p.Source,
     target: p.Target = "cpu",
     only: p.Only = None,
@@ -139,14 +162,9 @@ def explain(
     strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
-    """List every candidate, taken or declined, with the reason. Writes nothing."""
+    """Say what a rewrite would change, what it would leave, and why. Writes nothing."""
     with one_line_errors(as_json):
-        options = _options(
-            no_index_check, dim, target=target, only=only, skip=skip,
-            deterministic=deterministic, imitate=imitate, strategy=strategy, fast_math=fast_math,
-            pin=p.parse_pins(pin), shapes=p.parse_shapes(shape),
-            repair=repair, repair_nodes=repair_node, standard_ops=standard_ops,
-        )  # fmt: skip
+        options = _options(context)
         with progress_line() as progress:
             report = rewrite_loaded(load(source), options, progress).report
         if as_json:
@@ -168,7 +186,7 @@ def verify(
     strict: p.Strict = False,
     as_json: p.Json = False,
 ) -> None:
-    """Check that B gives A's results."""
+    """Check that the rewritten model gives the original's results."""
     with one_line_errors(as_json):
         with progress_line() as progress:
             result = ortweld.verify(
@@ -179,6 +197,7 @@ def verify(
             show_json(result.to_dict())
         else:
             check_view.show_verification(result)
+            terminal.show_some([f"  repaired: {repair}" for repair in result.repairs])
         if not result.passed:
             raise typer.Exit(ExitCode.MISMATCH)
         _gate(strict, result.warnings)
@@ -197,7 +216,7 @@ def bench(
     at_least: p.AtLeast = None,
     as_json: p.Json = False,
 ) -> None:
-    """Time A and B in turns, and show their memory and their slowest ops."""
+    """Time both models in turns, and show their memory and their costliest nodes."""
     from ortweld.checking import benchmark
 
     with one_line_errors(as_json):
@@ -232,7 +251,7 @@ def restore(
         else:
             terminal.say(f"Inlined {terminal.count(inlined, 'ortweld node')}.")
             rewrite_view.show_warnings(warnings)
-            rewrite_view.show_written(files)
+            rewrite_view.show_files(files)
         _gate(strict, warnings)
 
 

@@ -21,8 +21,8 @@ def _option(name: str, text: str, metavar: str | None = None) -> Any:
 
 
 Source = Annotated[Path, _file("IN", "The model to read.")]
-Original = Annotated[Path, _file("A", "The original model.")]
-Rewritten = Annotated[Path, _file("B", "The model to compare with it.")]
+Original = Annotated[Path, _file("ORIGINAL", "The original model.")]
+Rewritten = Annotated[Path, _file("REWRITTEN", "The model to compare with it.")]
 # Not a Path, which would drop the slash of `-o folder/`.
 Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The model to write.")]
 Json = Annotated[bool, _option("--json", "Print one JSON object.")]
@@ -64,7 +64,7 @@ Verify = Annotated[bool, _option("--verify", "Write the output only if it gives 
 
 RunTarget = Annotated[
     str | None,
-    _option("--target", "Where to run. By default, what B is rewritten for.", "cpu|cuda"),
+    _option("--target", "Where to run. By default, what the model is rewritten for.", "cpu|cuda"),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -2,53 +2,68 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 
-from ortweld.cli.terminal import count, say, show_table
+import onnx
+
+from ortweld.cli.terminal import DEVICES, count, listed, say, show_some
 from ortweld.rewriter import Decision, Report
 from ortweld.rewriter.rules.standard_scatter import SLOWER
 
-_SHORT_LIST = 5
+_COUNT = re.compile(r"(?<!\S)[0-9]{1,9}(?!\S)")
+# What the summary says of each rule. Rules that only prepare for these are left to `explain`.
+_CHANGES = {
+    "message-passing": "Rows are gathered, combined and scattered in one pass",
+    "segment-softmax": "A softmax over each node's edges is one kernel",
+    "scatter": "A scatter takes a faster or safer form",
+    "bags": "An EmbeddingBag's Loop is one scatter",
+    "one-hot": "A product with a one-hot matrix is a scatter",
+    "gather": "A GatherElements copies whole rows",
+    "gather-nd": "A GatherND copies whole rows",
+    "algebra": "Products and other costly work are regrouped to do less",
+    "einsum": "A small Einsum is plain arithmetic",
+    "fuse": "Neighbouring nodes are one kernel",
+    "dense": "A 16-bit product or convolution reads its weights in place",
+    "emulate": "A node is computed in a type that ONNX Runtime can run",
+    "imitate": "A narrow float type is stored as integers",
+    "known-if": "An If is replaced by the branch that it always takes",
+    "where-to-if": "A Where computes only the side that it takes",
+    "if-to-where": "A light If no longer waits for its condition",
+    "device-if": "An If can be decided on the GPU",
+    "pin": "An input is a constant",
+    "shape": "An input has a fixed shape",
+}
 
 
 def show_summary(report: Report) -> None:
     _show_repairs(report)
-    if report.changed:
-        rows = []
-        for rule, times in report.counts().items():
-            ops = Counter(d.op_type for d in report.applied if d.rule == rule)
-            rows.append((rule, times, ", ".join(f"{n} {op}" for op, n in ops.most_common(6))))
-        show_table(("Rule", "Applied", "To"), rows)
-    weighed = [("Applied", d) for d in report.applied if d.figures]
-    weighed += (("Declined", d) for d in report.declined if d.figures)
-    lines = [f"{verdict} {d.rule} at {d.node}: {_reason(d)}" for verdict, d in weighed]
-    _show_list(lines, _SHORT_LIST)
-    if report.declined:
-        say(f"Declined {count(len(report.declined), 'candidate')}: `ortweld explain` says why.")
-    _show_outcome(report, _SHORT_LIST)
+    counts = report.counts()
+    if counts:
+        say(f"Rewritten for {DEVICES[report.target]}:", "bold")
+    rules = [rule for rule in _CHANGES if rule in counts]
+    for rule in rules:
+        say(f"  {_CHANGES[rule]} ({rule}, {count(counts[rule], 'time')}).")
+    if not rules:
+        show_some([f"  {d.rule}: {d.reason}" for d in report.applied])
+    _show_outcome(report)
 
 
 def show_decisions(report: Report) -> None:
     _show_repairs(report)
-    rows = [
-        (verdict, d.rule, f"{d.node} ({d.op_type})", _reason(d))
-        for verdict, decisions in (("taken", report.applied), ("declined", report.declined))
-        for d in decisions
-    ]
-    if rows:
-        show_table(("", "Rule", "Node", "Reason"), rows)
-    _show_outcome(report, None)
+    _show_groups(f"Rewritten for {DEVICES[report.target]}:", report.applied)
+    _show_groups("Left as it is:", report.declined)
+    _show_outcome(report)
 
 
-def show_warnings(warnings: Iterable[str]) -> None:
+def show_files(files: Sequence[object]) -> None:
+    say(f"Wrote {' and '.join(map(str, files))}." if files else "Nothing was written.")
+
+
+def show_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings:
         say(f"warning: {warning}", "yellow")
-
-
-def show_written(files: Sequence[Path]) -> None:
-    say(f"Wrote {' and '.join(map(str, files))}" if files else "Nothing was written.")
 
 
 def _show_repairs(report: Report) -> None:
@@ -57,44 +72,56 @@ def _show_repairs(report: Report) -> None:
     say("Exporter bugs were repaired: results are the source's, not the exported model's.", "bold")
     for text in report.repairs:
         say(f"  {text}.")
-    for decision in report.applied:
-        if decision.rule == "repair":
-            say(f"Repaired {decision.node}: {decision.reason}")
-    say("--no-repair keeps the exported results.")
+    show_some([f"  Repaired {d.node}: {d.reason}" for d in report.applied if d.rule == "repair"])
+    say("  --no-repair keeps the exported results.")
 
 
-def _reason(decision: Decision) -> str:
-    figures = ", ".join(
-        f"{name.removesuffix('_us')} {value:,.1f} us" for name, value in decision.figures.items()
+def _show_groups(heading: str, decisions: Sequence[Decision]) -> None:
+    """Reasons that differ only in their counts are one."""
+    groups = defaultdict(list)
+    for decision in decisions:
+        if decision.rule != "repair":
+            groups[decision.rule, _COUNT.sub("", decision.reason)].append(decision)
+    if groups:
+        say(heading, "bold")
+    for (rule, _), group in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
+        say(f"  {rule}: {_with_ranges([each.reason for each in group])}")
+        if nodes := [_describe(each) for each in group if each.op_type != "Graph"]:
+            say(f"      {listed(nodes, 3)}", "dim")
+
+
+def _with_ranges(reasons: Sequence[str]) -> str:
+    columns = zip(*(map(int, _COUNT.findall(reason)) for reason in reasons), strict=False)
+    ranges = (" to ".join(map(str, sorted({min(each), max(each)}))) for each in columns)
+    return _COUNT.sub(lambda match: next(ranges, match[0]), reasons[0])
+
+
+def _describe(decision: Decision) -> str:
+    # A custom node's op would mean nothing to the user.
+    details = [decision.op_type] if onnx.defs.has(decision.op_type) else []
+    details += (
+        f"{key.removesuffix('_us')} about {us:,.1f} us" for key, us in decision.figures.items()
     )
-    return f"{decision.reason} (estimates: {figures})" if figures else decision.reason
+    return f"{decision.node} ({', '.join(details)})" if details else decision.node
 
 
-def _show_outcome(report: Report, limit: int | None) -> None:
+def _show_outcome(report: Report) -> None:
     if not report.changed:
-        say(f"Nothing to gain on {report.target}: no rule applies, so the graph stays as it is.")
+        say(f"Nothing to gain on {DEVICES[report.target]}, so the graph stays as it is.", "bold")
     if report.needs_library:
         say("The model runs only with ortweld's library loaded.", "bold")
     elif report.needs_library_before_1_27:
-        say("From ONNX Runtime 1.27 on, the model does not need ortweld's library to run, only to")
-        say("run its kernels. Older releases refuse to load it without the library.")
+        say("Without ortweld's library it runs more slowly, and needs ONNX Runtime 1.27 or newer.")
     elif report.custom_nodes:
-        say("The model does not need ortweld's library to run, only to run its kernels.")
+        say("Without ortweld's library it still runs, but more slowly.")
     elif report.changed:
-        say("The model has no custom node, so it does not need ortweld's library.")
+        say("The model is standard ONNX, so it does not need ortweld's library.")
     if any(decision.reason == SLOWER for decision in report.applied):
         say("ScatterND loses updates on several threads, so it was given a slower spelling.")
         say("If the model will run on one thread, --skip scatter keeps it.")
     if report.capture_blockers:
         say("It cannot be captured as a CUDA graph. In the way:")
-        _show_list([f"  {blocker}" for blocker in report.capture_blockers], limit)
+        show_some([f"  {blocker}" for blocker in report.capture_blockers])
     elif report.capture_blockers is not None:
         say("It can be captured as a CUDA graph (enable_cuda_graph).")
     show_warnings(report.warnings)
-
-
-def _show_list(lines: Sequence[str], limit: int | None) -> None:
-    for line in lines[:limit]:
-        say(line)
-    if limit is not None and len(lines) > limit:
-        say(f"  and {len(lines) - limit:,} more, which `ortweld explain` lists")

@@ -23,7 +23,9 @@ from ortweld.rewriter.running import Progress
 
 _MAX_LENGTH = 1000
 _PIPE_WIDTH = 160
+_MOST_LINES = 8
 QUIET_SECONDS = 10.0
+DEVICES = {"cpu": "the CPU", "cuda": "CUDA"}
 
 
 class ExitCode(IntEnum):
@@ -48,6 +50,13 @@ def say(text: object, style: str = "", *, stderr: bool = False) -> None:
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
+def show_some(lines: Sequence[str], style: str = "") -> None:
+    for line in lines[:_MOST_LINES]:
+        say(line, style)
+    if len(lines) > _MOST_LINES:
+        say(f"  and {len(lines) - _MOST_LINES:,} more, which --json lists", style)
+
+
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for heading in headings:
@@ -67,20 +76,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def listed(items: Sequence[str], most: int) -> str:
+    others = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + others
+
+
 @contextmanager
 def progress_line() -> Iterator[Progress]:
     """A spinner that names the current stage. A log gets a line now and then instead."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        with _progress_log() as progress:
-            yield progress
+    if console.is_terminal:
+        with console.status("loading") as status:
+            yield lambda stage: status.update(plain(stage))
         return
-    with console.status("loading") as status:
-        yield lambda stage: status.update(plain(stage))
-
-
-@contextmanager
-def _progress_log() -> Iterator[Progress]:
     stages, done, start = ["loading"], threading.Event(), time.monotonic()
 
     def report() -> None:
