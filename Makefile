@@ -25,7 +25,7 @@ INSTALLED := .venv/installed
 DEMO := build/demo/bin/ortweld
 PYTEST := pytest -q -n auto --dist worksteal
 
-.PHONY: library demo quick test soak lint format sanitize sanitize-cuda fuzz abi wheel
+.PHONY: library demo quick test soak lint format sanitize sanitize-cuda fuzz abi serve wheel
 .PHONY: changed packages aarch64 web
 
 # pip made the first build with a Ninja and a pybind11 of its own, which are gone.
@@ -103,7 +103,7 @@ fuzz:
 	build/fuzz/programs -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 \
 	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/native/seeds
 
-# Needs micromamba, for ONNX Runtime's own header. The C library is the wheel's, which is newer.
+# Needs micromamba, for ONNX Runtime's own headers. The C library is the wheel's, which is newer.
 ORT := $(CURDIR)/build/onnxruntime
 ORT_FLAGS := -Wall -Werror -I$(ORT)/include/onnxruntime/core/session
 abi: library
@@ -112,6 +112,16 @@ abi: library
 	ln -sf $(CURDIR)/.venv/lib/python*/site-packages/onnxruntime/capi/libonnxruntime.so.1.* build/libonnxruntime.so.1
 	$(CC) $(ORT_FLAGS) tests/native/c_api.c build/libonnxruntime.so.1 -Wl,-rpath,$(CURDIR)/build -o build/c_api
 	build/c_api tests/frozen/aggregate_sum.onnx "$$(python -c 'import ortweld; print(ortweld.library_path())')"
+	$(CXX) -std=c++20 $(ORT_FLAGS) -shared -fPIC tests/native/plugin_stand_in.cc -o build/plugin_stand_in.so
+	ORTWELD_TEST_PLUGIN=build/plugin_stand_in.so pytest -q tests/check_plugin.py
+
+# The guide's server, in an environment of its own, which has no ortweld.
+build/serve/bin/mlserver:
+	$(PYTHON) -m venv build/serve
+	build/serve/bin/pip install --quiet mlserver onnxruntime
+
+serve: library build/serve/bin/mlserver
+	ORTWELD_TEST_SERVER=$(CURDIR)/build/serve/bin pytest -q tests/check_serving.py
 
 # The next three checks take long, and few files bear on them. So each records the digest of those
 # files when it passes, and `make changed` runs only the checks whose record is out of date.

@@ -194,6 +194,7 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(236, KernelInfoGetAttribute_tensor,     Status, Info, const char*, Allocator*, OrtValue**)    \
   X(245, KernelInfo_GetLogger,              Status, Info, const OrtLogger**)                      \
   X(249, KernelInfoGetConstantInput_tensor, Status, Info, size_t, int*, const OrtValue**)         \
+  X(254, GetBuildInfoString,                const char*)                                          \
   X(263, UpdateCUDAProviderOptionsWithValue,                                                      \
                                             Status, CudaOptions*, const char*, void*)             \
   X(266, SetUserLoggingFunction,            Status, Options, Log, void*)

@@ -1,6 +1,7 @@
 // The library's entry point: registers every op for every provider that was built.
 #include <array>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -149,6 +150,16 @@ abi::CustomOp without_schema(const OpDefinition& definition, const Provider& pro
   return op;
 }
 
+// The branches of a DeviceIf run in sessions of the built-in CUDA provider. The plugin provider has
+// the same name, and comes with a runtime that either lacks the built-in one or says so.
+bool has_built_in_cuda(const abi::Api& api) {
+  abi::CudaOptions* options = nullptr;
+  const Owner<OrtStatus> error(api.CreateCUDAProviderOptions(&options), api.ReleaseStatus);
+  if (error) return false;
+  api.ReleaseCUDAProviderOptions(options);
+  return std::strstr(api.GetBuildInfoString(), "cuda-plugin-ep=") == nullptr;
+}
+
 class Domains {
  public:
   explicit Domains(const abi::Api& functions) : api(functions) {
@@ -167,8 +178,9 @@ class Domains {
     check(api, api.CreateCustomOpDomain(kDomain, &domain));
     for (const OpDefinition* op : kOps) {
       const bool is_claimed = uses_definitions && op->is_for_gpu;
+      const bool runs_on_gpu = !op->is_cpu_only && (!op->is_for_gpu || has_built_in_cuda(api));
       for (const Provider& each : kProviders) {
-        if (each.is_gpu && op->is_cpu_only) continue;
+        if (each.is_gpu && !runs_on_gpu) continue;
         const Provider& provider = is_claimed && !each.is_gpu ? kNoProvider : each;
         const abi::CustomOp custom = is_claimed ? without_schema(*op, provider) : callbacks(*op);
         ops_.push_back({custom, api, *op, provider, inner_});

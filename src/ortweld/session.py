@@ -76,6 +76,16 @@ class InferenceSession(WeldedSession):
             if refusal is None or isinstance(error, OrtweldError):
                 raise
             raise refusal from error
+        # Providers that were added to the options, as a plugin is, show only in a session.
+        target = target_of(self.get_providers())
+        if self.report is not None and "target" not in settings and target != rewriting.target:
+            arguments = self._arguments
+            InferenceSession.__init__(
+                self, path_or_bytes, sess_options, providers, provider_options,
+                target=target, **settings, **kwargs,
+            )  # fmt: skip
+            self._arguments = arguments
+            return
         # Optimum finds a model's files by these, so they name what the caller gave.
         is_bytes = isinstance(path_or_bytes, bytes)
         self._model_path = None if is_bytes else os.fspath(path_or_bytes)
