@@ -78,5 +78,5 @@ done
 
 name=lib$(basename "$tree")-linux-$machine
 mkdir "$scratch/$name"
-cp "$tree/ortweld/libortweld.so" docs/deployment.md "$scratch/$name"
+cp "$tree/ortweld/libortweld.so" docs/guide.md THIRD_PARTY_NOTICES.txt "$scratch/$name"
 tar --create --gzip --owner=0 --group=0 --file "$dist/$name.tar.gz" --directory "$scratch" "$name"

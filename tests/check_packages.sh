@@ -34,14 +34,18 @@ tar --extract --file dist/libortweld-*.tar.gz
 for wheel in dist/*.whl; do
   python -m zipfile --extract "$wheel" unpacked
   cmp unpacked/ortweld/libortweld.so libortweld-*/libortweld.so
+  cmp unpacked/*.dist-info/licenses/THIRD_PARTY_NOTICES.txt libortweld-*/THIRD_PARTY_NOTICES.txt
 done
 
-echo "The wheel, on the oldest Python and with NVRTC 12.8"
+echo "The wheel, on the oldest Python, with the oldest dependencies and NVRTC 12.8"
+mapfile -t floors < <(sed -nE '/^dependencies/,/^]/s/ *"(.*)>=(.*)",/\1==\2/p' "$checkout/pyproject.toml")
 micromamba create --yes --quiet -c conda-forge -p "$scratch/oldest" python=3.10
 oldest/bin/python -m venv user
 bare -m pip --quiet --disable-pip-version-check install --only-binary=:all: dist/*-cp310-*.whl \
-  hypothesis mpmath pytest pytest-xdist "nvidia-cuda-nvrtc-cu12==12.8.*"
+  "${floors[@]}" hypothesis mpmath pytest pytest-xdist "nvidia-cuda-nvrtc-cu12==12.8.*"
 main_job 1.20 1.23
+PYTHONPATH=$scratch/user/1.20 check "$checkout/tests/test_manual.py" \
+  "$checkout/tests/cli/test_cli.py::test_usage"
 PYTHONPATH=$scratch/user/1.20 check "$checkout/tests/test_nvrtc.py" -m "not gpu"
 echo "The kernels' tests on ONNX Runtime 1.20, with the archive's library"
 ORTWELD_LIBRARY=$(echo "$scratch"/libortweld-*/libortweld.so) PYTHONPATH=$scratch/user/1.20 \
@@ -70,5 +74,6 @@ main_job 1.20 1.23 1.26 newest
 echo "From a git URL, without CUDA kernels"
 ORTWELD_CUDA=OFF pip install --force-reinstall --no-deps "${settings[@]}" "git+file://$checkout"
 main_job 1.20 1.23 1.26 newest
+check "$checkout/tests/test_manual.py"
 if user/bin/ortweld verify gcn.onnx welded.onnx --target cuda 2>message; then exit 1; fi
 grep "no CUDA kernels" message
