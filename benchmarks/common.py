@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import platform
+import re
 import statistics
 import sys
 import time
@@ -39,6 +40,8 @@ torch.set_grad_enabled(False)
 torch.backends.cuda.matmul.allow_tf32 = True  # as ONNX Runtime does by default
 
 Feed = Mapping[str, np.ndarray]
+RUN: dict[str, str] = {}
+"""The device and the machine, which are saved with the figures."""
 
 
 @dataclass
@@ -55,11 +58,20 @@ def arguments(
     parser.add_argument("device", choices=list(devices))
     parser.add_argument("cases", nargs="*", default=list(cases), help=f"default: {' '.join(cases)}")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--save", type=Path, help="write the figures as JSON, for chart.py")
+    parser.add_argument("--save", type=Path, help="add the figures to this file, for tables.py")
     settings = parser.parse_args()
-    name = torch.cuda.get_device_name() if settings.device == "cuda" else f"{THREADS} cores"
-    print(f"{name}, {platform.machine()}, onnxruntime {ort.__version__}, torch {torch.__version__}")
+    RUN.update(device=settings.device, machine=machine(settings.device))
+    print(RUN["machine"])
     return settings
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = f"{models[0] if models else platform.machine()}, {THREADS} cores"
+    return f"{name}, ONNX Runtime {ort.__version__} and PyTorch {torch.__version__}"
 
 
 def parse(graph: str, **weights: np.ndarray) -> onnx.ModelProto:
@@ -219,7 +231,10 @@ class Table:
             figures += f" ({times['stock'] / times['ortweld']:.2f}x stock)"
         print(f"{case} [us]: {figures}", *verdicts(targets), sep=" | ", flush=True)
         if self._save:
-            self._save.write_text(json.dumps(self.rows, indent=1))
+            saved = json.loads(self._save.read_text()) if self._save.exists() else {}
+            tables = saved.get("tables", {})
+            tables.setdefault(Path(sys.argv[0]).stem, {})[case] = times
+            self._save.write_text(json.dumps({**RUN, "tables": tables}, indent=1) + "\n")
 
 
 def verdicts(targets: Mapping[str, bool]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs the export in docs/walkthrough.md into walkthrough/, for the test that has no PyTorch."""
+"""Runs the export in docs/guide.md into guide/, for the test that has no PyTorch."""
 
 import contextlib
 import re
@@ -9,9 +9,9 @@ import onnx_ir as ir
 HERE = Path(__file__).parent
 
 if __name__ == "__main__":
-    page = (HERE.parent / "docs" / "walkthrough.md").read_text()
-    (HERE / "walkthrough").mkdir(exist_ok=True)
-    with contextlib.chdir(HERE / "walkthrough"):
+    page = (HERE.parent / "docs" / "guide.md").read_text()
+    (HERE / "guide").mkdir(exist_ok=True)
+    with contextlib.chdir(HERE / "guide"):
         exec(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[0], {})
         model = ir.load("model.onnx")
         for node in model.graph:
