@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_manual import examples, follow_the_guide
+from test_manual import ROOT, examples
+
+import ortweld
 
 HOST = "127.0.0.1"
 FILES = ("settings.json", "model-settings.json", "layer.py")
@@ -60,7 +63,9 @@ def infer(port, **feed):
 
 @pytest.fixture
 def port(tmp_path):
-    follow_the_guide(tmp_path)
+    shutil.copytree(ROOT / "models" / "guide", tmp_path, dirs_exist_ok=True)
+    shutil.copy(ortweld.library_path(), tmp_path)
+    ortweld.rewrite_file(tmp_path / "model.onnx", tmp_path / "model.welded.onnx")
     *files, (_, command) = examples("docs/serving.md")
     for name, (language, text) in zip(FILES, files, strict=True):
         (tmp_path / name).write_text(text + WITNESS * (language == "python"))

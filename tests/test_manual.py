@@ -44,16 +44,6 @@ def run(language, code, folder):
     return done.stdout
 
 
-def follow_the_guide(folder):
-    export, *steps = examples("docs/guide.md")
-    if importlib.util.find_spec("torch"):
-        run(*export, folder)
-    else:
-        shutil.copytree(ROOT / "models" / "guide", folder, dirs_exist_ok=True)
-    for language, code in steps:
-        run(language, code + GUIDE_KERNELS_RAN * (language == "python"), folder)
-
-
 @pytest.mark.slow
 def test_the_readme_runs_in_an_empty_folder(tmp_path):
     _, commands, (_, script) = examples("README.md")
@@ -64,7 +54,13 @@ def test_the_readme_runs_in_an_empty_folder(tmp_path):
 
 @pytest.mark.slow
 def test_every_step_of_the_guide_runs_in_order(tmp_path):
-    follow_the_guide(tmp_path)
+    export, *steps = examples("docs/guide.md")
+    if importlib.util.find_spec("torch"):
+        run(*export, tmp_path)
+    else:
+        shutil.copytree(ROOT / "models" / "guide", tmp_path, dirs_exist_ok=True)
+    for language, code in steps:
+        run(language, code + GUIDE_KERNELS_RAN * (language == "python"), tmp_path)
     assert (tmp_path / "model.standard.onnx").exists()
 
 
