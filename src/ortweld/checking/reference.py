@@ -64,7 +64,7 @@ class _Evaluator(ReferenceEvaluator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.sessions: dict[tuple[Any, ...], Runner | None] = {}
         """Shared by the nodes that have the same op, attributes and types."""
-        kwargs["new_ops"] = [ScatterElements, Loop, SplitToSequence, Erf]
+        kwargs["new_ops"] = [ScatterElements, GatherElements, Loop, SplitToSequence, Erf]
         super().__init__(*args, **kwargs)
         for position in _computing_sizes(self.nodes_, {each.name for each in self.inits_}):
             if isinstance(node := self.rt_nodes_[position], Kernel):
@@ -267,6 +267,19 @@ class Erf(OpRun):
         return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
 
 
+def _positions(indices: Array, axis: int) -> tuple[Array, ...]:
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
+    positions[axis] = indices
+    return tuple(positions)
+
+
+class GatherElements(OpRun):
+    """Before onnx 1.24, the reference's own refuses indices that are smaller than the data."""
+
+    def _run(self, data: Array, indices: Array, axis: int = 0) -> tuple[Array]:
+        return (data[_positions(indices, axis)],)
+
+
 class Loop(op_loop.Loop):
     """The reference's own never starts if the condition is left out, and joins the results of the
     iterations along their first axis and not along a new one."""
@@ -308,10 +321,8 @@ class ScatterElements(OpRun):
             standard: Callable[..., Array] = op_scatter_elements.scatter_elements
             return (standard(data, indices, updates, axis=axis, reduction=reduction),)
         result = data.copy()
-        positions: list[Array] = list(np.indices(indices.shape, sparse=True))
-        positions[axis] = indices
         if reduction in _COMBINERS:
-            _COMBINERS[reduction].at(result, tuple(positions), updates)
+            _COMBINERS[reduction].at(result, _positions(indices, axis), updates)
         else:
-            result[tuple(positions)] = updates
+            result[_positions(indices, axis)] = updates
         return (result,)
