@@ -57,6 +57,18 @@ def scatter(mode, start, updates, index, *others):
     return (result.T / np.maximum(counts, 1).astype(result.dtype)).T
 
 
+def with_leading_axes(index):
+    return (*np.indices(index.shape)[:-1], index)
+
+
+def scatter_along(mode, axis, start, updates, index, *others):
+    leading, row = start.shape[: axis + 1], start.shape[axis + 1 :]
+    numbers = np.arange(np.prod(leading)).reshape(leading)[with_leading_axes(index)]
+    rows = start.reshape(np.prod(leading), *row)
+    updates = updates.reshape(index.size, *row) if updates.ndim else updates
+    return scatter(mode, rows, updates, numbers.ravel(), *others).reshape(start.shape)
+
+
 def convolve(image, kernel, numbers):
     strides, dilations, before, after = np.reshape(numbers, (4, -1))
     axes = range(2, image.ndim)
@@ -85,6 +97,10 @@ def compute(step, operands, shape):
             return operands[0].take(start + stride * np.arange(count), step.axes[0])
         case "concat":
             return np.concatenate(operands, *step.axes or [-1])
+        case "gather" if step.axes:
+            return operands[0][with_leading_axes(operands[1])]
+        case "scatter" if step.axes:
+            return scatter_along(step.scatter, step.axes[0], *operands)
         case "gather":
             return operands[0][operands[1]]
         case "scatter":

@@ -88,6 +88,20 @@ struct StageJob {
   IndexPolicy policy;
 };
 
+// For an index [B,E] of the middle axis of [B,N,C]: which of the B*N rows each entry names.
+struct NumberingJob {
+  IndexArray index;
+  int64_t count, entries, length;  // B*E, E and N
+  IndexPolicy policy;
+  int32_t* rows;
+
+  // An entry that is out of range stays so.
+  ORTWELD_INLINE int32_t row(int64_t batch, int64_t entry) const {
+    const int64_t within = normalize(entry, length);
+    return within < 0 ? INT32_MAX : int32_t(batch * length + within);
+  }
+};
+
 class StageExecutable {
  public:
   virtual ~StageExecutable() = default;
@@ -135,6 +149,7 @@ class Device {
   virtual void group(Context&, const Destinations&, int64_t rows, IndexPolicy, int32_t* offsets,
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
+  virtual void number_rows(Context&, const NumberingJob&) = 0;
 
   // What one more launch of a program costs, in additions.
   virtual int64_t launch_cost() const = 0;

@@ -11,6 +11,7 @@
 
 namespace ortweld {
 
+inline constexpr int kMaxRowInstructions = 4096;
 inline constexpr int kMaxRowSize = 1 << 14;
 inline constexpr int kMaxMatrixSize = 1 << 15;
 inline constexpr int kMaxRowRank = 8;

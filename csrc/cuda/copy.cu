@@ -38,6 +38,13 @@ __global__ void copy_flat(const T* source, bool repeats, int64_t count, T* targe
   }
 }
 
+__global__ void write_row_numbers(const NumberingJob job, const Reporter report) {
+  const int64_t k = thread_number();
+  if (k >= job.count) return;
+  job.rows[k] = job.row(k / job.entries, job.index[k]);
+  if (normalize(job.index[k], job.length) < 0) report(job.index[k], job.length);
+}
+
 __global__ void copy_flag(const Bool* flag, Posted* target) {
   *target = *flag != 0 ? Posted::yes : Posted::no;
 }
@@ -46,6 +53,12 @@ __global__ void copy_flag(const Bool* flag, Posted* target) {
 
 void post_flag(cudaStream_t stream, const Bool* flag, Posted* target) {
   launch<1>(copy_flag, 1, stream, flag, target);
+}
+
+void number_rows(cudaStream_t stream, const NumberingJob& job) {
+  IndexCheck index_check(stream, job.policy.check);
+  launch(write_row_numbers, job.count, stream, job, index_check.reporter());
+  index_check.finish();
 }
 
 const void* zeros() {

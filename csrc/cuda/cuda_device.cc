@@ -78,6 +78,10 @@ class CudaDevice final : public Device {
     index_check.finish();
   }
 
+  void number_rows(Context& context, const NumberingJob& job) override {
+    cuda::number_rows(stream_of(context), job);
+  }
+
   const void* zeros() override { return cuda::zeros(); }
 
   int64_t launch_cost() const override { return 1 << 28; }

@@ -9,6 +9,7 @@ namespace ortweld::cuda {
 
 // copy.cu
 void copy(cudaStream_t, DType, const void* source, const Layout&, void* target);
+void number_rows(cudaStream_t, const NumberingJob&);
 const void* zeros();
 void post_flag(cudaStream_t, const Bool* flag, Posted* target);
 

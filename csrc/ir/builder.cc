@@ -129,11 +129,16 @@ int Builder::concat(std::vector<int> pieces, int axis) {
   return add(std::move(instruction));
 }
 
-int Builder::gather(int table, int index) { return add(moving(Kind::gather, {table, index})); }
+int Builder::gather(int table, int index, int axis) {
+  Instruction instruction = moving(Kind::gather, {table, index});
+  if (axis != 0) instruction.axes = {axis};
+  return add(std::move(instruction));
+}
 
-int Builder::scatter(std::vector<int> operands, ScatterMode mode) {
+int Builder::scatter(std::vector<int> operands, ScatterMode mode, int axis) {
   Instruction instruction = moving(Kind::scatter, std::move(operands));
   instruction.scatter = mode;
+  if (axis != 0) instruction.axes = {axis};
   return add(std::move(instruction));
 }
 

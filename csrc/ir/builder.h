@@ -41,8 +41,8 @@ class Builder {
   int transpose(int value, std::vector<int> axes);
   int slice(int value, int axis, SliceRange range);
   int concat(std::vector<int> pieces, int axis);
-  int gather(int table, int index);
-  int scatter(std::vector<int> operands, ScatterMode mode);
+  int gather(int table, int index, int axis = 0);
+  int scatter(std::vector<int> operands, ScatterMode mode, int axis = 0);
   int reduce(int value, Fold fold, std::optional<int> axis);
   int dot(int rows, int matrix);
   // For the kinds whose attributes are `numbers`, or that have none.

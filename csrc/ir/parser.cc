@@ -86,6 +86,7 @@ void parse_attributes(Words& words, int defined, Instruction& instruction) {
       if (!words.empty()) instruction.range.step = parse_number<int64_t>(words.next());
       break;
     case Kind::concat:
+    case Kind::gather:
       if (!words.empty()) parse_axis();
       break;
     case Kind::reshape:
@@ -96,6 +97,7 @@ void parse_attributes(Words& words, int defined, Instruction& instruction) {
       break;
     case Kind::scatter:
       parse_scatter_mode(words, defined, instruction);
+      if (words.accept("axis")) parse_axis();
       break;
     case Kind::reduce:
       instruction.fold = Fold(parse_choice(words.next(), kFoldNames, "reduction"));

@@ -35,6 +35,7 @@ std::string show_scatter(const Instruction& scatter) {
   if (mode.divides) text += mode.counts_index ? " divide once" : " divide";
   if (mode.reset) text += concat(" reset ", kReductionNames[int(*mode.reset)], " %", operands[3]);
   if (mode.has_plan) text += concat(" plan", show_values(operands.last(2)));
+  if (!scatter.axes.empty()) text += concat(" axis ", scatter.axes[0]);
   return text;
 }
 

@@ -37,7 +37,7 @@
 namespace ortweld::ir {
 
 inline constexpr int kVersion = 2;
-inline constexpr int kMaxLength = 2048;  // in instructions
+inline constexpr int kMaxLength = 4096;  // in instructions
 inline constexpr int kMaxRank = 32;
 
 // On an instruction it is a claim, which a run must meet.
@@ -102,7 +102,7 @@ struct Instruction {
   Type type = {};
   std::vector<int> operands = {};  // earlier instructions
 
-  std::vector<int> axes = {};  // transpose; one for slice; at most one for concat and reduce
+  std::vector<int> axes = {};  // transpose; one for slice; at most one for the others
   // ONNX's attributes: of reshape, unsqueeze, crop and conv.
   std::vector<int64_t> numbers = {};
   uint64_t bits = 0;                        // constant, in its wide type
@@ -113,6 +113,7 @@ struct Instruction {
   ScatterMode scatter = {};                 // scatter
   Fold fold = {};                           // reduce
 
+  int index_axis() const { return axes.empty() ? 0 : axes[0]; }  // of a gather or a scatter
   bool is_input() const { return kind == Kind::input || kind == Kind::sizes; }
   bool is_elementwise() const {
     return kind == Kind::apply || kind == Kind::cast || kind == Kind::select;

@@ -51,6 +51,7 @@ Type ShapeInference::settle(const Type& claim, Type found) {
 
 Type ShapeInference::derive(const Instruction& instruction, const Operands& operands) {
   const std::vector<int64_t>& numbers = instruction.numbers;
+  const int axis = instruction.index_axis();
   switch (instruction.kind) {
     case Kind::input:
     case Kind::sizes:
@@ -88,9 +89,11 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
     case Kind::concat:
       return join(operands, instruction.axes);
     case Kind::gather:
-      return gather(operands[0], operands[1]);
+      return axis == 0 ? gather(operands[0], operands[1])
+                       : gather_along(operands[0], operands[1], axis);
     case Kind::scatter:
-      return scatter(instruction.scatter, operands);
+      return axis == 0 ? scatter(instruction.scatter, operands)
+                       : scatter_along(instruction.scatter, operands, axis);
     case Kind::reduce:
       return reduce(operands[0], instruction.axes);
     case Kind::dot:
@@ -269,6 +272,29 @@ Type ShapeInference::scatter(const ScatterMode& mode, const Operands& operands) 
          show(updates));
   }
   return start;
+}
+
+// The index's first size may be less than the table's. If it is more, its rows are out of range.
+Type ShapeInference::gather_along(const Type& table, const Type& index, int axis) {
+  if (table.is_open || index.is_open) return {};
+  require_axis(table, axis);
+  const auto between = [&](const Type& type) { return std::span(type.sizes).subspan(1, axis - 1); };
+  if (index.rank() != axis + 1 || !equate(between(index), between(table))) {
+    fail("cannot index axis ", axis, " of ", show(table), " by ", show(index));
+  }
+  Type result = index;
+  result.sizes.insert(result.sizes.end(), table.sizes.begin() + axis + 1, table.sizes.end());
+  return result;
+}
+
+Type ShapeInference::scatter_along(const ScatterMode& mode, const Operands& operands, int axis) {
+  if (mode.reset) require_single(operands[3], "the reset value");
+  const Type& updates = operands[1];
+  const Type expected = gather_along(operands[0], operands[2], axis);
+  if (!expected.is_open && !updates.is_open && !equate(updates.sizes, expected.sizes)) {
+    fail("expected updates of the shape ", show(expected), ", not ", show(updates));
+  }
+  return operands[0];
 }
 
 Type ShapeInference::reduce(Type source, std::span<const int> axes) {

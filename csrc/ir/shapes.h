@@ -42,6 +42,8 @@ class ShapeInference {
   Type join(const Operands& pieces, std::span<const int> axes);
   Type gather(const Type& table, Type index);
   Type scatter(const ScatterMode& mode, const Operands& operands);
+  Type gather_along(const Type& table, const Type& index, int axis);
+  Type scatter_along(const ScatterMode& mode, const Operands& operands, int axis);
   Type reduce(Type source, std::span<const int> axes);
   Type dot(const Type& left, const Type& right);
   Type convolve(const Type& image, const Type& kernel, std::span<const int64_t> numbers);

@@ -119,6 +119,8 @@ class Verifier {
     require(!mode.divides || is_floating(type_), "cannot divide ", type_, " by a count");
     require(!mode.reset || mode.reset == none || mode.reset == max || mode.reset == min,
             "the reset must be none, max or min");
+    require(instruction_.index_axis() == 0 || !(mode.broadcasts_index || mode.has_plan),
+            "an index of an inner axis is neither broadcast nor planned");
     std::vector<DType> types{type_, type_, index_type(2)};
     if (mode.reset) types.push_back(type_);
     if (mode.has_plan) types.insert(types.end(), 2, DType::i32);

@@ -138,7 +138,8 @@ int start_of(const ir::Program& program, int scatter) {
 
 ir::Size update_count(const ir::Program& program, int scatter) {
   const ir::Type& updates = program[program[scatter].operands[1]].type;
-  return (updates.rank() > 0 ? updates : program[program[scatter].operands[2]].type).sizes[0];
+  const ir::Type& index = program[program[scatter].operands[2]].type;
+  return leading_count(updates.rank() > 0 ? updates : index, program[scatter].index_axis() + 1);
 }
 
 bool fits_rows(const ir::Program& program, int id, const ir::Size& positions,

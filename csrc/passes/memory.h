@@ -15,6 +15,9 @@ class Memory {
   // Likewise for one entry of its last axis, which must be a number long.
   virtual Buffer column_of(int id, int64_t column) = 0;
 
+  // For an index of an inner axis of this length: its rows, counted through the axes before.
+  virtual Buffer row_numbers(int index, ir::Size length) = 0;
+
   // Whether a kernel should load the value, even if it could compute it.
   virtual bool is_stored(int id) const = 0;
 

@@ -97,6 +97,23 @@ class Partitioner final : public Memory {
     return buffer_of(first_columns_.at(id) + int(column));
   }
 
+  Buffer row_numbers(int index, ir::Size length) override {
+    const ir::Sizes shape = program_[index].type.sizes;
+    const ir::Type type{DType::i32, {ir::product(shape)}, false};
+    if (!row_numbers_.contains({index, length})) {
+      const bool is_broadcast = program_[index].kind == ir::Kind::broadcast;
+      const Buffer source = buffer_of(is_broadcast ? program_[index].operands[0] : index);
+      const int tensor = row_numbers_[{index, length}] = add_tensor(type);
+      const auto sizes = [&](ir::Sizes of) {
+        return Buffer{Buffer::kShapeOnly, source.type, 0, of};
+      };
+      pipeline_.kernels.push_back({.code = RowNumbering{},
+                                   .inputs = {source, sizes(shape), sizes({length})},
+                                   .results = {tensor}});
+    }
+    return {row_numbers_.at({index, length}), type.element, 0, type.sizes};
+  }
+
   bool is_stored(int id) const override {
     const bool is_input = program_[without_reshapes(program_, id)].is_input();
     return is_input || (fusion_ == Fusion::none && id != lone_);
@@ -186,6 +203,7 @@ class Partitioner final : public Memory {
   int nesting_ = 0;
   int lone_ = -1;  // without fusion, the instruction whose kernel is being written
   std::map<int, int> tensors_, first_columns_;  // by instruction
+  std::map<std::pair<int, ir::Size>, int> row_numbers_;
   std::vector<int> outputs_;
 };
 

@@ -26,8 +26,11 @@ struct Buffer {
   auto operator<=>(const Buffer&) const = default;
 };
 
+// Its inputs are an index, the shape that this is broadcast to, and the length of its axis.
+struct RowNumbering {};
+
 struct Kernel {
-  std::variant<RowProgram, Program> code;
+  std::variant<RowProgram, Program, RowNumbering> code;
   ir::Size positions;  // of a row kernel
   std::vector<Buffer> inputs;
   std::vector<int> results;  // a tensor for each store

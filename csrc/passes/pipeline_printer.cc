@@ -58,8 +58,9 @@ std::string print(const Pipeline& pipeline, std::span<const std::string> size_na
     text += concat("t", k, ": ", type.element, ir::show_shape(type, size_names), "\n");
   }
   for (const Kernel& kernel : pipeline.kernels) {
-    if (std::holds_alternative<Program>(kernel.code)) {
-      text += concat("flat kernel for t", kernel.results[0], "\n");
+    if (!std::holds_alternative<RowProgram>(kernel.code)) {
+      const bool is_flat = std::holds_alternative<Program>(kernel.code);
+      text += concat(is_flat ? "flat" : "numbering", " kernel for t", kernel.results[0], "\n");
       continue;
     }
     const RowProgram& program = std::get<RowProgram>(kernel.code);

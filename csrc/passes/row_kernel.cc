@@ -35,10 +35,9 @@ int without_padding(const ir::Program& program, int id, const Tiling& tiling) {
 }  // namespace
 
 void RowKernelBuilder::store(int id, int tensor, DType type) {
-  const ir::Type result = program_[id].type;
   const Tiling tiling = Tiling::of(kernel_.positions);
   const bool scatters = program_[id].kind == ir::Kind::scatter;
-  const Shape row = scatters ? fixed(std::span(result.sizes).subspan(1)) : row_of(result, tiling);
+  const Shape row = scatters ? indexed_row(id) : row_of(program_[id].type, tiling);
   if (row.count() == 0 || (!scatters && kernel_.positions == 0)) return;
   const Store store = scatters ? scatter(id) : Store{lower(id, tiling), type};
   require(store.type == type, "a scatter's result must be stored like its start");
@@ -109,7 +108,7 @@ int RowKernelBuilder::compute(int id, const Tiling& tiling,
     case ir::Kind::slice:
       return rearrange(instruction, axes, row, steps.at(0));
     case ir::Kind::gather:
-      return view(gather(instruction), row);
+      return view(gather(id), row);
     case ir::Kind::dot:
       return steps.empty() ? reduce_nothing(instruction, row)
                            : multiply(instruction, row, steps[0]);
@@ -181,11 +180,12 @@ int RowKernelBuilder::multiply(const ir::Instruction& dot, const Shape& row, int
   return append(Kind::matmul, DType::f32, {step, matrix}, row);
 }
 
-int RowKernelBuilder::gather(const ir::Instruction& gather) {
+int RowKernelBuilder::gather(int id) {
+  const ir::Instruction gather = program_[id];
   const int table = gather.operands[0];
   const int index = gather.operands[1];
-  const Shape row = fixed(std::span(program_[table].type.sizes).subspan(1));
-  if (!is_segment(table, index)) return load(table, row, indexed_by(index));
+  const Shape row = indexed_row(id);
+  if (gather.index_axis() > 0 || !is_segment(table, index)) return load(table, row, indexed_by(id));
   if (!segments_.contains(table)) {
     segments_.emplace(table, -1);
     require(segments_.size() <= kMaxSegments, "more than ", kMaxSegments, " segments");
@@ -202,15 +202,15 @@ int RowKernelBuilder::gather(const ir::Instruction& gather) {
 bool RowKernelBuilder::is_segment(int table, int index) {
   if (program_[table].kind != ir::Kind::scatter || memory_.is_stored(table)) return false;
   const int destinations = program_[table].operands[kIndex];
-  return update_count(program_, table) == kernel_.positions &&
+  return program_[table].index_axis() == 0 && update_count(program_, table) == kernel_.positions &&
          without_reshapes(program_, destinations) == without_reshapes(program_, index);
 }
 
 Store RowKernelBuilder::scatter(int id) {
   const ir::Instruction instruction = program_[id];
   const int updates = instruction.operands[kUpdates];
-  const Shape row = fixed(std::span(instruction.type.sizes).subspan(1));
-  const Addressing at = indexed_by(instruction.operands[kIndex]);
+  const Shape row = indexed_row(id);
+  const Addressing at = indexed_by(id);
   const bool fills = program_[updates].type.rank() == 0;
   // Sizes prove nothing beside a 0, so updates that have no rows are never looked at.
   const int given = kernel_.positions == 0
@@ -231,7 +231,8 @@ Scatter RowKernelBuilder::reduction_of(int id) {
   Scatter scatter{start.type, mode.reduction};
   scatter.start = input_for(start);
   scatter.shape = input_for({Buffer::kShapeOnly, start.type, 0, program_[whole].type.sizes});
-  const bool is_spread = program_[instruction.operands[kIndex]].type.sizes[0] != kernel_.positions;
+  const bool is_spread =
+      ir::product(program_[instruction.operands[kIndex]].type.sizes) != kernel_.positions;
   scatter.divides = mode.divides && !(mode.counts_index && is_spread);
   if (mode.reset) {
     const Buffer value = memory_.buffer_of(instruction.operands[kResetValue]);
@@ -261,13 +262,24 @@ int RowKernelBuilder::load(int id, const Shape& row, const Addressing& at) {
   return step;
 }
 
+Shape RowKernelBuilder::indexed_row(int id) {
+  const ir::Sizes& table = program_[program_[id].operands[0]].type.sizes;
+  return fixed(std::span(table).subspan(program_[id].index_axis() + 1));
+}
+
 Addressing RowKernelBuilder::indexed_by(int id) {
-  const int input = flat_input_for(id);
+  const ir::Instruction user = program_[id];
+  const int index = user.operands[user.kind == ir::Kind::gather ? 1 : kIndex];
+  const int axis = user.index_axis();
+  const int input =
+      axis == 0
+          ? flat_input_for(index)
+          : input_for(memory_.row_numbers(index, program_[user.operands[0]].type.sizes[axis]));
   for (int step = 0; step < code_.size(); ++step) {
     const RowInstruction& other = (*this)[step];
     if (other.kind == Kind::index && other.number == input) return {Access::indexed, step};
   }
-  const int step = append(Kind::index, program_[id].type.element, {}, {});
+  const int step = append(Kind::index, kernel_.inputs[input].type, {}, {});
   (*this)[step].number = input;
   return {Access::indexed, step};
 }
@@ -315,10 +327,9 @@ int RowKernelBuilder::append(Kind kind, DType type, std::vector<int> steps, cons
 int RowKernelBuilder::append(RowInstruction instruction) {
   std::vector<RowInstruction>& steps = code_.instructions;
   steps.push_back(std::move(instruction));
-  const auto count = [&](Kind kind) { return std::ranges::count(steps, kind, &Instruction::kind); };
-  require(steps.size() <= kMaxInstructions, "more than ", kMaxInstructions, " instructions");
-  require(count(Kind::load) + count(Kind::index) <= kMaxLoads, "more than ", kMaxLoads,
-          " indices and loads");
+  loads_ += steps.back().kind == Kind::load || steps.back().kind == Kind::index;
+  require(steps.size() <= kMaxRowInstructions, "more than ", kMaxRowInstructions, " instructions");
+  require(loads_ <= kMaxLoads, "more than ", kMaxLoads, " indices and loads");
   return int(steps.size()) - 1;
 }
 

@@ -32,7 +32,7 @@ class RowKernelBuilder {
   int rearrange(const ir::Instruction& instruction, int axes, const Shape& row, int step);
   int reduce_nothing(const ir::Instruction& reduce, const Shape& row);
   int multiply(const ir::Instruction& dot, const Shape& row, int step);
-  int gather(const ir::Instruction& gather);
+  int gather(int id);
   bool is_segment(int table, int index);
 
   // The updates and their destination, as a store or a segment has them.
@@ -40,7 +40,10 @@ class RowKernelBuilder {
   Scatter reduction_of(int id);
 
   int load(int id, const Shape& row, const Addressing& at);
+  // These two are of a gather or a scatter.
+  Shape indexed_row(int id);
   Addressing indexed_by(int id);
+
   int input_for(Buffer buffer);
   int flat_input_for(int id);
   int view(int step, const Shape& row);
@@ -57,6 +60,7 @@ class RowKernelBuilder {
   Memory& memory_;
   Kernel kernel_;
   RowProgram code_;
+  int loads_ = 0;
   std::map<std::pair<int, Tiling>, int> steps_;
   std::map<int, int> segments_;  // by scatter
 };

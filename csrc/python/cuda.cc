@@ -15,6 +15,7 @@ namespace {
 
 // The parts that a run with many positions has.
 std::vector<RowProgram> parts_of(const passes::Kernel& kernel) {
+  if (!std::holds_alternative<RowProgram>(kernel.code)) return {};
   const RowProgram& whole = std::get<RowProgram>(kernel.code);
   std::optional<HoistedProgram> hoisted = hoist_to_tables(whole, int(kernel.inputs.size()));
   if (!hoisted) return {whole};

@@ -148,7 +148,7 @@ void bind_builder(py::module_& module) {
       .def("slice", [](Builder& self, int value, int axis, int64_t start, int64_t count,
                        int64_t step) { return self.slice(value, axis, {start, count, step}); })
       .def("concat", &Builder::concat)
-      .def("gather", &Builder::gather)
+      .def("gather", &Builder::gather, "table"_a, "index"_a, "axis"_a = 0)
       .def("scatter", &Builder::scatter)
       .def("reduce",
            [](Builder& self, int value, std::string_view fold, std::optional<int> axis) {

@@ -72,6 +72,7 @@ class IdleDevice final : public Device {
     refuse();
   }
   void scatter(Context&, const ScatterJob&) override { refuse(); }
+  void number_rows(Context&, const NumberingJob&) override { refuse(); }
   const void* zeros() override { refuse(); }
   int64_t launch_cost() const override { refuse(); }
   void transfer(Context&, const void*, void*, int64_t) override { refuse(); }

@@ -16,14 +16,16 @@ class ProgramRunner::Compiled {
       : key(pipeline, storage.inputs.size()),
         pipeline_(std::move(pipeline)),
         output_count_(storage.outputs.size()),
-        device_(device) {
+        device_(device),
+        policy_(policy) {
     for (passes::Kernel& kernel : pipeline_.kernels) {
       if (auto* rows = std::get_if<RowProgram>(&kernel.code)) {
         runners_.emplace_back(std::in_place_type<KernelRunner>, std::move(*rows),
                               int(kernel.inputs.size()), device, policy);
+      } else if (auto* flat = std::get_if<Program>(&kernel.code)) {
+        runners_.emplace_back(std::in_place_type<FlatRunner>, *flat, device);
       } else {
-        runners_.emplace_back(std::in_place_type<FlatRunner>, std::get<Program>(kernel.code),
-                              device);
+        runners_.emplace_back();
       }
     }
   }
@@ -64,9 +66,28 @@ class ProgramRunner::Compiled {
     if (const auto* rows = std::get_if<KernelRunner>(&runners_[k])) {
       return rows->run(context, kernel.positions.evaluate(sizes), std::move(inputs), results);
     }
+    if (std::holds_alternative<passes::RowNumbering>(runners_[k])) {
+      return number_rows(context, inputs[0], inputs[1].shape, inputs[2].shape[0], results[0]);
+    }
     std::get<FlatRunner>(runners_[k]).run(context, inputs, [&](size_t j, const Shape& shape) {
       return Tensor{results[j], pipeline_.tensors[kernel.results[j]].element, shape};
     });
+  }
+
+  void number_rows(Context& context, Tensor index, const Shape& shape, int64_t length,
+                   void* rows) const {
+    const int64_t count = shape.count();
+    if (count == 0) return;
+    require_plannable(0, Shape{count / shape.back(), length}.count());
+    if (index.shape.count() != count) {
+      const Shape* source = &index.shape;
+      void* dense = context.scratch(count * size_of(index.type));
+      device_.copy(context, index.type, index.data, broadcast_layout(shape, {&source, 1}), dense);
+      index.data = dense;
+    }
+    const IndexArray entries{index.data, index.type == DType::i64};
+    device_.number_rows(
+        context, {entries, count, shape.back(), length, policy_, static_cast<int32_t*>(rows)});
   }
 
   Tensor locate(const passes::Buffer& buffer, std::span<void* const> memory,
@@ -84,7 +105,8 @@ class ProgramRunner::Compiled {
   passes::Pipeline pipeline_;
   size_t output_count_;
   Device& device_;
-  std::deque<std::variant<KernelRunner, FlatRunner>> runners_;
+  IndexPolicy policy_;
+  std::deque<std::variant<passes::RowNumbering, KernelRunner, FlatRunner>> runners_;
 };
 
 ProgramRunner::ProgramRunner(ir::Program program, passes::Storage storage, Device& device,

@@ -17,7 +17,7 @@ from ortweld.rewriter.analysis.rowwise import LONG_RUN, run_length
 _MAX_OPERANDS = 8
 _MATMUL = "...ij,...jk->...ik"
 # Above this many multiplications, ONNX Runtime's call to the BLAS for each batch entry pays off.
-_SMALL = 256
+_SMALL, _SHALLOW = 256, 8
 LARGE_PRODUCTS = "its products are large enough for ONNX Runtime's batched ones"
 # That call takes as long as starting this many loops.
 _FEW_RUNS = 4
@@ -38,10 +38,15 @@ class Step:
     """The right one is a matrix that all of the left one shares."""
     shared: Labels = ()
     """The labels that both have."""
+    labels: Labels = ()
+    """The axes of a Mul of the two."""
     run: int = 1
     """How many elements a Mul of the two takes at once."""
     pays_alone: bool = True
     """Its plain nodes are faster than stock's Einsum even if no kernel takes them."""
+
+    is_large: bool = False
+    """It gains only where a kernel saves the gathers and scatters around it too."""
 
     def is_by_rows(self, label: str) -> bool:
         return self.kept[:1] == (label,) and label in self.shared
@@ -149,15 +154,29 @@ def _by_elements(
     # What a shared operand lacks is a batch to it.
     own = {x for x in set(a) ^ set(b) if sizes[x] or not set(b) <= set(a)}
     work = math.prod(sizes[label] or _LARGE for label in (*own, *step.summed))
-    require(not (step.summed and own) or work <= _SMALL, LARGE_PRODUCTS)
+    is_large = bool(step.summed and own) and work > _SMALL
+    # The BLAS gains by using each element often, which neither of these does.
+    has_vector = set(b) <= set(a)
+    is_shallow = math.prod(sizes[label] or _LARGE for label in step.summed) <= _SHALLOW
+    require(not is_large or has_vector or is_shallow, LARGE_PRODUCTS)
     labels = (*step.kept, *step.summed)
+    if is_large and has_vector and step.kept == tuple(x for x in a if x in step.kept):
+        labels = a  # so that the larger operand is not transposed
     run = run_length(*([sizes[x] or _LARGE if x in term else 1 for x in labels] for term in (a, b)))
     pays_alone = not own or work <= _FEW_RUNS * run or (run >= LONG_RUN and not step.summed)
     if is_only and own != set(a) ^ set(b):
         # Stock has that batch in one call, and no other step makes up for a loss.
         is_in_order = a == tuple(label for label in labels if label in a)
         pays_alone &= run >= LONG_RUN and is_in_order
-    return replace(step, shared=tuple(x for x in a if x in b), run=run, pays_alone=pays_alone)
+    shared = tuple(label for label in a if label in b)
+    return replace(
+        step,
+        shared=shared,
+        labels=labels,
+        run=run,
+        pays_alone=pays_alone and not is_large,
+        is_large=is_large,
+    )
 
 
 def _sums(live: dict[int, Labels], pair: tuple[int, int], output: Labels) -> bool:

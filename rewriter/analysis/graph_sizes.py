@@ -35,9 +35,10 @@ class GraphSizes:
             lambda: defaultdict(list)
         )
         for value in (node.outputs[0] for node in nodes):
-            if scatter := as_row_scatter(facts, value):
-                index, count, rows = scatter.index, scatter.count, scatter.shape[0]
-                self._widths.update(*map(_keys, scatter.shape[1:]))
+            if scatter := as_row_scatter(facts, value, any_axis=True):
+                index, count = scatter.index, scatter.count
+                rows, *row = scatter.shape[scatter.inner.axis if scatter.inner else 0 :]
+                self._widths.update(*map(_keys, row))
             elif (gather := indexing.as_row_gather(facts, value)) and facts[value].shape:
                 if facts[gather[0]].foldable or not facts[value].dtype.is_floating_point():
                     continue

@@ -70,7 +70,10 @@ class _Reader:
 
     def uses(self) -> Iterator[IndexUse]:
         for step in self._steps:
-            if step.name != "gather":
+            # Along an inner axis, a kernel numbers the rows itself.
+            if step.name in ("gather", "scatter") and step.axes:
+                yield IndexUse(self._node, None, dims.fresh())
+            if step.name != "gather" or step.axes:
                 continue
             table, index = step.operands
             # A scatter's result is gathered by the scatter's own index, which is listed below.
@@ -79,6 +82,8 @@ class _Reader:
                 yield IndexUse(self._node, self._index(index), shape[0] if shape else dims.fresh())
         scatters = [k for k, step in enumerate(self._steps) if step.name == "scatter"]
         for number, k in enumerate(scatters):
+            if self._steps[k].axes:
+                continue
             scatter = self._scatter(number, k)
             rows = scatter.shape[0] if scatter else dims.fresh()
             yield IndexUse(self._node, self._index(self._steps[k].operands[2]), rows, scatter)

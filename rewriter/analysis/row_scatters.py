@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortweld import _native
-from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis import dims, indexing, inner_axes
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
@@ -51,6 +51,8 @@ class RowScatter:
     updates: ir.Value
     reset: tuple[str, Operand] | None = None
     """The reduction and value that rows with updates take first."""
+    inner: inner_axes.InnerIndex | None = None
+    """The index, if it is not of the first axis."""
 
 
 def same_index(facts: Facts, a: Operand, b: Operand) -> bool:
@@ -60,15 +62,15 @@ def same_index(facts: Facts, a: Operand, b: Operand) -> bool:
     return x is not None and y is not None and np.array_equal(np.ravel(x), np.ravel(y))
 
 
-def as_row_scatter(facts: Facts, value: ir.Value) -> RowScatter | None:
+def as_row_scatter(facts: Facts, value: ir.Value, any_axis: bool = False) -> RowScatter | None:
     node = made_by(value, *SCATTER_OPS)
     try:
-        return row_scatter(facts, node) if node else None
+        return row_scatter(facts, node, any_axis) if node else None
     except Declined:
         return None
 
 
-def row_scatter(facts: Facts, node: ir.Node) -> RowScatter:
+def row_scatter(facts: Facts, node: ir.Node, any_axis: bool = False) -> RowScatter:
     """Declines a scatter that does not provably move whole rows."""
     data, indices, updates = operands(node)
     result, space = facts[node.outputs[0]], facts[indices].shape
@@ -81,6 +83,8 @@ def row_scatter(facts: Facts, node: ir.Node) -> RowScatter:
     )
     require(result.dtype in REDUCIBLE_TYPES, f"no row kernel has {result.dtype.name.lower()}")
     require(0 not in (*shape, *space), "it is empty")
+    if any_axis and inner_axes.inner_axis(facts, node):
+        return _inner_scatter(facts, node, shape)
     if node.op_type == "ScatterND":
         require(space[1:] == (1,), "its indices do not each name one row")
         index: Operand = indices
@@ -102,6 +106,31 @@ def row_scatter(facts: Facts, node: ir.Node) -> RowScatter:
         index = indexing.without_views(index)
     reduction = attribute(node, "reduction", "none")
     return RowScatter(node, reduction, shape, data, index, count, space[0], reach, updates)
+
+
+def _inner_scatter(facts: Facts, node: ir.Node, shape: dims.Shape) -> RowScatter:
+    data, indices, updates = operands(node)
+    updates = _uncropped(facts, updates, indices)
+    sizes = facts[updates].shape or ()
+    require(len(sizes) == len(shape), "its updates are not provably whole rows")
+    inner = inner_axes.of_elements(facts, node, sizes)
+    first = inner.axis + 1
+    require(sizes[first:] == shape[first:], "its updates are not provably whole rows")
+    reduction = attribute(node, "reduction", "none")
+    count, positions = inner.shape[-1], inner.stretched[-1]
+    return RowScatter(
+        node,
+        reduction,
+        shape,
+        data,
+        inner.source,
+        count,
+        positions,
+        Reach.NOTHING,
+        updates,
+        None,
+        inner,
+    )
 
 
 def _unexpanded_index(
@@ -132,23 +161,32 @@ def _uncropped(facts: Facts, updates: ir.Value, indices: ir.Value) -> ir.Value:
 
 def filled_updates(facts: Facts, scatter: RowScatter) -> Operand | None:
     """The one value that all updates have, if the index alone says how many there are."""
+    if scatter.inner:
+        return None
     lengths = {scatter.count, scatter.positions, *(facts[scatter.updates].shape or ())[:1]}
     return indexing.fill_value(facts, scatter.updates) if len(lengths) == 1 else None
 
 
 def with_reset(facts: Facts, scatter: RowScatter) -> RowScatter:
     """Takes in an earlier scatter of one value, which is how `include_self=False` is exported."""
-    first = as_row_scatter(facts, scatter.data)
+    first = as_row_scatter(facts, scatter.data, any_axis=True)
     if first is None or first.reduction not in ("none", "max", "min"):
         return scatter
     fill = indexing.fill_value(facts, first.updates)
     if fill is None or not same_index(facts, first.index, scatter.index):
         return scatter
-    if first.positions != scatter.positions:
+    if not _spread_alike(facts, first, scatter):
         return scatter
     # The legacy exporter's first step applies the least update, which the second always outdoes.
     redundant = first.reduction == scatter.reduction and _is_extreme_of(facts, fill, scatter)
     return replace(scatter, data=first.data, reset=None if redundant else (first.reduction, fill))
+
+
+def _spread_alike(facts: Facts, a: RowScatter, b: RowScatter) -> bool:
+    if a.inner is None or b.inner is None:
+        return a.inner is b.inner and a.positions == b.positions
+    spaces = {facts[each.node.inputs[1]].shape for each in (a, b)}
+    return a.inner.shape == b.inner.shape and len(spaces) == 1
 
 
 def _is_extreme_of(facts: Facts, fill: Operand, scatter: RowScatter) -> bool:

@@ -43,7 +43,7 @@ LONG_RUN = 32
 """From this many elements on, starting stock's loop costs less than running it."""
 
 
-def _as_row(sizes: dims.Shape) -> Row | None:
+def as_row(sizes: dims.Shape) -> Row | None:
     row = tuple(size for size in sizes if isinstance(size, int))
     fits = len(sizes) == len(row) <= _native.MAX_ROW_RANK
     return row if fits and 0 < math.prod(row) <= _native.MAX_ROW_SIZE else None
@@ -53,7 +53,7 @@ def row_of(fact: Fact) -> Row | None:
     """The sizes after the first, if they are fixed and the tensor may have several rows."""
     if not fact.shape or fact.shape[0] in (0, 1) or fact.dtype not in TYPE_NAMES:
         return None
-    return _as_row(fact.shape[1:])
+    return as_row(fact.shape[1:])
 
 
 def fixed_row(fact: Fact) -> Row:
@@ -85,7 +85,7 @@ def sources_of(facts: Facts, node: ir.Node) -> list[ir.Value] | None:
         return sources
     axis = find_axis(facts, node)
     shapes = [facts[value].shape or () for value in (*sources, *node.outputs)]
-    if not axis or any(_as_row(shape[axis:]) is None for shape in shapes):
+    if not axis or any(as_row(shape[axis:]) is None for shape in shapes):
         return None
     return sources
 
@@ -101,7 +101,7 @@ def row_size(facts: Facts, node: ir.Node) -> int:
     """The longest row that a node works along. It must not be elementwise, and have sources."""
     axis = _FIRST_AXES[node.op_type](facts, node) or 1
     shapes = (facts[value].shape or () for value in (node.inputs[0], *node.outputs))
-    return max(math.prod(_as_row(shape[axis:]) or ()) for shape in shapes)
+    return max(math.prod(as_row(shape[axis:]) or ()) for shape in shapes)
 
 
 def flattens_a_broadcast(facts: Facts, view: ir.Node) -> bool:
@@ -183,7 +183,7 @@ def _first_changed(facts: Facts, node: ir.Node) -> int | None:
     before, after = (facts[value].shape or () for value in (node.inputs[0], node.outputs[0]))
     pairs = list(zip(before, after, strict=False))
     axis = next((k for k, (old, new) in enumerate(pairs) if old != new), len(pairs))
-    rows = _as_row(before[axis:]), _as_row(after[axis:])
+    rows = as_row(before[axis:]), as_row(after[axis:])
     if rows[0] is None or rows[1] is None:
         return None
     if node.op_type == "Expand":

@@ -269,6 +269,13 @@ def _einsum(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape 
     return tuple(unknowns.broadcast_sizes(sizes[label]) for label in right)
 
 
+def _batched_product(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
+    left, right = (fact.shape or () for fact in inputs)
+    if min(len(left), len(right)) < 3:
+        return None
+    return (*(unknowns.broadcast([left[:-2], right[:-2]]) or ()), left[-2], right[-1])
+
+
 SHAPE_RULES: dict[str, Rule] = {
     **dict.fromkeys(UNARY_OPS | {"GroupNormalization"}, _same),
     **dict.fromkeys(BROADCASTING_OPS, _broadcast),
@@ -280,5 +287,6 @@ SHAPE_RULES: dict[str, Rule] = {
     "OneHot": _one_hot,
     "Slice": _slice,
     "Einsum": _einsum,
+    "MatMul": _batched_product,
     "ConstantOfShape": lambda node, inputs, unknowns: _sizes_in(inputs[0]),
 }

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.row_scatters import Operand, Reach, RowScatter
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
@@ -67,6 +68,17 @@ def spread_rows(
     return editor.add(anchor, "Expand", as_column(editor, anchor, index, rank), shape)
 
 
+def spread_along(
+    editor: Editor, anchor: ir.Node, inner: InnerIndex, like: ir.Value, rank: int
+) -> ir.Value:
+    """An index of an inner axis, stretched as a tensor is and repeated along each row."""
+    add = partial(editor.add, anchor)
+    keeps = [int(own == size) for own, size in zip(inner.shape, inner.stretched, strict=True)]
+    keeps += [0] * (rank - len(keeps))
+    taken = add("Mul", add("Shape", like), [1 - flag for flag in keeps])
+    return add("Expand", editor.value(inner.source), add("Add", taken, keeps))
+
+
 def filled_rows(
     editor: Editor,
     anchor: ir.Node,
@@ -109,7 +121,10 @@ def scattered(
     # ScatterElements is wrong before 1.30.
     if editor.facts[start].dtype in FLOATS - {ir.DataType.FLOAT} and editor.target.is_device:
         op_type = "ScatterElements"
-    if op_type == "ScatterND":
+    axis = {"axis": scatter.inner.axis} if scatter.inner else {}
+    if scatter.inner:
+        indices = spread_along(editor, anchor, scatter.inner, updates, len(scatter.shape))
+    elif op_type == "ScatterND":
         indices = as_column(editor, anchor, index, 2)
         if editor.facts[index].dtype != ir.DataType.INT64:
             indices = add("Cast", indices, to=ir.DataType.INT64)
@@ -118,8 +133,8 @@ def scattered(
     if scatter.reset is not None:
         how, fill = scatter.reset
         resets = add("Expand", add("Reshape", editor.value(fill), []), add("Shape", updates))
-        start = add(op_type, start, indices, resets, reduction=how)
-    result = add(op_type, start, indices, updates, reduction=scatter.reduction)
+        start = add(op_type, start, indices, resets, reduction=how, **axis)
+    result = add(op_type, start, indices, updates, reduction=scatter.reduction, **axis)
     editor.facts[result] = editor.facts[scatter.node.outputs[0]].type_and_shape
     return result
 

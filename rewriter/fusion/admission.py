@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortweld import _native
 from ortweld.customops.schemas import TYPE_NAMES
-from ortweld.rewriter.analysis import graphs, indexing, opcodes, rowwise, stock_fusions
+from ortweld.rewriter.analysis import graphs, indexing, inner_axes, opcodes, rowwise, stock_fusions
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
 from ortweld.rewriter.analysis.means import Mean, match_mean
@@ -80,8 +80,8 @@ def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
     facts, op = editor.facts, op_of(node)
     if op in (*SCATTER_OPS, "Div") and (step := _scatter_step(editor, node)):
         return step
-    if op in ("Gather", "GatherND") and (gather := rowwise.gathers_any_rows(facts, node)):
-        return _gather_step(editor, node, *gather)
+    if op in ("Gather", "GatherND", "GatherElements") and (step := _gather_step(editor, node)):
+        return step
     if not (editor.options.runs("fuse") or op in _MESSAGE_OPS):
         return None
     if product := as_product(facts, node):
@@ -104,7 +104,7 @@ def _scatter_step(editor: Editor, node: ir.Node) -> Step | None:
     mean = _mean_at(editor, node) if node.op_type == "Div" else None
     if mean is None and attribute(node, "reduction") not in REDUCTIONS:
         return None
-    scatter = with_reset(facts, mean.total if mean else row_scatter(facts, node))
+    scatter = with_reset(facts, mean.total if mean else row_scatter(facts, node, any_axis=True))
     require(not (result.on_host or result.foldable), "it works on shapes or constants alone")
     spreading.require_row_index(editor, node, scatter)
     loads = _scatter_loads(editor, scatter)
@@ -114,7 +114,7 @@ def _scatter_step(editor: Editor, node: ir.Node) -> Step | None:
         # The length that its index is expanded to may be known only from the updates.
         loads += (scatter.updates, operands(scatter.node)[1])
         return Step(node, (), loads, scatter=scatter, mean=mean)
-    return Step(node, [scatter.updates], loads, scatter=scatter, mean=mean)
+    return Step(node, [scatter.updates], loads, scatter=scatter, mean=mean, inner=scatter.inner)
 
 
 def _mean_at(editor: Editor, division: ir.Node) -> Mean | None:
@@ -135,19 +135,25 @@ def _values(tensors: Iterable[Operand | None]) -> list[ir.Value]:
     return [tensor for tensor in tensors if isinstance(tensor, ir.Value)]
 
 
-def _gather_step(editor: Editor, node: ir.Node, table: ir.Value, index: ir.Value) -> Step | None:
-    result = editor.facts[node.outputs[0]]
+def _gather_step(editor: Editor, node: ir.Node) -> Step | None:
+    facts, result = editor.facts, editor.facts[node.outputs[0]]
     if result.foldable or result.on_host or result.dtype not in TYPE_NAMES or not result.shape:
         return None
-    if rowwise.row_of(result) is None:
-        # At widths that it cannot compile, CUDA gathers only these types.
-        is_float = result.dtype in FLOATS and not is_float8(result.dtype)
-        are_widths = all(map(editor.sizes.is_width, result.shape[1:]))
-        if not (is_float and are_widths) or len(result.shape) > _native.MAX_ROW_RANK:
-            return None
-    return _segment_step(editor, node, table, index) or Step(
-        node, (), [table, index], gather=(table, index)
-    )
+    table, index = operands(node)
+    if gather := rowwise.gathers_any_rows(facts, node):
+        step = _segment_step(editor, node, *gather) or Step(node, (), gather, gather)
+    elif inner_axes.inner_axis(facts, node) and not facts[index].is_single:
+        inner = inner_axes.of_gather(facts, node)
+        step = Step(node, (), _values([table, inner.source]), (table, index), inner=inner)
+    else:
+        return None
+    row = step.row(facts)
+    if rowwise.as_row(row) is not None:
+        return step
+    # At widths that it cannot compile, CUDA gathers only these types.
+    is_float = result.dtype in FLOATS and not is_float8(result.dtype)
+    are_widths = 0 not in row and all(map(editor.sizes.is_width, row))
+    return step if is_float and are_widths and len(row) <= _native.MAX_ROW_RANK else None
 
 
 def _segment_step(editor: Editor, node: ir.Node, table: ir.Value, index: ir.Value) -> Step | None:

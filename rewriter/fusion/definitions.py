@@ -72,7 +72,14 @@ class Definition:
         return copies
 
     def _gather(self, step: Step, table: ir.Value, index: ir.Value) -> ir.Value:
-        rows = spreading.gathered(self._editor, self._anchor, table, self._index(index))
+        editor, anchor, op_type = self._editor, self._anchor, step.node.op_type
+        if step.inner is None:
+            rows = spreading.gathered(editor, anchor, table, self._index(index))
+        else:
+            if op_type == "GatherElements":
+                rank = self._facts[table].rank or 0
+                index = spreading.spread_along(editor, anchor, step.inner, table, rank)
+            rows = editor.add(anchor, op_type, table, index, axis=step.inner.axis)
         self._facts[rows] = self._facts[step.node.outputs[0]].type_and_shape
         return rows
 

@@ -33,6 +33,8 @@ def of_indexing(editor: Editor, region: Region) -> bool:
     if not editor.options.runs("fuse"):
         return bool(region.scatters())
     passes = len(work)
+    # Stock also expands the index of these.
+    passes += sum(step.node.op_type == "GatherElements" for step in work)
     if editor.target.adds_bias_apart:
         passes += sum(step.node.op_type == "Gemm" and len(step.loads) > 1 for step in work)
     return any(passes >= _least_passes(editor, step) for step in work)
@@ -47,10 +49,11 @@ def _least_passes(editor: Editor, step: Step) -> float:
     # A constant table is an embedding.
     if step.gather and result.dtype in FLOATS and not facts[step.gather[0]].foldable:
         return 2
-    is_product = as_product(facts, step.node) is not None
-    is_heavy = is_product or step.node.op_type in rowwise.REDUCERS
-    if is_heavy and editor.sizes.is_of_graph(rowwise.length_of(result)):
-        return 2 if is_product and editor.target.adds_bias_apart else _LEAST_PASSES
+    is_on_a_graph = editor.sizes.is_of_graph(rowwise.length_of(result))
+    if is_on_a_graph and step.node.op_type in rowwise.REDUCERS:
+        return 2
+    if is_on_a_graph and as_product(facts, step.node):
+        return 2 if editor.target.adds_bias_apart else _LEAST_PASSES
     return math.inf
 
 

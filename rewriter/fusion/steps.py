@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import rowwise
+from ortweld.rewriter.analysis import dims, rowwise
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, operands
+from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.means import Mean
 from ortweld.rewriter.analysis.row_scatters import RowScatter
 
@@ -30,6 +31,13 @@ class Step:
     mean: Mean | None = None
     between: Sequence[Step] = ()
     """Arithmetic with constants between that scatter and the gather. The kernel does it last."""
+    inner: InnerIndex | None = None
+    """For a gather or a scatter along an axis other than the first."""
+
+    def row(self, facts: Facts) -> dims.Shape:
+        """The shape of what a gather or a scatter moves for each entry of its index."""
+        shape = facts[self.node.outputs[0]].shape or ()
+        return shape[len(self.inner.shape) if self.inner else 1 :]
 
     @staticmethod
     def by_rows(facts: Facts, node: ir.Node) -> Step:

@@ -101,7 +101,9 @@ class Storing:
                 continue
             inner = [x for x in step.sources if self.joins(x, step)]
             is_move = node.op_type in _MOVES and all(x.producer() in self.free for x in inner)
-            if step.gather or is_move:
+            # Stock would expand this one's index, so it is work even if it stands alone.
+            is_slow = node.op_type == "GatherElements" and node.outputs[0] in in_memory
+            if (step.gather and not is_slow) or is_move:
                 self.free.add(node)
             price = sum(prices[x] if x in inner else _LOAD * self.size(x) for x in step.sources)
             for value in node.outputs:
@@ -210,10 +212,20 @@ class Storing:
 
     def size(self, value: ir.Value) -> float:
         """A guess at its number of elements."""
-        shape = self._facts[value].nominal_shape or ()
-        length = known_size(shape[0], self._editor.options.dims, _USUAL_ROWS) if shape else 1
-        return max(length or 1, 1) * self.width(value)
+        leading, _ = self._split_shape(value)
+        return self._guess(leading, _USUAL_ROWS) * self.width(value)
 
     def width(self, value: ir.Value) -> float:
-        row = dims.product((self._facts[value].shape or ())[1:])
-        return max(known_size(row, self._editor.options.dims, _USUAL_WIDTH) or 1, 1)
+        """A guess at the number of elements in each of its rows."""
+        _, row = self._split_shape(value)
+        return self._guess(row, _USUAL_WIDTH)
+
+    def _split_shape(self, value: ir.Value) -> tuple[dims.Shape, dims.Shape]:
+        shape = self._facts[value].nominal_shape or ()
+        axis = len(shape)
+        while axis > 1 and self._editor.sizes.is_width(shape[axis - 1]):
+            axis -= 1
+        return shape[:axis], shape[axis:]
+
+    def _guess(self, sizes: dims.Shape, usual: int) -> float:
+        return max(known_size(dims.product(sizes), self._editor.options.dims, usual) or 1, 1)

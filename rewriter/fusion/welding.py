@@ -106,8 +106,7 @@ class Weld:
         """Whether it gathers or scatters rows whose sizes only the run knows."""
         facts = self._editor.facts
         steps = (step for step in self._region.steps.values() if step.gather or step.scatter)
-        rows = ((facts[step.node.outputs[0]].shape or ())[1:] for step in steps)
-        return not all(isinstance(dims.product(row), int) for row in rows)
+        return not all(isinstance(dims.product(step.row(facts)), int) for step in steps)
 
     def _shapes_to_rebuild(self, lowering: RowLowering) -> set[dims.Shape]:
         """A scatter's shape is often read off its updates, which the node itself now makes."""

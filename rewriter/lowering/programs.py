@@ -48,10 +48,13 @@ class Program(_native.Builder):
 
     def claimed(self, operand: int, shape: dims.Shape) -> int:
         """The value itself, which gives names to those sizes of its shape that have none."""
-        sizes = [dim for dim in shape if not isinstance(dim, int)]
-        if len(sizes) <= 1 or all(dim in self._named for dim in sizes):
+        if all(isinstance(dim, int) or dim in self._named for dim in shape):
             return operand
         return self.claim(operand, [self._declare(dim) for dim in shape])
+
+    def stretched(self, operand: int, shape: dims.Shape) -> int:
+        """Broadcasts to sizes that are numbers or have names."""
+        return self.broadcast(operand, [self._size(dim) for dim in shape])
 
     def flattened(self, operand: int) -> int:
         return self.reshape(operand, [_UNKNOWN])

@@ -16,6 +16,7 @@ from ortweld.rewriter.analysis import dims, indexing, rowwise
 from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.analysis.row_scatters import Operand, Reach, RowScatter, filled_updates
@@ -67,6 +68,8 @@ class RowLowering(Lowering):
             updates = self.stored(scatter.updates) if step.sources else self._input(scatter.updates)
         else:
             updates = program.at_rank(self._input(fill), 0)
+        if scatter.inner:
+            updates = program.claimed(updates, self.facts[scatter.updates].shape or ())
         numbers = [self._start(scatter.data), updates, self._destinations(scatter)]
         if scatter.reset is not None:
             numbers.append(self._input(scatter.reset[1]))
@@ -77,7 +80,7 @@ class RowLowering(Lowering):
             counts_index=mean is not None and mean.counts_indices,
             reset=scatter.reset and scatter.reset[0],
         )
-        return program.scatter(numbers, mode)
+        return program.scatter(numbers, mode, scatter.inner.axis if scatter.inner else 0)
 
     def _input(self, tensor: Operand) -> int:
         if isinstance(tensor, np.ndarray):
@@ -93,7 +96,13 @@ class RowLowering(Lowering):
         pairs, entry, _ = part
         return self.program.flattened(self.program.slice(self._input(pairs), 0, entry, 1, 1))
 
+    def _inner_index(self, inner: InnerIndex) -> int:
+        index = self.program.reshaped(self._input(inner.source), inner.shape)
+        return self.program.stretched(index, inner.stretched)
+
     def _destinations(self, scatter: RowScatter) -> int:
+        if scatter.inner:
+            return self._inner_index(scatter.inner)
         if scatter.reach is not Reach.OTHER_SIZE:
             return self._index(scatter.index)
         dtype = self.facts[operands(scatter.node)[1]].dtype
@@ -151,6 +160,9 @@ class RowLowering(Lowering):
         return self.program.cast(result, self.kept_type(self.facts[value].dtype))
 
     def _gather(self, step: Step, table: ir.Value, index: ir.Value) -> int:
+        if step.inner:
+            tensor = self._input(table)
+            return self.program.gather(tensor, self._inner_index(step.inner), step.inner.axis)
         if step.scatter is None:
             return self.program.gather(self._input(table), self._index(index))
         # What the graph does to the scatter's result is done to the gathered rows.

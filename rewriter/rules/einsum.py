@@ -80,7 +80,7 @@ class _Speller:
         return self._on_axes("Unsqueeze", value, missing)
 
     def _by_elements(self, step: Step, left: _Term, right: _Term) -> _Term:
-        labels = (*step.kept, *step.summed)
+        labels = step.labels
         product = self._add("Mul", self._arranged(left, labels), self._arranged(right, labels))
         return self._summed(_Term(product, labels), step.kept)
 
@@ -130,27 +130,30 @@ def _may_cancel(editor: Editor, node: ir.Node) -> bool:
 def _require_row_program(
     editor: Editor, node: ir.Node, contraction: Contraction, step: Step
 ) -> None:
-    """Declines unless `rows.positions` is sure to take the step, and to be faster than stock."""
+    """Declines unless the fuser is sure to take the step, and to be faster than stock."""
     result, output = editor.facts[node.outputs[0]], contraction.output
-    reason = "its plain nodes would be slower, and no row kernel can take them"
+    reason = "its plain nodes would be slower, and no kernel can take them"
     require(editor.options.runs("fuse") and row_of(result) is not None, reason)
     require(step.is_by_rows(output[0]), reason)
     require_weldable(editor, node)
     sizes = [contraction.sizes[label] for label in (*step.kept[1:], *step.summed)]
     require(None not in sizes and len(sizes) <= _native.MAX_ROW_RANK, reason)
     size = math.prod(filter(None, sizes))
-    require(size <= _native.MAX_ROW_SIZE and step.run < LONG_RUN, reason)
-    is_alone = len(contraction.steps) == 1 and not _is_on_a_graph(editor, node)
+    is_on_a_graph = _is_on_a_graph(editor, node)
+    require(is_on_a_graph or not step.is_large, LARGE_PRODUCTS)
+    require(size <= _native.MAX_ROW_SIZE and (step.run < LONG_RUN or is_on_a_graph), reason)
+    is_alone = len(contraction.steps) == 1 and not is_on_a_graph
     is_large = bool(step.summed) and size > _MOST_ALONE
     require(editor.target.is_device or not (is_alone and is_large), LARGE_PRODUCTS)
 
 
 def _is_on_a_graph(editor: Editor, node: ir.Node) -> bool:
     """Whether a kernel would also save the gathers and scatters around it."""
-    facts, result = editor.facts, editor.facts[node.outputs[0]]
+    facts = editor.facts
     if any(gathers_rows(facts, maker) for maker in node.predecessors()):
         return True
-    return bool(result.shape) and editor.sizes.is_of_graph(length_of(result))
+    tensors = (facts[value] for value in (*operands(node), *node.outputs))
+    return any(fact.shape and editor.sizes.is_of_graph(length_of(fact)) for fact in tensors)
 
 
 def _match(editor: Editor, node: ir.Node) -> Finding | None:

@@ -30,7 +30,7 @@ _REARRANGING_OPS = (*rowwise.REDUCERS, *rowwise.CUTS, "Concat", "Transpose", "Ex
 def indexing_regions(editor: Editor) -> Iterator[Finding]:
     facts = editor.facts
     has_outer_products = any(rowwise.has_short_runs(facts, node) for node in editor.nodes("Mul"))
-    if not (editor.has("Gather", "GatherND", *SCATTER_OPS) or has_outer_products):
+    if not (editor.has("Gather", "GatherND", "GatherElements", *SCATTER_OPS) or has_outer_products):
         return
     for graph in _graphs(editor):
         admitted = admission.indexed_steps(editor, graph)

@@ -219,6 +219,27 @@ def test_a_computed_index_that_is_bad_fails_the_run(provider):
         runner.run(None, feed_of([x, np.array([2, 3])]))
 
 
+ALONG_AXIS_1 = program_of(
+    *("input f32[B,N,2]", "input i64[B,E]", "input f32[B,M,2]", "input i64[B,E]"),
+    *("gather f32 %0 %1 1", "scatter f32 %2 %4 %3 add divide axis 1", "output %4 %5"),
+)
+
+
+@pytest.mark.parametrize(("batch", "edges"), [(3, 7), (1, 1), (0, 4), (2, 0)])
+def test_a_gather_and_a_scatter_along_an_inner_axis(provider, batch, edges):
+    sources, targets = indices(5, batch, edges), indices(4, batch, edges, seed=1)
+    inputs = [whole_numbers(batch, 5, 2), sources - 2, whole_numbers(batch, 4, 2), targets - 1]
+    results = run_kernels(compute_model(ALONG_AXIS_1), feed_of(inputs), provider)
+    assert_all_same(results, evaluate(ALONG_AXIS_1, inputs, [None] * 6), 1e-6)
+
+
+@pytest.mark.parametrize("bad", [5, -6])
+def test_an_inner_index_does_not_reach_into_another_batch(provider, bad):
+    x, sources = whole_numbers(3, 5, 2), np.array([[0], [bad], [0]])
+    with pytest.raises(Exception, match=f"index {bad} is out of range"):
+        run_kernels(compute_model(ALONG_AXIS_1), feed_of([x, sources, x, sources * 0]), provider)
+
+
 def test_an_if_beside_a_gather_is_refused_at_load(provider):
     program = program_of(
         *("input f32[N]", "input i64[N]", "input bool[]", "gather f32 %0 %1", "if f32 %2 %0 %3"),

@@ -32,9 +32,9 @@ START = "ortweld 1\n%0 = input f32\n%1 = input bool\n"
         (START + "output %0\noutput %0", "last line"),
         (
             START
-            + "".join(f"%{k} = neg f32 %{k - 1 - (k == 2)}\n" for k in range(2, 600))
-            + "output %599",
-            "than 512",
+            + "".join(f"%{k} = neg f32 %{k - 1 - (k == 2)}\n" for k in range(2, 4200))
+            + "output %4199",
+            "than 4096",
         ),
         (START + " " * 300_000, "the limit is 262144"),
     ],
@@ -156,7 +156,6 @@ OVER_A_LIMIT = {
         for k in range(3, 21, 2)
         for line in (f"scatter f32 %0 %{k - 1} %1 add", f"gather f32 %{k} %1")
     ],
-    "more than 512 instructions": [f"neg f32 %{k}" for k in range(2, 600)],
     "too long for rows this wide": [
         *("input f32[E,16383]", *(f"neg f32 %{k}" for k in range(3, 99)), "reduce f32 %99 sum 1")
     ],

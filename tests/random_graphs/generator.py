@@ -10,6 +10,7 @@ from onnx import helper
 import ortweld
 from random_graphs import (
     arithmetic,
+    batches,
     control_flow,
     ill_conditioned,
     networks,
@@ -52,6 +53,8 @@ PATTERNS = {
     rows.flattened_product: 1,
     rows.all_pairs: 1.5,
     rows.tiny_products: 1,
+    batches.messages: 4,
+    batches.tokens: 3,
     networks.edge_network: 6,
     networks.neighbours: 3,
     networks.einsum: 3,

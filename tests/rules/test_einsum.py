@@ -72,8 +72,8 @@ def test_float16_is_summed_in_float32():
     [
         ("zij,zjk->zik", [(Z, 16, 16), (Z, 16, 16)], "large enough for ONNX Runtime's batched"),
         ("zij,zjk->zik", [(Z, 6, 6), (Z, 6, 6)], "large enough for ONNX Runtime's batched"),
-        ("zi,i->zi", [(Z, 3), (3,)], "no row kernel can take them"),
-        ("zi,i->iz", [(Z, 3), (3,)], "no row kernel can take them"),
+        ("zi,i->zi", [(Z, 3), (3,)], "no kernel can take them"),
+        ("zi,i->iz", [(Z, 3), (3,)], "no kernel can take them"),
         ("zi,zj->ij", [(Z, 3), (Z, 3)], "sums over a size that is not fixed"),
         ("zii,zi->z", [(Z, 3, 3), (Z, 3)], "takes a diagonal"),
         ("zij->zji", [(Z, 3, 4)], "one operand"),
@@ -94,7 +94,7 @@ def test_short_runs_are_spelled_out_only_for_a_kernel(equation, shapes, target):
     if "zj->zuij" not in equation or target == "cpu":
         assert sum(custom_ops(welded).values()) == 1 and not standard_ops(welded)
     for options in ({"skip": ["fuse"]}, {"standard_ops": True}):
-        assert "no row kernel can take them" in reasons(model, target, **options)
+        assert "no kernel can take them" in reasons(model, target, **options)
 
 
 def test_short_runs_behind_two_symbolic_sizes_stay():
@@ -102,7 +102,7 @@ def test_short_runs_behind_two_symbolic_sizes_stay():
         """(float[B,T,8] a, float[B,T,8,32] b) => (float[B,T,32] y)
         { y = Einsum<equation = "bte,btec->btc">(a, b) }"""
     )
-    assert "no row kernel can take them" in reasons(model)
+    assert "no kernel can take them" in reasons(model)
 
 
 @pytest.mark.kernel
@@ -119,24 +119,25 @@ def test_a_tensor_product_on_edges_is_one_kernel(provider):
     check_parity(model, feed, provider, {"Compute": 1}, tolerance=2e-5)
 
 
-def products_per_edge(width):
+def products_per_edge(width, lines=1):
     model = parse(
-        f"""(float[N,{width},{width}] frames, float[N,1,{width}] x, int64[E] src, int64[E] dst)
-        => (float[?,1,{width}] y) {{
+        f"""(float[N,{width},{width}] frames, float[N,{lines},{width}] x,
+            int64[E] src, int64[E] dst) => (float[?,{lines},{width}] y) {{
             a = Gather(x, src) b = Gather(frames, dst) y = MatMul(a, b)
         }}"""
     )
-    feed = {"frames": floats(9, width, width), "x": floats(9, 1, width, seed=1)}
+    feed = {"frames": floats(9, width, width), "x": floats(9, lines, width, seed=1)}
     return model, feed | {"src": indices(9, Z), "dst": indices(9, Z, seed=1)}
 
 
 @pytest.mark.kernel
-def test_a_small_matrix_for_each_edge_joins_the_kernel(provider):
-    welded = check_parity(*products_per_edge(3), provider, {"Compute": 1}, tolerance=2e-5)
+@pytest.mark.parametrize("width", [3, 32])
+def test_a_matrix_for_each_edge_joins_the_kernel(provider, width):
+    welded = check_parity(*products_per_edge(width), provider, {"Compute": 1}, tolerance=2e-5)
     assert "MatMul" not in standard_ops(welded)
 
 
 @pytest.mark.parametrize(("width", "options"), [(32, {}), (3, {"skip": ["fuse"]})])
 def test_a_batched_product_that_would_not_gain_stays(width, options):
-    model, _ = products_per_edge(width)
+    model, _ = products_per_edge(width, lines=width)
     assert "MatMul" in standard_ops(ortweld.rewrite(model, **options).model)
