@@ -39,7 +39,7 @@ class Conversion:
     def __init__(self, session: InferenceSession) -> None:
         given = (*session.get_inputs(), *session.get_overridable_initializers())
         self._declared = {each.name: each.type for each in (*given, *session.get_outputs())}
-        self.imitated = _imitated_types(session.get_modelmeta().custom_metadata_map)
+        self.imitated = imitated_types(session.get_modelmeta().custom_metadata_map)
         self.foreign = {
             name: FOREIGN_TYPES[kind]
             for name, kind in self._declared.items()
@@ -166,7 +166,7 @@ class ConvertingBinding(IOBinding):  # type: ignore[misc]
         ]
 
 
-def _imitated_types(metadata: Mapping[str, str]) -> dict[str, DataType]:
+def imitated_types(metadata: Mapping[str, str]) -> dict[str, DataType]:
     try:
         return {
             name: _IMITABLE[kind]

@@ -1,7 +1,5 @@
 """Times two models in turns."""
 
-from __future__ import annotations
-
 import multiprocessing
 import time
 from collections.abc import Callable, Mapping

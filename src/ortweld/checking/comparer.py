@@ -1,7 +1,5 @@
 """Runs both models on one data set after another, and records what it finds."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field

@@ -1,7 +1,5 @@
 """Compares two results element by element, against a fixed tolerance."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Chooses data sets: a few ordinary ones, and each that takes a condition to a new side."""
 
-from __future__ import annotations
-
 import math
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Estimates the memory that a comparison takes, from the shapes of the model's inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Holds a tensor `b` that is not quite the original's `a` against the noise of `a`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

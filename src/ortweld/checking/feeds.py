@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +15,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortweld.checking import demand, memory, tracing
-from ortweld.customops.schemas import IMITATED_KEY
-from ortweld.errors import ModelError, OptionError
+from ortweld.customops.conversion import imitated_types
+from ortweld.errors import OptionError
 from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.dims import Dim, name_of
@@ -81,11 +80,8 @@ def real_types(model: ir.Model) -> dict[str, np.dtype[Any]]:
         for value in (*model.graph.inputs, *model.graph.outputs)
         if isinstance(value.type, ir.TensorType) and value.type.dtype
     }
-    try:
-        imitated = json.loads(model.metadata_props.get(IMITATED_KEY, "{}"))
-        return types | {name: np.dtype(getattr(ml_dtypes, kind)) for name, kind in imitated.items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ModelError(f"the model's {IMITATED_KEY} metadata is damaged") from error
+    imitated = imitated_types(model.metadata_props)
+    return types | {name: np.dtype(dtype.numpy()) for name, dtype in imitated.items()}
 
 
 def required_inputs(model: ir.Model) -> dict[str, ir.Value]:

@@ -1,7 +1,5 @@
 """Reads the user's own inputs, in the forms that people have them."""
 
-from __future__ import annotations
-
 import os
 import re
 import zipfile

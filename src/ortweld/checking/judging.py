@@ -1,7 +1,5 @@
 """Decides whether a result is the original's: outright, or else by the noise of each element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial

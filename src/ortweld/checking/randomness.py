@@ -4,8 +4,6 @@ A seed would not do: providers have different generators, and each run moves the
 node becomes a lookup in a fixed table, which is drawn with the node's own attributes.
 """
 
-from __future__ import annotations
-
 import zlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a model node by node: where stock ONNX Runtime cannot, and to measure its rounding."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import defaultdict

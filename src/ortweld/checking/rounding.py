@@ -9,8 +9,6 @@ Plain runs round about as any provider might. Loud ones nudge several times as f
 what scaling a plain run's error cannot: a Relu that opens, or a comparison that turns.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

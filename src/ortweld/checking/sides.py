@@ -1,7 +1,5 @@
 """Tells which sides of its conditions a model takes on a feed."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any

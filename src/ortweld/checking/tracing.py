@@ -1,7 +1,5 @@
 """Finds what a model's inputs are used for: which are indices, and what they are compared with."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -64,14 +62,12 @@ def sizing_inputs(model: ir.Model) -> set[ir.Value]:
 
 def pooled_inputs(model: ir.Model, facts: Facts) -> set[ir.Value]:
     """The inputs that reach a pool. Stock runs one whose window does not fit, to any result."""
-    pools = [
-        node
-        for node in graphs.all_nodes(model.graph)
-        if graphs.op_of(node) in _POOLS
-        and not all(
-            isinstance(size, int) for size in (facts[node.inputs[0]].shape or [None] * 3)[2:]
-        )
-    ]
+    pools = []
+    for node in graphs.all_nodes(model.graph):
+        if graphs.op_of(node) in _POOLS:
+            shape = facts[node.inputs[0]].shape
+            if not shape or not all(isinstance(size, int) for size in shape[2:]):
+                pools.append(node)
     return graphs.upstream_of(pools) & set(model.graph.inputs)
 
 

@@ -1,7 +1,5 @@
 """Checks that two models give the same results."""
 
-from __future__ import annotations
-
 import copy
 import re
 import tempfile
