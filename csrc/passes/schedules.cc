@@ -8,21 +8,21 @@
 namespace ortweld::passes {
 namespace {
 
-bool fits_flat(const ir::Instruction& instruction) {
+bool suits_flat(const ir::Instruction& instruction) {
   using enum ir::Kind;
   const ir::Kind kind = instruction.kind;
   return is_pointwise(instruction) || kind == input || kind == condition ||
          (kind == reduce && instruction.axes.empty());
 }
 
-bool fits_rows(const ir::Instruction& instruction) {
+bool suits_rows(const ir::Instruction& instruction) {
   using enum ir::Kind;
   const ir::Kind kind = instruction.kind;
   if (kind == reduce || kind == concat) return !instruction.axes.empty();
   return kind != condition && kind != softmax && instruction.numbers.empty();
 }
 
-bool fits_matrices(const ir::Instruction& instruction) {
+bool suits_matrices(const ir::Instruction& instruction) {
   using enum ir::Kind;
   const ir::Kind kind = instruction.kind;
   if (kind != slice && kind != concat) return kind != gather && kind != scatter && kind != reduce;
@@ -54,14 +54,14 @@ Schedule choose_schedule(const ir::Program& program) {
     return instruction.kind != ir::Kind::dot ||
            is_small_matrix(program[instruction.operands[1]].type);
   };
-  const bool is_for_rows = all(fits_rows) && all(is_small);
-  if (!is_for_rows && !all(fits_flat) && all(fits_matrices)) return Schedule::matrices;
+  const bool is_for_rows = all(suits_rows) && all(is_small);
+  if (!is_for_rows && !all(suits_flat) && all(suits_matrices)) return Schedule::matrices;
 
   require(program.outputs.size() <= kMaxOutputs, "more than ", kMaxOutputs, " outputs");
-  if (all(fits_flat) && flat_kernel(program)) return Schedule::flat;
-  const auto misfit = std::ranges::find_if_not(program.instructions, fits_rows);
+  if (all(suits_flat) && flat_kernel(program)) return Schedule::flat;
+  const auto misfit = std::ranges::find_if_not(program.instructions, suits_rows);
   if (misfit == program.instructions.end()) return Schedule::rows;
-  require(!all(fits_flat), "a program with an 'if' or a whole 'reduce' has at most ",
+  require(!all(suits_flat), "a program with an 'if' or a whole 'reduce' has at most ",
           kMaxInstructions, " instructions, ", kMaxInputs, " inputs and ", kMaxReductions,
           " reductions");
   fail("the '", misfit->name(), "' of %", misfit - program.instructions.begin(),

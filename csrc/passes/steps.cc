@@ -40,9 +40,13 @@ class StepCutter {
  private:
   DType type_of(int step) const { return steps_[step].instruction.type.element; }
 
+  // A step is counted before its operands are made, which also bounds the recursion.
+  void count_step() {
+    constexpr int kMaxSteps = 256;
+    require(++step_count_ <= kMaxSteps, "more than ", kMaxSteps, " steps");
+  }
+
   int add(Step step) {
-    constexpr size_t kMaxSteps = 256;
-    require(steps_.size() < storage_.inputs.size() + kMaxSteps, "more than ", kMaxSteps, " steps");
     steps_.push_back(std::move(step));
     return int(steps_.size()) - 1;
   }
@@ -54,12 +58,14 @@ class StepCutter {
   }
 
   int add_cast(int step, DType type) {
+    count_step();
     const DType from = type_of(step);
     return add_kernel({{{Kind::input, from}, {Kind::cast, type, {0}}}, {from}, {1}}, {step}, type);
   }
 
   int step_of(int id) {
     if (!step_ids_.contains(id)) {
+      count_step();
       const int step = is_pointwise(program_[id]) ? add_elementwise(id) : add_whole(program_[id]);
       step_ids_[id] = step;
     }
@@ -141,6 +147,7 @@ class StepCutter {
   const ir::Program& program_;
   const Storage& storage_;
   bool computes_terms_;
+  int step_count_ = 0;
   std::vector<Step> steps_;
   std::map<int, int> step_ids_;  // by instruction
 };

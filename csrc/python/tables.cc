@@ -1,6 +1,5 @@
 #include "ir/program.h"
 #include "ops/op.h"
-#include "passes/unrolling.h"
 #include "python/bindings.h"
 #include "render/program.h"
 #include "render/stage.h"
@@ -68,8 +67,6 @@ void bind_limits(py::module_& module) {
   module.attr("MAX_ROW_SIZE") = kMaxRowSize;
   module.attr("MAX_MATRIX_SIZE") = kMaxMatrixSize;
   module.attr("MAX_ROW_RANK") = kMaxRowRank;
-  module.attr("MAX_UNROLLED") = passes::kMaxUnrolled;
-  module.attr("MAX_LOADS") = kMaxLoads;
   module.attr("MAX_NESTED_DEPTH") = NestedModel::kMaxDepth;
   module.attr("MAX_NESTED_MODELS") = NestedModel::kMaxModels;
 }

@@ -100,6 +100,7 @@ class DryDevice final : public Device, public Context {
   bool repeats_along_rows(Context&, IndexArray, int64_t, int64_t) override { return false; }
   bool prefers_plan(const Workload&) override { return false; }
   void group(Context&, const Destinations&, int64_t, IndexPolicy, int32_t*, int32_t*) override {}
+  void number_rows(Context&, const NumberingJob&) override {}
   void scatter(Context&, const ScatterJob&) override {}
   int64_t launch_cost() const override { return 0; }
   std::unique_ptr<const StageExecutable> compile(const Stage&) override { return nullptr; }
