@@ -65,7 +65,7 @@ def test_original_that_stock_cannot_run(tmp_path, capsys):
     assert result.to_dict()["speedup"] is None
     assert result.b.timing.runs > 0
     show_benchmark(result)
-    assert "original cannot run on stock ONNX Runtime" in capsys.readouterr().out
+    assert "original cannot run on ONNX Runtime" in capsys.readouterr().out
 
 
 def test_second_model_has_to_run(tmp_path):
