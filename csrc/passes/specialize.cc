@@ -52,6 +52,25 @@ Specialized specialize_with(ir::SizeSolver start, const ir::Program& program,
   return result;
 }
 
+// A released Rows node claims no shapes. But it reshapes what it reads, and any tensor that fits
+// such a reshape leads to the same device code.
+ir::Program with_likely_claims(ir::Program program) {
+  std::vector<ir::Type> likely;
+  for (const ir::Instruction& each : program.instructions) likely.push_back(each.type);
+  for (int id = program.size() - 1; id >= 0; --id) {
+    ir::Instruction& each = program.instructions[id];
+    if (likely[id].is_open) continue;
+    if (each.is_input() && each.type.sizes.empty()) {
+      each.type = {each.type.element, likely[id].sizes, false};
+    }
+    const bool is_expand = each.kind == ir::Kind::broadcast && each.operands.size() == 2;
+    if (each.kind != ir::Kind::reshape && !is_expand) continue;
+    const int source = each.operands[is_expand ? 1 : 0];
+    if (program[source].type.is_open) likely[source] = likely[id];
+  }
+  return program;
+}
+
 }  // namespace
 
 Specialized specialize(const ir::Program& program, std::span<const Shape> shapes) {
@@ -59,7 +78,8 @@ Specialized specialize(const ir::Program& program, std::span<const Shape> shapes
 }
 
 Specialized specialize_ahead(const ir::Program& program) {
-  return specialize_with(ir::SizeSolver(true), program, example_shapes(program));
+  const ir::Program likely = with_likely_claims(program);
+  return specialize_with(ir::SizeSolver(true), likely, example_shapes(likely));
 }
 
 std::vector<Shape> example_shapes(const ir::Program& program) {

@@ -16,7 +16,7 @@ struct Specialized {
 // There is a shape for each input. Throws if they do not fit the program.
 Specialized specialize(const ir::Program& program, std::span<const Shape> shapes);
 
-// Fits it to the shapes that it claims, before any run. Throws if they say too little.
+// Fits it to the shapes that it claims or suggests, before any run. Throws if they say too little.
 Specialized specialize_ahead(const ir::Program& program);
 
 // The least shapes that fit the inputs' claims and have no 1 for a name.
