@@ -133,3 +133,54 @@ def test_the_other_schedules_have_few_outputs(line):
     program = program_of("input f32", line, "output" + " %1" * 17)
     with pytest.raises(_native.ProgramError, match="more than 16 outputs"):
         _native.validate_node("Compute", {"program": str(program)}, [None, 1], [1] * 17)
+
+
+def random_program(seed):
+    """Its lines, its inputs, and the shapes of its values. Sizes of 0 and 1 are common."""
+    random, lines, inputs, shapes = np.random.default_rng(seed), [], [], []
+
+    def sizes(rank):
+        return random.choice([0, 1, 2, 3, 6, 20], rank, p=[0.02, 0.2, 0.28, 0.2, 0.2, 0.1]).tolist()
+
+    def emit(line, shape):
+        lines.append(line)
+        shapes.append(tuple(shape))
+        return len(lines) - 1
+
+    def operand(shape):
+        alike = [k for k, other in enumerate(shapes) if other == tuple(shape)]
+        if alike and random.random() < 0.6:
+            return random.choice(alike)
+        inputs.append(np.sign(whole(*shape)))
+        return emit("input f32", shape)
+
+    def some_ones(shape):
+        return [size if random.random() < 0.6 else 1 for size in shape]
+
+    x = emit(f"crop f32 %{operand(start := sizes(random.integers(2, 5)))} 0 99", start)
+    for move in random.integers(7, size=7):
+        *leading, last = shape = shapes[x]
+        (width,), order = sizes(1), random.permutation(len(shape))
+        if move == 0:
+            x = emit(f"sub f32 %{x} %{operand(some_ones(shape))}", shape)
+        elif move == 1:
+            right = operand([*some_ones(leading[:-1])[random.integers(3) :], last, width])
+            x = emit(f"dot f32 %{x} %{right}", [*leading, width])
+        elif move == 2:
+            x = emit(f"transpose f32 %{x} {' '.join(map(str, order))}", np.take(shape, order))
+        elif move == 3:
+            x = emit(f"reshape f32 %{x} %{operand(other := np.take(shape, order))}", other)
+        elif move == 4:
+            grown = [width if size == 1 else size for size in shape]
+            x = emit(f"broadcast f32 %{x} %{operand(grown)}", grown)
+        elif move == 5:
+            x = emit(f"crop f32 %{x} -4 5", [*leading, len(range(last)[-4:5])])
+        else:
+            x = emit(f"concat f32 %{operand([*leading, width])} %{x}", [*leading, width + last])
+    return [*lines, f"output %{x} %{random.integers(x)}"], inputs, shapes
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs(seed):
+    lines, inputs, shapes = random_program(seed)
+    check("cpu", lines, inputs, enumerate(shapes))
