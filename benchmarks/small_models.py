@@ -19,6 +19,7 @@ GAINS = {
     "batched_3x3": 6,
     "pair_distances": 15,
     "batch_first": 25,
+    "padded_sum": 12,
 }
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ STORAGE = {
     DataType.FLOAT8E5M2: DataType.UINT8,
 }
 NARROW = frozenset({*STORAGE, DataType.FLOAT16})
+WIDE_FLOATS = frozenset({DataType.FLOAT, DataType.DOUBLE})
 FLOATS = NARROW | {DataType.FLOAT, DataType.DOUBLE}
 # Programs lack these. ONNX only casts, quantizes and moves them.
 SMALL_FLOATS = {

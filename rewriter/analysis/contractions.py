@@ -155,10 +155,11 @@ def _by_elements(
     own = {x for x in set(a) ^ set(b) if sizes[x] or not set(b) <= set(a)}
     work = math.prod(sizes[label] or _LARGE for label in (*own, *step.summed))
     is_large = bool(step.summed and own) and work > _SMALL
-    # The BLAS gains by using each element often, which neither of these does.
+    # The BLAS gains by using each element often, which takes three long sides.
+    sides = (step.summed, set(b) - set(a))
+    shortest = min(math.prod(sizes[label] or _LARGE for label in side) for side in sides)
+    require(not is_large or shortest <= _SHALLOW, LARGE_PRODUCTS)
     has_vector = set(b) <= set(a)
-    is_shallow = math.prod(sizes[label] or _LARGE for label in step.summed) <= _SHALLOW
-    require(not is_large or has_vector or is_shallow, LARGE_PRODUCTS)
     labels = (*step.kept, *step.summed)
     if is_large and has_vector and step.kept == tuple(x for x in a if x in step.kept):
         labels = a  # so that the larger operand is not transposed

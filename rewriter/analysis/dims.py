@@ -144,18 +144,19 @@ def parts_of(dim: Dim) -> frozenset[Dim]:
     return unknown.parts if unknown and unknown.parts else frozenset({dim})
 
 
+def names_of(dim: Dim) -> set[Hashable]:
+    """Those of the sizes that were broadcast to give this one. A nameless one stands for itself."""
+    return {name_of(part) or part for part in parts_of(dim)}
+
+
 def alike(a: Shape | None, b: Shape | None) -> bool:
     """Whether two shapes are equal if the model's dimension names are truthful.
 
     That is enough only where a kernel checks at run time and has a general path behind the check.
     """
-
-    def names(dim: Dim) -> set[Hashable]:
-        return {name_of(part) or part for part in parts_of(dim)}
-
     if a is None or b is None or len(a) != len(b):
         return False
-    return all(x == y or names(x) == names(y) for x, y in zip(a, b, strict=True))
+    return all(x == y or names_of(x) == names_of(y) for x, y in zip(a, b, strict=True))
 
 
 class Unknowns:

@@ -19,10 +19,6 @@ from ortweld.rewriter.analysis.row_scatters import as_row_scatter
 _LEAST_DEGREE = 1.5
 
 
-def _keys(size: dims.Dim) -> set[Hashable]:
-    return {dims.name_of(part) or part for part in dims.parts_of(size)}
-
-
 class GraphSizes:
     def __init__(self, facts: Facts, nodes: Iterable[ir.Node], hints: Mapping[str, int]) -> None:
         """Edges join two rows, so they have two indices. One index only picks rows, as a mixture of
@@ -38,7 +34,7 @@ class GraphSizes:
             if scatter := as_row_scatter(facts, value, any_axis=True):
                 index, count = scatter.index, scatter.count
                 rows, *row = scatter.shape[scatter.inner.axis if scatter.inner else 0 :]
-                self._widths.update(*map(_keys, row))
+                self._widths.update(*map(dims.names_of, row))
             elif (gather := indexing.as_row_gather(facts, value)) and facts[value].shape:
                 if facts[gather[0]].foldable or not facts[value].dtype.is_floating_point():
                     continue
@@ -46,24 +42,41 @@ class GraphSizes:
                 count, rows = ((facts[each].shape or ())[0] for each in (value, gather[0]))
             else:
                 continue
-            for key in _keys(count):
+            for key in dims.names_of(count):
                 uses[key][index if isinstance(index, ir.Value) else index.tobytes()].append(rows)
         for key, indices in uses.items():
             if len(indices) > 1:
                 self._edges.add(key)
-                self._nodes.update(*(_keys(size) for sizes in indices.values() for size in sizes))
+                self._nodes.update(
+                    *(dims.names_of(size) for sizes in indices.values() for size in sizes)
+                )
 
     def add(self, edges: dims.Dim, nodes: dims.Dim) -> None:
-        self._edges |= _keys(edges)
-        self._nodes |= _keys(nodes)
+        self._edges |= dims.names_of(edges)
+        self._nodes |= dims.names_of(nodes)
+
+    def add_width(self, size: dims.Dim) -> None:
+        self._widths |= dims.names_of(size)
+
+    def lines(self, size: dims.Dim) -> int:
+        """How many it counts for each edge or node, or 0 if it counts something else."""
+        counts = self._edges | self._nodes
+        if not counts.isdisjoint(dims.names_of(size)):
+            return 1
+        if isinstance(size, int):
+            divisors = (n for n in counts if isinstance(n, int) and n > 1 and size % n == 0)
+            return size // max(divisors, default=size + 1)
+        (_, factor), *others = dims.terms_of(size)
+        base = None if others else dims.divide(size, factor)
+        return 0 if base is None or counts.isdisjoint(dims.names_of(base)) else factor
 
     def is_of_graph(self, size: dims.Dim) -> bool:
-        return any(key in self._edges or key in self._nodes for key in _keys(size))
+        return self.lines(size) > 0
 
     def is_width(self, size: dims.Dim) -> bool:
         """Whether it seldom changes, so that a kernel may be compiled for each value of it."""
-        is_scattered = not self._widths.isdisjoint(_keys(size))
-        return isinstance(size, int) or (is_scattered and not self.is_of_graph(size))
+        is_scattered = not self._widths.isdisjoint(dims.names_of(size))
+        return isinstance(size, int) or (is_scattered and self.lines(size) != 1)
 
     def surely_outnumbers(self, positions: dims.Dim, rows: dims.Dim) -> bool | None:
         """None if the sizes do not tell."""
@@ -75,4 +88,6 @@ class GraphSizes:
     def outnumbers(self, positions: dims.Dim, rows: dims.Dim) -> bool:
         if (answer := self.surely_outnumbers(positions, rows)) is not None:
             return answer
-        return not self._edges.isdisjoint(_keys(positions)) and self._edges.isdisjoint(_keys(rows))
+        return not self._edges.isdisjoint(dims.names_of(positions)) and self._edges.isdisjoint(
+            dims.names_of(rows)
+        )

@@ -198,3 +198,9 @@ def nesting_depth(graph: ir.Graph) -> int:
 def describe(node: ir.Node) -> str:
     """A name to find the node by."""
     return node.name or (node.outputs[0].name if node.outputs else None) or node.op_type
+
+
+def is_read_once(value: ir.Value) -> bool:
+    """Whether one node of its own graph is all that needs its elements."""
+    readers = [node for node in value.consumers() if op_of(node) != "Shape"]
+    return len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output()

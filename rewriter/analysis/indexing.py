@@ -112,10 +112,17 @@ def without_crop(facts: Facts, updates: ir.Value, indices: ir.Value) -> ir.Value
     return operands(node)[0] if bounds == expected else updates
 
 
+def permutation(facts: Facts, node: ir.Node | None) -> list[int] | None:
+    """That of a Transpose, if it names each axis once."""
+    if node is None or op_of(node) != "Transpose":
+        return None
+    axes = list(range(facts[node.outputs[0]].rank or 0))
+    order = list(attribute(node, "perm", axes[::-1]))
+    return order if axes and sorted(order) == axes else None
+
+
 def is_matrix_transpose(facts: Facts, node: ir.Node) -> bool:
-    if op_of(node) != "Transpose" or facts[node.outputs[0]].rank != 2:
-        return False
-    return tuple(attribute(node, "perm", (1, 0))) == (1, 0)
+    return permutation(facts, node) == [1, 0]
 
 
 def has_filled_rows(table: Fact) -> bool:

@@ -114,6 +114,24 @@ def flattens_a_broadcast(facts: Facts, view: ir.Node) -> bool:
     return keeps_row and all(facts[value].shape != source for value in operands(maker))
 
 
+def regroups_rows(facts: Facts, view: ir.Node) -> bool:
+    """Whether it merges the first two axes, the second of a fixed size, or takes them apart."""
+    if op_of(view) not in VIEW_OPS:
+        return False
+    ends = (facts[view.inputs[0]], facts[view.outputs[0]])
+    if not all(map(_is_tensor, ends)):
+        return False
+    shapes = [fact.shape or () for fact in ends]
+    return any(
+        len(apart) > 2
+        and isinstance(apart[1], int)
+        and dims.product(apart[:2]) == merged[0]
+        and None not in (as_row(apart[2:]), as_row(merged[1:]))
+        and dims.product(apart[2:]) == dims.product(merged[1:])
+        for apart, merged in (shapes, shapes[::-1])
+    )
+
+
 def _rank(facts: Facts, node: ir.Node) -> int:
     return facts[node.inputs[0]].rank or 0
 
@@ -166,6 +184,17 @@ def _bounds(
     return ()
 
 
+def zero_pads(facts: Facts, node: ir.Node) -> dict[int, tuple[int, int]]:
+    """How many zeros a Pad puts before and after, by axis, if that is all that it does."""
+    rank, pads = _rank(facts, node), facts[optional_input(node, 1)].integers or ()
+    fill = optional_input(node, 2)
+    fills_zeros = fill is None or indexing.is_filled_with(facts, fill, 0)
+    is_plain = attribute(node, "mode", "constant") == "constant" and not optional_input(node, 3)
+    if not (fills_zeros and is_plain) or len(pads) != 2 * rank or min(pads, default=0) < 0:
+        return {}
+    return {k: (pads[k], pads[rank + k]) for k in range(rank) if pads[k] or pads[rank + k]}
+
+
 def _first_reduced(facts: Facts, node: ir.Node) -> int | None:
     is_float = facts[node.inputs[0]].dtype in FLOATS
     return min(reduced_axes(facts, node), default=None) if is_float else None
@@ -200,7 +229,8 @@ def _last_if_normalized(facts: Facts, node: ir.Node) -> int | None:
     source, *settings = (facts[value] for value in operands(node))
     shape = source.shape or ()
     are_vectors = all((x.shape, x.dtype) == (shape[-1:], source.dtype) for x in settings)
-    if source.dtype not in FLOATS or len(node.outputs) > 1 or not are_vectors:
+    gives_statistics = node.op_type == "LayerNormalization" and source.dtype == ir.DataType.FLOAT
+    if source.dtype not in FLOATS or not are_vectors or (node.outputs[1:] and not gives_statistics):
         return None
     if node.op_type == "BatchNormalization":
         return 1 if len(shape) == 2 and not attribute(node, "training_mode") else None
@@ -223,6 +253,7 @@ _FIRST_AXES: dict[str, Callable[[Facts, ir.Node], int | None]] = {
     **dict.fromkeys(("MatMul", "Gemm"), _last_if_multiplied),
     "Concat": lambda facts, node: _from_front(attribute(node, "axis"), _rank(facts, node)),
     "Transpose": _first_moved,
+    "Pad": lambda facts, node: min(zero_pads(facts, node), default=None),
 }
 """The first axis that a node works along. None if a kernel has no such instruction."""
 
@@ -239,7 +270,11 @@ def has_short_runs(facts: Facts, node: ir.Node) -> bool:
     """Whether it is a Mul of two small tensors for each row, which broadcast within the row."""
     if op_of(node) != "Mul":
         return False
-    left, right, result = (row_of(facts[value]) for value in (*node.inputs, *node.outputs))
+    shapes = [facts[value].shape or () for value in (*node.inputs, *node.outputs)]
+    first = 1 if row_of(facts[node.outputs[0]]) else 2
+    left, right, result = (
+        as_row(shape[first:]) if shape and shape[0] != 1 else None for shape in shapes
+    )
     if left is None or right is None or result is None or len(left) != len(right):
         return False
     return run_length(left, right) < min(LONG_RUN, math.prod(result))

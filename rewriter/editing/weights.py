@@ -34,9 +34,17 @@ def transposed(editor: Editor, matrix: ir.Value) -> ir.Value:
 
 def depths(editor: Editor, product: Product, start: int, stop: int) -> ir.Value:
     """The part of a product's matrix that multiplies these columns of its rows."""
-    axis = 1 if product.is_transposed else 0
     if (start, stop) == (0, product.depth):
         return product.matrix
+    return _part(editor, product, int(product.is_transposed), start, stop)
+
+
+def columns(editor: Editor, product: Product, start: int, stop: int) -> ir.Value:
+    """The part of a product's matrix that gives these columns of its result."""
+    return _part(editor, product, int(not product.is_transposed), start, stop)
+
+
+def _part(editor: Editor, product: Product, axis: int, start: int, stop: int) -> ir.Value:
     if editor.opset < _OPSET_OF_SLICE_INPUTS:
         return derived(editor, "Slice", product.matrix, starts=[start], ends=[stop], axes=[axis])
     return derived(editor, "Slice", product.matrix, start, stop, axis)

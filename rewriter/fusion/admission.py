@@ -24,6 +24,7 @@ from ortweld.rewriter.analysis.row_scatters import (
     same_index,
     with_reset,
 )
+from ortweld.rewriter.analysis.sparse import is_spelled_out
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable
@@ -84,9 +85,13 @@ def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
         return step
     if not (editor.options.runs("fuse") or op in _MESSAGE_OPS):
         return None
+    if rowwise.regroups_rows(facts, node):
+        is_on_a_graph = editor.sizes.is_of_graph(rowwise.length_of(facts[node.outputs[0]]))
+        if is_on_a_graph and editor.options.runs("fuse"):
+            return Step(node, operands(node)[:1])
     if product := as_product(facts, node):
         is_imitated = facts[product.rows].dtype in editor.imitated
-        if is_imitated or not fits_kernel(facts, product):
+        if is_imitated or not (fits_kernel(facts, product) or is_spelled_out(facts, product)):
             return None
     return _row_step(editor, node)
 

@@ -124,7 +124,8 @@ class Definition:
 
     def _repeat(self, step: Step) -> list[ir.Value]:
         editor, node = self._editor, step.node
-        inputs = [value and self._operand(step, value) for value in node.inputs]
+        given = node.inputs[:2] if node.op_type == "Pad" else node.inputs
+        inputs = [value and self._operand(step, value) for value in given]
         attributes = dict(node.attributes)
         if node.op_type == "Gemm" and graphs.attribute(node, "transB"):
             inputs[1] = weights.transposed(editor, graphs.operands(node)[1])

@@ -7,7 +7,7 @@ components goes to a later level, and contracting them cannot make a cycle.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -33,7 +33,9 @@ class Levels:
         for node in reversed(graph):
             for edge in self._edges[node]:
                 self.of[edge.producer] = min(self.of[edge.producer], self.of[node] - edge.delay)
-        self._bring_forward()
+        self._bring_idle_nodes_forward()
+        self._bring_reductions_forward()
+        self._bring_components_forward()
 
     def components(self, nodes: Iterable[ir.Node]) -> list[list[ir.Node]]:
         """Those of some steps, by level. Each keeps the order of the nodes."""
@@ -70,8 +72,8 @@ class Levels:
     def _earliest(self, edges: Iterable[_Edge]) -> float:
         return max((self.of[edge.producer] + edge.delay for edge in edges), default=-math.inf)
 
-    def _bring_forward(self) -> None:
-        """A component that only follows another joins it, if that keeps no more in memory."""
+    def _bring_idle_nodes_forward(self) -> None:
+        """They should hold no step back."""
         storing = self._storing
         for node, edges in self._edges.items():
             fact = self._facts[node.outputs[0] if node.outputs else None]
@@ -79,16 +81,33 @@ class Levels:
             is_idle = node not in storing.steps and (takes_no_time or node not in storing.live)
             if is_idle or node in storing.free:
                 self.of[node] = self._earliest(edges)
+
+    def _bring_reductions_forward(self) -> None:
+        """What narrows a wide value is done where that is made, which then need not keep it."""
+        storing, late = self._storing, dict(self.of)
+        for node in storing.steps:
+            edges = self._edges[node]
+            if self._links(edges):
+                self.of[node] = self._earliest(edges)
+        moved: set[ir.Node] = set()
+        for node, step in reversed(storing.steps.items()):
+            if self.of[node] < late[node] and (node in moved or storing.shrinks(step)):
+                moved.update(edge.producer for edge in self._edges[node])
+            elif node not in moved:
+                self.of[node] = late[node]
+
+    def _links(self, edges: Sequence[_Edge]) -> list[ir.Value]:
+        """What the latest of these edges bring from a kernel that could take in their reader."""
+        earliest = self._earliest(edges)
+        inner = (e for e in edges if e.is_inside and e.producer not in self._storing.free)
+        return [edge.value for edge in inner if self.of[edge.producer] == earliest]
+
+    def _bring_components_forward(self) -> None:
+        """A component that only follows another joins it, if that keeps no more in memory."""
+        storing = self._storing
         for component in self.components(storing.steps):
             own = set(component)
             feeds = [e for node in component for e in self._edges[node] if e.producer not in own]
-            earliest = self._earliest(feeds)
-            links = [
-                edge.value
-                for edge in feeds
-                if edge.is_inside
-                and self.of[edge.producer] == earliest
-                and edge.producer not in storing.free
-            ]
+            links = self._links(feeds)
             if links and not storing.grows(component, links):
-                self.of.update(dict.fromkeys(component, earliest))
+                self.of.update(dict.fromkeys(component, self._earliest(feeds)))

@@ -17,15 +17,18 @@ from ortweld.rewriter.fusion.levels import Levels
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.fusion.storing import Storing
 from ortweld.rewriter.fusion.welding import Weld
+from ortweld.rewriter.lowering.components import has_components
 from ortweld.rewriter.rules.rule import Finding
 
-MAX_NODES = 96
+_MAX_NODES = 96
+# Most nodes of a tensor product are views, and its kernel is split by results.
+_MAX_WITH_COMPONENTS = 640
 _MAX_SCATTERS = 8
 # The elements of a region's matrices, which should all lie in a GPU's shared memory.
 _MAX_WEIGHTS = 3 * 128 * 128
 _MAX_SPLITS = 3
 # Each piece takes a look at the rest of its component, so that must not grow with the graph.
-_WINDOW = 8 * MAX_NODES
+_WINDOW = 2 * _MAX_WITH_COMPONENTS
 
 
 class Fuser:
@@ -46,6 +49,7 @@ class Fuser:
         for _ in range(_MAX_SPLITS if has_rows else 0):
             if not self._split():
                 break
+            self._storing.choose()
             self._levels = Levels(editor.facts, graph, self._storing)
 
     def findings(self, gains: gain.Test) -> Iterator[Finding]:
@@ -72,10 +76,13 @@ class Fuser:
 
     def _last_piece(self, nodes: Sequence[ir.Node], gains: gain.Test) -> tuple[int, Finding | None]:
         """How many of a component's last nodes it settles, and how. They cannot make a cycle."""
-        refusal = None
+        refusal, most = None, _MAX_NODES
+        if self._has_rows and len(nodes) > most:
+            whole = self._region(nodes[-_MAX_WITH_COMPONENTS:], self._storing.recomputed)
+            most = _MAX_WITH_COMPONENTS if has_components(self._editor.facts, whole) else most
         # It may be what a piece computes again that no kernel can hold.
         for recomputed in (self._storing.recomputed, ()):
-            count = self._cheapest_cut(nodes, MAX_NODES)
+            count = self._cheapest_cut(nodes, most)
             while self._is_worthwhile(
                 region := self._region(nodes[-count:], recomputed), nodes, gains
             ):
@@ -97,7 +104,7 @@ class Fuser:
         if gains(self._editor, piece):
             return True
         # A long piece need not hold the very step that makes its component gain.
-        is_part = nodes[0] not in piece.steps and len(piece.work()) >= MAX_NODES // 4
+        is_part = nodes[0] not in piece.steps and len(piece.work()) >= _MAX_NODES // 4
         return is_part and gains(self._editor, self._region(nodes, self._storing.recomputed))
 
     def _cheapest_cut(self, nodes: Sequence[ir.Node], most: int) -> int:

@@ -8,11 +8,11 @@ Prices are in elements read from memory. Those of a graph network, for 64 featur
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import dims, graphs, opcodes, rowwise
+from ortweld.rewriter.analysis import dims, graphs, opcodes, rowwise, sparse
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.gathered import as_gathered
 from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product
@@ -28,10 +28,11 @@ _USUAL_ROWS, _USUAL_WIDTH = 4096, 64
 # Work of up to this many additions is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
 # Work on rows this many times narrower than a kernel's widest would leave most of its lanes idle.
-_NARROWER = 4
+_NARROWER, _MOST_NARROW = 4, 31
+_LONG_NARROW_WORK = 32
 # A shallower product runs on the plain arithmetic units.
 _LEAST_DEPTH = 8
-_MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose")
+_MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
 
 
 class Storing:
@@ -50,12 +51,12 @@ class Storing:
         self._stored: set[ir.Value] = set()
         self._depth: dict[ir.Node, int] = {}
         self._after_reduction: set[ir.Node] = set()
-        in_memory = self._find_live(graph)
+        self._in_memory = self._find_live(graph)
         self.steps = {node: step for node, step in steps.items() if node in self.live}
         self._follow_chains()
         if has_rows:
             self._store_flattened_factors()
-            self._choose(in_memory)
+            self.choose()
 
     def needs(self, node: ir.Node) -> Sequence[ir.Value]:
         """The values whose elements the node still reads once the steps are in kernels."""
@@ -93,7 +94,11 @@ class Storing:
             if rowwise.flattens_a_broadcast(self._facts, node):
                 self._stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
 
-    def _choose(self, in_memory: Collection[ir.Value]) -> None:
+    def choose(self) -> None:
+        """Settles what is computed again, given what is stored so far."""
+        in_memory = self._in_memory
+        self.free.clear()
+        self.recomputed.clear()
         prices: dict[ir.Value, float] = {}
         for node, step in self.steps.items():
             if step.scatter:
@@ -122,13 +127,16 @@ class Storing:
             width = self.width(value)
             return size / width * (_INDEX + _GATHER * max(width, _CACHE_LINE))
         if product:
-            return of_sources + _MULTIPLY_ADD * product.depth * size
+            terms = sparse.count_terms(self._facts, product)
+            return of_sources + _MULTIPLY_ADD * terms / product.width * size
         if node.op_type in _MOVES:
             return of_sources * min(1, size / self.size(step.sources[0]))
         if node.op_type in (*rowwise.NORMS, "Softmax"):
             return of_sources + _NORM * size
         opcode = opcodes.opcode_of(node)
-        return of_sources + _ADDITION * (opcode.cost if opcode else 1) * size
+        # Beside wider rows, it takes a whole vector however narrow it is.
+        vectors = size * max(1, _CACHE_LINE / self.width(value))
+        return of_sources + _ADDITION * (opcode.cost if opcode else 1) * vectors
 
     def _is_hoisted(self, product: Product) -> bool:
         """Whether it is `f(x[i])`, with an `f` that the kernel is likely to apply to `x`."""
@@ -138,9 +146,10 @@ class Storing:
         return found.is_outnumbered(self._facts, self._editor.sizes)
 
     def products(self, region: Region) -> list[Product]:
-        """Those that the kernel computes at each position."""
-        found = (as_product(self._facts, node) for node in region.steps)
-        return [product for product in found if product and not self._is_hoisted(product)]
+        """The dense ones that the kernel computes at each position."""
+        found = filter(None, (as_product(self._facts, node) for node in region.steps))
+        dense = (each for each in found if not sparse.is_spelled_out(self._facts, each))
+        return [product for product in dense if not self._is_hoisted(product)]
 
     def joins(self, value: ir.Value, reader: Step) -> bool:
         """Whether one kernel may compute both the value and its reader."""
@@ -175,30 +184,51 @@ class Storing:
         made = [x for node in nodes if not self.steps[node].scatter for x in node.outputs]
         return self._has_rows and any(self.size(x) > max(map(self.size, given)) for x in made)
 
+    def shrinks(self, step: Step) -> bool:
+        """Whether less has to be kept once it is done."""
+        inner = {x for x in step.sources if self.joins(x, step) and x.producer() not in self.free}
+        made = 0 if step.scatter else sum(map(self.size, step.node.outputs))
+        return self._has_rows and made < sum(map(self.size, inner))
+
     def split(self, region: Region) -> bool:
         """Stores values that would slow the region's kernel down, and says if there were any."""
         count = len(self._stored)
         if self._has_rows:
             widths = self._widths(region)
-            self._stored.update(self._narrow_results(region, widths))
-            self._stored.update(self._crowded_products(region, widths))
+            self._stored.update(self._narrow_work(region, widths))
+            if self._editor.target.is_device:
+                self._stored.update(self._crowded_products(region, widths))
         return len(self._stored) > count
 
     def _widths(self, region: Region) -> dict[ir.Value, float]:
         values = (x for node, step in region.steps.items() for x in (*node.outputs, *step.sources))
         return {x: self.width(x) for x in values if not self._facts[x].foldable}
 
-    def _narrow_results(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
-        """What is stored anyway and comes of narrow work alone does better in its own kernel."""
-        limit = max(widths.values(), default=0) / _NARROWER
+    def _narrow_work(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
+        """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
+        limit = min(max(widths.values(), default=0) / _NARROWER, _MOST_NARROW)
         narrow: set[ir.Value] = set()
+        handed_over: list[ir.Value] = []
         for node, step in region.steps.items():
-            given = (
-                x in narrow if region.maker(x) else widths.get(x, 0) <= limit for x in step.sources
-            )
-            if all(given):
-                narrow.update(x for x in node.outputs if widths.get(x, 0) <= limit)
-        return [value for value in region.results if value in narrow]
+            given = (x for x in step.sources if region.maker(x) or widths.get(x, 0) > limit)
+            is_narrow = all(widths.get(x, 0) <= limit for x in node.outputs)
+            if is_narrow and narrow.issuperset(given):
+                narrow.update(node.outputs)
+            else:
+                handed_over += (x for x in step.sources if x in narrow)
+        work = {x.producer() for x in narrow} - self.free
+        is_long = len(work) > _LONG_NARROW_WORK
+        values = [x for x in region.results if x in narrow] + handed_over * is_long
+        return [self._before_moves(value) for value in values]
+
+    def _before_moves(self, value: ir.Value) -> ir.Value:
+        """One value that is stored serves all of its slices and views."""
+        while (node := value.producer()) in self.steps and node.op_type in _MOVES:
+            step = self.steps[node]
+            if step.gather or not self.joins(step.sources[0], step):
+                break
+            value = step.sources[0]
+        return value
 
     def _crowded_products(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
         """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""

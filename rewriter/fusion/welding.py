@@ -20,6 +20,7 @@ from ortweld.rewriter.editing.welding import index_attributes, weld_in_place
 from ortweld.rewriter.fusion.definitions import Definition
 from ortweld.rewriter.fusion.levels import Levels
 from ortweld.rewriter.fusion.steps import Region
+from ortweld.rewriter.lowering.components import ComponentLowering, has_components
 from ortweld.rewriter.lowering.elementwise import Lowering
 from ortweld.rewriter.lowering.rows import (
     Input,
@@ -47,6 +48,11 @@ class _Later:
         return maker in self.region.steps or level >= self.levels.of[self.last]
 
 
+def _row_lowering(editor: Editor, region: Region) -> RowLowering:
+    by_components = has_components(editor.facts, region)
+    return (ComponentLowering if by_components else RowLowering)(editor, region)
+
+
 class Weld:
     """Making one declines a region that the library would refuse, since it knows its limits."""
 
@@ -60,9 +66,9 @@ class Weld:
         named = [n for n in nodes if n.op_type in ("Where", "If") and not has_rows]
         named += (step.node for step in region.scatters() if not step.gather)
         self._anchor = named[-1] if named else self._last
-        self._rows = RowLowering(editor, region) if has_rows else None
-        self._lowering = self._rows or Lowering(editor, set(graphs.all_nodes(nodes)))
         try:
+            self._rows = _row_lowering(editor, region) if has_rows else None
+            self._lowering = self._rows or Lowering(editor, set(graphs.all_nodes(nodes)))
             self._text = self._lower()
         except _native.ProgramError as error:
             raise Declined(f"one kernel cannot hold it: {error}") from error

@@ -56,6 +56,9 @@ class Program(_native.Builder):
         """Broadcasts to sizes that are numbers or have names."""
         return self.broadcast(operand, [self._size(dim) for dim in shape])
 
+    def as_rows(self, operand: int, row: Sequence[int]) -> int:
+        return self.reshape(operand, [_UNKNOWN, *map(_native.Size, row)])
+
     def flattened(self, operand: int) -> int:
         return self.reshape(operand, [_UNKNOWN])
 

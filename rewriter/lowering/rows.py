@@ -17,6 +17,7 @@ from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.analysis.inner_axes import InnerIndex
+from ortweld.rewriter.analysis.means import Mean
 from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.analysis.row_scatters import Operand, Reach, RowScatter, filled_updates
@@ -61,7 +62,6 @@ class RowLowering(Lowering):
         self._region = region
 
     def _scatter(self, step: Step, scatter: RowScatter) -> int:
-        mean = step.mean
         program = self.program
         fill = filled_updates(self.facts, scatter)
         if fill is None:
@@ -73,14 +73,17 @@ class RowLowering(Lowering):
         numbers = [self._start(scatter.data), updates, self._destinations(scatter)]
         if scatter.reset is not None:
             numbers.append(self._input(scatter.reset[1]))
-        mode = _native.ScatterMode(
+        axis = scatter.inner.axis if scatter.inner else 0
+        return program.scatter(numbers, self._mode(scatter, step.mean), axis)
+
+    def _mode(self, scatter: RowScatter, mean: Mean | None) -> _native.ScatterMode:
+        return _native.ScatterMode(
             scatter.reduction,
             broadcasts_index=scatter.reach is Reach.UPDATES,
             divides=mean is not None,
             counts_index=mean is not None and mean.counts_indices,
             reset=scatter.reset and scatter.reset[0],
         )
-        return program.scatter(numbers, mode, scatter.inner.axis if scatter.inner else 0)
 
     def _input(self, tensor: Operand) -> int:
         if isinstance(tensor, np.ndarray):
@@ -148,7 +151,7 @@ class RowLowering(Lowering):
         if product := as_product(self.facts, node):
             result = self._multiplied(product)
         elif node.op_type in rowwise.NORMS:
-            result = self._normalized(node)
+            result = self._normalized(node, node.outputs.index(value))
         elif self._subtracts_its_mean(node):
             result = self._centred(operands(node)[0])
         elif node.op_type in (*rowwise.REDUCERS, "Softmax"):
@@ -192,9 +195,12 @@ class RowLowering(Lowering):
     def _last_axis(self, value: ir.Value) -> int:
         return len(self.facts[value].shape or ()) - 1
 
-    def _normalized(self, node: ir.Node) -> int:
+    def _normalized(self, node: ir.Node, output: int) -> int:
+        """A LayerNormalization may also give its mean and its inverse deviation."""
         program, apply = self.program, self.program.apply
         source = operands(node)[0]
+        if output == 1:
+            return self._mean(source)
         x, scale, *others = map(self.widened, operands(node))
         if node.op_type == "BatchNormalization":
             x = apply("sub", x, others[1])
@@ -205,6 +211,8 @@ class RowLowering(Lowering):
             variance = program.reduce(apply("mul", x, x), "mean", self._last_axis(source))
         epsilon = program.scalar(program.type_of(x), attribute(node, "epsilon", 1e-5))
         inverse = apply("reciprocal", apply("sqrt", apply("add", variance, epsilon)))
+        if output == 2:
+            return inverse
         if node.op_type == "BatchNormalization":  # as on stock, where a small scale saves a mask
             scaled = apply("mul", x, apply("mul", inverse, scale))
         else:
@@ -222,11 +230,13 @@ class RowLowering(Lowering):
         return is_last and bool(attribute(mean, "keepdims", 1))
 
     def _centred(self, value: ir.Value) -> int:
+        return self.program.apply("sub", self.widened(value), self._mean(value))
+
+    def _mean(self, value: ir.Value) -> int:
         """As on stock, a masked row becomes 0: its mean neither overflows nor is off by a bit."""
-        program = self.program
-        x = self.widened(value)
+        program, x = self.program, self.widened(value)
         mean = program.reduce(program.cast(x, DataType.DOUBLE), "mean", self._last_axis(value))
-        return program.apply("sub", x, program.cast(mean, program.type_of(x)))
+        return program.cast(mean, program.type_of(x))
 
     def _reduced(self, node: ir.Node) -> int:
         program, source = self.program, operands(node)[0]
@@ -255,6 +265,22 @@ class RowLowering(Lowering):
         named = self.program.claimed(number, shape)
         return self.program.reshaped(named, self.facts[value].shape or ())
 
+    def _padded(self, node: ir.Node, x: int) -> int:
+        program = self.program
+        sizes = list(self.facts[node.inputs[0]].shape or ())
+        zero = program.scalar(program.type_of(x), 0)
+        x = program.claimed(x, tuple(sizes))
+        for axis, pads in rowwise.zero_pads(self.facts, node).items():
+            before, after = (
+                [program.stretched(zero, (*sizes[:axis], count, *sizes[axis + 1 :]))]
+                if count
+                else []
+                for count in pads
+            )
+            x = program.concat([*before, x, *after], axis)
+            sizes[axis] = dims.add(sizes[axis], sum(pads))
+        return x
+
     def _moved(self, step: Step, result: ir.Value) -> int:
         program, node = self.program, step.node
         shape = self.facts[result].shape or ()
@@ -262,6 +288,8 @@ class RowLowering(Lowering):
             pieces = [self.stored(value) for value in step.sources]
             return program.concat(pieces, attribute(node, "axis") % len(shape))
         x = self.lower(step.sources[0])
+        if node.op_type == "Pad":
+            return self._padded(node, self.stored(step.sources[0]))
         if node.op_type == "Expand":
             return program.expanded(x, [size if isinstance(size, int) else 1 for size in shape[1:]])
         if node.op_type == "Transpose":

@@ -24,7 +24,7 @@ from ortweld.rewriter.fusion.regions import Fuser
 from ortweld.rewriter.narrow_types import FLOATS, NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
-_REARRANGING_OPS = (*rowwise.REDUCERS, *rowwise.CUTS, "Concat", "Transpose", "Expand")
+_REARRANGING_OPS = (*rowwise.REDUCERS, *rowwise.CUTS, "Concat", "Transpose", "Expand", "Pad")
 
 
 def indexing_regions(editor: Editor) -> Iterator[Finding]:

@@ -19,10 +19,11 @@ from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.costs import DEFAULT_SIZE, known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands, producer_of
+from ortweld.rewriter.analysis.graphs import attribute, made_by, operands, producer_of
 from ortweld.rewriter.analysis.ranges import counts_to
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES
 from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.transposes import inverse, transposed
 from ortweld.rewriter.editing.welding import require_weldable
 from ortweld.rewriter.rules.rule import Finding, each
 
@@ -51,52 +52,36 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "assigns to slices", rewrite)
 
 
-def _permutation(facts: Facts, node: ir.Node | None) -> list[int] | None:
-    """That of a Transpose, if it names each axis once."""
-    if node is None or op_of(node) != "Transpose":
-        return None
-    axes = list(range(facts[node.outputs[0]].rank or 0))
-    order = list(attribute(node, "perm", axes[::-1]))
-    return order if axes and sorted(order) == axes else None
-
-
 def _transpose_back(facts: Facts, node: ir.Node) -> ir.Node | None:
     """The only reader of a scatter along one axis, into data that is transposed or is a fill."""
     data, indices, _ = operands(node)
     readers = node.outputs[0].consumers()
     if len(readers) != 1 or node.outputs[0].is_graph_output():
         return None
-    if not _permutation(facts, data.producer()) and indexing.fill_value(facts, data) is None:
+    if (
+        not indexing.permutation(facts, data.producer())
+        and indexing.fill_value(facts, data) is None
+    ):
         return None
     (after,) = readers
-    is_transposed = after.graph is node.graph and _permutation(facts, after)
+    is_transposed = after.graph is node.graph and indexing.permutation(facts, after)
     return after if is_transposed and (facts[indices].shape or ())[1:] == (1,) else None
 
 
 def _between_transposes(editor: Editor, node: ir.Node, after: ir.Node) -> None:
     facts, add = editor.facts, partial(editor.add, after)
     data, indices, updates = operands(node)
-    back = _permutation(facts, after) or []
-    there = _permutation(facts, data.producer()) or _inverse(back)
+    back = indexing.permutation(facts, after) or []
+    there = indexing.permutation(facts, data.producer()) or inverse(back)
     if (fill := indexing.fill_value(facts, data)) is None:
         start = operands(producer_of(data))[0]
     else:
         start = add("Expand", editor.value(fill), add("Gather", add("Shape", data), back))
-    updates = _transposed(editor, after, updates, _inverse(there))
+    updates = transposed(editor, after, updates, inverse(there))
     result = _assigned(editor, after, start, [(there[0], indices)], updates)
     inherit(producer_of(result), node)
     # Where one assignment lies in another, the exporter has merged two Transposes.
-    editor.replace(after.outputs, [_transposed(editor, after, result, [there[k] for k in back])])
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
-def _transposed(editor: Editor, anchor: ir.Node, value: ir.Value, order: list[int]) -> ir.Value:
-    if earlier := _permutation(editor.facts, value.producer()):
-        value, order = operands(producer_of(value))[0], [earlier[k] for k in order]
-    return value if order == sorted(order) else editor.add(anchor, "Transpose", value, perm=order)
+    editor.replace(after.outputs, [transposed(editor, after, result, [there[k] for k in back])])
 
 
 def _cuts(facts: Facts, indices: ir.Value, shape: dims.Shape) -> list[Cut] | None:

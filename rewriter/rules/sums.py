@@ -30,21 +30,16 @@ from ortweld.rewriter.rules.rule import Finding, each
 _REASON = "the product before it moved after the sum"
 
 
-def _is_read_once(value: ir.Value) -> bool:
-    readers = [node for node in value.consumers() if graphs.op_of(node) != "Shape"]
-    return len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output()
-
-
 def _summed_product(editor: Editor, value: ir.Value) -> Product | None:
     """A product, with the bias that is added after it, which only the sum reads."""
     facts, bias = editor.facts, None
     if add := made_by(value, "Add"):
         product, bias = sorted(operands(add), key=lambda x: facts[x].foldable)
-        if not (_is_read_once(value) and facts[bias].foldable):
+        if not (graphs.is_read_once(value) and facts[bias].foldable):
             return None
         value = product
     found = as_product(facts, value.producer())
-    if found is None or not _is_read_once(value) or found.depth > 2 * found.width:
+    if found is None or not graphs.is_read_once(value) or found.depth > 2 * found.width:
         return None
     if facts[value].dtype in NARROW and not editor.options.fast_math:
         return None  # the sum would be rounded where it was not
@@ -151,7 +146,7 @@ def _match_reduction(editor: Editor, node: ir.Node) -> Finding | None:
     shape = facts[source].shape or ()
     if product is None or shape[-1] != product.width:
         return None
-    if view and not (_is_read_once(source) and rowwise.row_of(facts[source])):
+    if view and not (graphs.is_read_once(source) and rowwise.row_of(facts[source])):
         return None
     _require_accuracy(editor, product)
 

@@ -27,15 +27,20 @@ from ortweld.rewriter.rules import (
     neighbours,
     one_hot,
     opsets,
+    padding,
+    pieces,
     plan,
     quantization,
     roundings,
     scatter,
     slices,
     small_floats,
+    sparse_products,
     standard_scatter,
     sums,
     tidy,
+    transposes,
+    unflatten,
 )
 from ortweld.rewriter.rules.rule import Analysis, Rule
 
@@ -76,7 +81,13 @@ REWRITING = (
     Rule("gather", gather.search),
     # Einsums and 1x1 convolutions become products, which are then split, and then moved. All that
     # needs the gathers and scatters as standard nodes, so no kernel takes them before.
+    Rule("algebra", padding.search),
+    Rule("algebra", unflatten.search),
+    Rule("algebra", pieces.search),
     Rule("einsum", einsum.search),
+    Rule("algebra", sparse_products.search, standard_ops=False),
+    Rule("algebra", transposes.products),
+    Rule("algebra", transposes.sums),
     Rule("algebra", neighbours.search),
     Rule("algebra", algebra.batch_norms),
     Rule("algebra", algebra.splits),

@@ -1,0 +1,182 @@
+"""What force fields and their traced gradients are made of."""
+
+import re
+
+import numpy as np
+import pytest
+from harness import (
+    assert_all_same,
+    check_parity,
+    custom_ops,
+    floats,
+    indices,
+    parse,
+    programs,
+    run_kernels,
+    standard_ops,
+    stock,
+    type_name,
+    weld,
+)
+from onnx import numpy_helper
+
+import ortweld
+
+pytestmark = pytest.mark.kernel
+ATOMS, PAIRS = 11, 70
+TOLERANCES = {np.float32: 2e-5, np.float64: 1e-13}
+both_types = pytest.mark.parametrize("dtype", TOLERANCES)
+
+
+def model_of(graph, dtype=np.float32, **weights):
+    model = parse(graph.replace("float", type_name(dtype)))
+    for name, array in weights.items():
+        array = array.astype(dtype) if array.dtype.kind == "f" else array
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return model
+
+
+def feed_of(dtype, pairs=PAIRS, **rows):
+    """Inputs whose names start with x have a row for each atom, and others one for each pair."""
+    feed = {"src": indices(ATOMS, pairs), "dst": indices(ATOMS, pairs, seed=2)}
+    for seed, (name, row) in enumerate(rows.items()):
+        feed[name] = floats(ATOMS if name[0] == "x" else pairs, *row, seed=seed, dtype=dtype)
+    return feed
+
+
+def sparse(depth, width, density):
+    return floats(depth, width) * (np.random.default_rng(5).random((depth, width)) < density)
+
+
+def padded_sum(starts):
+    """As the dynamo exporter spells the gradient of slices of 4 out of 12 columns."""
+    lines = [
+        f"t{k} = Transpose(u{k}) c{k} = ScatterND(zeros, i{k}, t{k}) p{k} = Transpose(c{k})"
+        for k in range(3)
+    ]
+    return model_of(
+        f"""(float[E,4] u0, float[E,4] u1, float[E,4] u2) => (float[E,12] y)
+        <int64[1] w = {{12}}> {{
+            e = Shape<end = 1>(u0) s = Concat<axis = 0>(e, w) z = ConstantOfShape(s)
+            zeros = Transpose(z) {" ".join(lines)} a = Add(p0, p1) y = Add(a, p2) }}""",
+        **{f"i{k}": np.arange(start, start + 4)[:, None] for k, start in enumerate(starts)},
+    )
+
+
+@pytest.mark.parametrize("starts", [(0, 4, 8), (8, 0, 4), (1, 3, 3), (0, 0, 7)])
+@pytest.mark.parametrize("options", [{}, {"standard_ops": True}])
+def test_a_sum_of_padded_tensors_is_a_concat(provider, starts, options):
+    feed = {f"u{k}": floats(PAIRS, 4, seed=k) for k in range(3)}
+    welded = check_parity(padded_sum(starts), feed, provider, None, **options)
+    assert standard_ops(welded).keys().isdisjoint({"ScatterND", "Transpose"})
+    assert "ScatterElements" not in custom_ops(welded)
+
+
+TENSOR_PRODUCT = """(float[N,128] x, float[E,5] harmonics, float[E,64] radial, int64[E] src,
+    int64[E] dst) => (float[N,384] y, float[E,1,7] sums)
+    <int64[1] k0 = {0}, int64[1] k1 = {1}, int64[1] k32 = {32}, int64[1] k64 = {64},
+     int64[1] k128 = {128}, int64[1] k384 = {384}, int64[4] vectors = {-1, 32, 3, 1},
+     int64[4] fives = {-1, 1, 1, 5}, int64[2] flat = {-1, 15}, int64[3] sevens = {-1, 32, 7},
+     int64[3] column = {-1, 32, 1}, int64[3] line = {-1, 1, 5}> {
+        g = Gather(x, src) scalars = Slice(g, k0, k32, k1) rest = Slice(g, k32, k128, k1)
+        w0 = Slice(radial, k0, k32, k1) w1 = Slice(radial, k32, k64, k1)
+        s = Mul(scalars, w0) s3 = Reshape(s, column) h3 = Reshape(harmonics, line) a = Mul(s3, h3)
+        v = Reshape(rest, vectors) h4 = Reshape(harmonics, fives) outer = Mul(v, h4)
+        pairs = Reshape(outer, flat) coupled = MatMul(pairs, coupling) c3 = Reshape(coupled, sevens)
+        w3 = Reshape(w1, column) b = Mul(c3, w3) sums = ReduceSum(b, k1)
+        a2 = Reshape(a, five_wide) b2 = Reshape(b, seven_wide) m = Concat<axis = 1>(a2, b2)
+        n = Shape<end = 1>(x) shape = Concat<axis = 0>(n, k384)
+        z = ConstantOfShape<value = float[1] {0}>(shape)
+        d = Unsqueeze(dst, k1) ms = Shape(m) i = Expand(d, ms)
+        y = ScatterElements<reduction = "add">(z, i, m) }"""
+
+
+def tensor_product(dtype, coupling):
+    shapes = {"five_wide": np.array([-1, 160]), "seven_wide": np.array([-1, 224])}
+    return model_of(TENSOR_PRODUCT, dtype, coupling=coupling, **shapes)
+
+
+@both_types
+@pytest.mark.parametrize("pairs", [PAIRS, 1, 0])
+def test_a_tensor_product_is_one_kernel_of_its_terms(provider, dtype, pairs):
+    coupling = sparse(15, 7, 0.2)
+    coupling[:, 3] = 0
+    feed = feed_of(dtype, pairs, x=[128], harmonics=[5], radial=[64])
+    model, tolerance = tensor_product(dtype, coupling), TOLERANCES[dtype]
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=tolerance)
+    (program,) = programs(welded)
+    assert " dot " not in program
+    assert len(re.findall("= mul ", program)) < 2 * np.count_nonzero(coupling) + 15
+    assert "MatMul" not in standard_ops(welded)
+
+
+def test_a_term_that_is_left_out_spreads_no_nan(provider):
+    coupling = np.eye(15, 7)
+    feed = feed_of(np.float32, x=[128], harmonics=[5], radial=[64])
+    feed["harmonics"][0, 4] = np.nan
+    _, sums = run_kernels(weld(tensor_product(np.float32, coupling), provider), feed, provider)
+    assert np.flatnonzero(np.isnan(sums)).tolist() == [4]
+
+
+FILTERS = """(float[N,128] x, float[E,8] basis, float[E,1] cutoff, int64[E] src, int64[E] dst)
+    => (float[E,128] y, float[E,8] to_basis, float[E,1] to_cutoff) <int64[1] last = {1}> {
+        a = Gather(x, src) b = Gather(x, dst) raw = Gemm<transB = 1>(basis, w, bias)
+        all = Mul(raw, cutoff) f0, f1, f2 = Split<axis = 1, num_outputs = 3>(all)
+        m0 = Mul(a, f0) m1 = Mul(b, f1) m = Add(m0, m1) y = Mul(m, f2)
+        ab = Mul(a, b) gradient = Concat<axis = 1>(a, ab, b)
+        scaled = Mul(gradient, cutoff) to_basis = MatMul(scaled, w)
+        both = Mul(gradient, raw) to_cutoff = ReduceSum(both, last) }"""
+
+
+@both_types
+def test_filters_of_several_layers_are_never_joined(provider, dtype):
+    model = model_of(FILTERS, dtype, w=floats(384, 8), bias=floats(384))
+    feed = feed_of(dtype, x=[128], basis=[8], cutoff=[1])
+    welded = check_parity(model, feed, provider, None, tolerance=10 * TOLERANCES[dtype])
+    assert standard_ops(welded).keys().isdisjoint({"Concat", "Split"})
+    assert programs(welded)
+    assert not any("384]" in program for program in programs(welded))
+
+
+CONTRACTION = """(float[N,1,16,16] x, float[E,20,16,1] weights, int64[E] src, int64[E] dst)
+    => (float[E,16,20] y, float[E,1,16,16] back)
+    <int64[2] flat = {-1, 320}, int64[4] square = {-1, 16, 20, 16}, int64[3] left = {-1, 1, 16},
+     int64[3] right = {-1, 16, 20}, int64[3] result = {-1, 16, 20}, int64[1] first = {1}> {
+        a = Gather(x, src) b = Gather(x, dst) d = Sub(a, b) outer = Mul(weights, d)
+        turned = Transpose<perm = [0, 2, 1, 3]>(outer) rows = Reshape(turned, flat)
+        made = MatMul(rows, u) m4 = Reshape(made, square)
+        swapped = Transpose<perm = [0, 1, 3, 2]>(m4) r = Reshape(swapped, right)
+        l = Reshape(d, left) p = MatMul(l, r) y = Reshape(p, result)
+        t = Transpose<perm = [0, 2, 1, 3]>(m4) terms = Mul(t, weights)
+        back = ReduceSum(terms, first)
+    }"""
+
+
+@both_types
+@pytest.mark.parametrize("pairs", [5, 0])
+def test_a_large_sparse_constant_costs_only_its_terms(provider, dtype, pairs):
+    model = model_of(CONTRACTION, dtype, u=sparse(320, 320, 0.005))
+    feed = feed_of(dtype, pairs, x=[1, 16, 16], weights=[20, 16, 1])
+    welded = weld(model, provider)
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), TOLERANCES[dtype])
+    assert standard_ops(welded).keys().isdisjoint({"MatMul", "ScatterElements"})
+    assert max(np.prod(each.dims) for each in welded.graph.initializer) < 1000
+
+
+def test_a_dense_constant_stays_a_product():
+    result = ortweld.rewrite(model_of(CONTRACTION, u=sparse(320, 320, 0.1)))
+    assert standard_ops(result.model)["MatMul"] == 1
+    assert sum("transposed instead" in each.reason for each in result.report.applied) == 2
+
+
+def test_a_layer_norm_gives_its_statistics_in_a_kernel(provider):
+    model = model_of(
+        """(float[N,24] x, int64[E] src, int64[E] dst)
+        => (float[E,24] y, float[E,1] mean, float[E,1] inverse) {
+            a = Gather(x, src) b = Gather(x, dst) m = Mul(a, b)
+            y, mean, inverse = LayerNormalization(m, scale, shift) }""",
+        scale=floats(24),
+        shift=floats(24, seed=1),
+    )
+    feed = feed_of(np.float32, x=[24])
+    assert not standard_ops(check_parity(model, feed, provider, {"Compute": 1}, tolerance=2e-5))
