@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,6 +64,19 @@ def test_equal_sources_compile_once_while_one_is_held(cache):
     entry.unlink()
     assert _native.compile_cuda(source_of(3), 90).wait() == code
     assert not entry.exists()
+
+
+def test_a_reserve_starts_whole_when_one_of_it_is_awaited(cache):
+    first, second = (_native.compile_cuda(source_of(n), 90, reserve=1) for n in (11, 13))
+    other = _native.compile_cuda(source_of(15), 90, reserve=2)
+    _native.compile_cuda(source_of(17), 90).wait()
+    assert len(list(cache.iterdir())) == 1
+    first.wait()
+    deadline = time.monotonic() + 60
+    while len(list(cache.glob("*.kernel"))) < 3 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(list(cache.iterdir())) == 3
+    assert second.wait() != other.wait()
 
 
 def test_code_on_disk_is_used_unless_it_is_damaged(cache):

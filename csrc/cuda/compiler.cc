@@ -4,10 +4,9 @@
 
 namespace ortweld::cuda {
 
-std::shared_ptr<Compilation> start_compiling(std::string source) {
-  const int capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                         device_attribute(cudaDevAttrComputeCapabilityMinor);
-  return start_compiling(std::move(source), capability);
+int current_capability() {
+  return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+         device_attribute(cudaDevAttrComputeCapabilityMinor);
 }
 
 cudaLibrary_t load_library(const std::shared_ptr<Compilation>& compilation) {

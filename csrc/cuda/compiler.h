@@ -9,8 +9,8 @@
 
 namespace ortweld::cuda {
 
-// For the current GPU.
-std::shared_ptr<Compilation> start_compiling(std::string source);
+// Of the current GPU, as in 90 for 9.0.
+int current_capability();
 
 // Waits for the code, and loads it unless it is loaded. It stays so for the life of the process,
 // since nothing tells a node when the last CUDA graph that holds one of its kernels is gone.

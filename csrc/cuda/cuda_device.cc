@@ -93,7 +93,7 @@ class CudaDevice final : public Device {
     if (!has_nvrtc() || is_too_wide(stage)) {
       if (auto interpreted = interpret(stage, *this)) return interpreted;
     }
-    return cuda::compile(stage, backlog_);
+    return cuda::compile(stage);
   }
 
   std::unique_ptr<IfExecutable> compile(Branches branches) override {

@@ -46,7 +46,7 @@ class RenderedProgram : public Executable {
       : Executable(program),
         passes_(schedule(program)),
         geometry_(geometry_of(program)),
-        compilation_(start_compiling(render(program))) {
+        compilation_(start_compiling(render(program), current_capability())) {
     backlog.add(compilation_);
   }
 

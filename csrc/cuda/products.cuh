@@ -1,8 +1,8 @@
 // Rows times a matrix, in registers. Only NVRTC compiles this file.
 //
-// Four lanes share a position and have two positions in hand, so a warp has the 16 rows of a tensor
-// core's tile. Of each 16 elements of a row, lane t holds 4t to 4t + 3, in operands and results
-// alike. The hardware deals elements in another order, which the matrix's layout makes up for.
+// Four lanes share a position and have two positions in flight, so a warp has the 16 rows of a
+// tensor core's tile. Of each 16 elements of a row, lane t holds 4t to 4t + 3, in operands and
+// results alike. The hardware has another order, which the matrix's layout makes up for.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -16,6 +16,12 @@ struct Pair {
 };
 
 extern __shared__ __align__(16) char shared_matrices[];
+
+#ifdef ORTWELD_WITHOUT_TF32
+inline constexpr bool kAllowsTf32 = false;
+#else
+inline constexpr bool kAllowsTf32 = true;
+#endif
 
 #if __CUDA_ARCH__ >= 800
 
@@ -38,35 +44,38 @@ ORTWELD_INLINE uint32_t to_halves(float low, float high) {
   return bits;
 }
 
-#define ORTWELD_MMA(shape, type)                                                                \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                     \
-               : "+f"(sums.of[0][first]), "+f"(sums.of[0][first + 1]), "+f"(sums.of[1][first]), \
-                 "+f"(sums.of[1][first + 1])                                                    \
+#define ORTWELD_MMA(shape, type, a, b)                                          \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type          \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"     \
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// Adds to elements `first` and `first + 1` of the sums.
-template <class T>
-ORTWELD_INLINE void multiply_tile(Pair& sums, int first, const Pair& rows,
-                                  const Pack<T, 4>& fragment) {
-  uint32_t a[4];
-  if constexpr (kSame<T, float>) {
+// Adds the rows times a fragment to half a block of sums, for each half k of kCount blocks.
+template <class T, int kCount, class FragmentOf>
+ORTWELD_INLINE void multiply_tiles(Pair (&blocks)[kCount], const Pair& rows, FragmentOf fragment) {
+  uint32_t operands[sizeof(T) / 2][4];
 #pragma unroll
-    for (int k = 0; k < 4; k += 2) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) a[j] = bit_cast<uint32_t>(to_tf32(rows.of[j % 2][k + j / 2]));
-      const uint32_t b[] = {bit_cast<uint32_t>(fragment[k]), bit_cast<uint32_t>(fragment[k + 1])};
-      ORTWELD_MMA("m16n8k8", "tf32");
-    }
-  } else {
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      a[j] = to_halves<T>(rows.of[j % 2][j / 2 * 2], rows.of[j % 2][j / 2 * 2 + 1]);
-    const auto b = bit_cast<Pack<uint32_t, 2>>(fragment);
-    if constexpr (kSame<T, Float16>) {
-      ORTWELD_MMA("m16n8k16", "f16");
+  for (int j = 0; j < 4; ++j) {
+    const float* row = rows.of[j % 2].values;
+    if constexpr (kSame<T, float>) {
+      operands[0][j] = __float_as_uint(to_tf32(row[j / 2]));
+      operands[1][j] = __float_as_uint(to_tf32(row[j / 2 + 2]));
     } else {
-      ORTWELD_MMA("m16n8k16", "bf16");
+      operands[0][j] = to_halves<T>(row[j / 2 * 2], row[j / 2 * 2 + 1]);
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < 2 * kCount; ++k) {
+    float* upper = blocks[k / 2].of[0].values + k % 2 * 2;
+    float* lower = blocks[k / 2].of[1].values + k % 2 * 2;
+    const auto matrix = bit_cast<Pack<uint32_t, sizeof(T)>>(fragment(k));
+    if constexpr (kSame<T, float>) {
+      ORTWELD_MMA("m16n8k8", "tf32", operands[0], matrix.values);
+      ORTWELD_MMA("m16n8k8", "tf32", operands[1], (matrix.values + 2));
+    } else if constexpr (kSame<T, Float16>) {
+      ORTWELD_MMA("m16n8k16", "f16", operands[0], matrix.values);
+    } else {
+      ORTWELD_MMA("m16n8k16", "bf16", operands[0], matrix.values);
     }
   }
 }
@@ -77,15 +86,14 @@ ORTWELD_INLINE void multiply_tile(Pair& sums, int first, const Pair& rows,
 
 inline constexpr bool kHasTensorCores = false;
 ORTWELD_INLINE float to_tf32(float x) { return x; }
-template <class T>
-void multiply_tile(Pair& sums, int first, const Pair& rows, const Pack<T, 4>& fragment);
+template <class T, int kCount, class FragmentOf>
+void multiply_tiles(Pair (&blocks)[kCount], const Pair& rows, FragmentOf fragment);
 
 #endif
 
 // A [kDepth, kWidth] matrix of Stored, multiplied as T. Its fragments lie at kOffset in shared
 // memory or, if that had no room for them, in the header's `overflow`.
-template <class Stored, class T, int kDepth, int kWidth, bool kIsShared, int kOffset,
-          bool kAllowsTf32>
+template <class Stored, class T, int kDepth, int kWidth, bool kIsShared, int kOffset>
 struct Matrix {
   // Four consecutive entries of one column. Each 16 x 16 block has two for each lane of a warp.
   using Fragment = Pack<T, 4>;
@@ -94,7 +102,6 @@ struct Matrix {
   static constexpr bool kOnTensorCores = kHasTensorCores && (kAllowsTf32 || !kSame<T, float>);
 
   // All of a block's threads call it, and then wait for each other.
-  template <int kThreads>
   static ORTWELD_INLINE void share(const StageHeader& header, const RowSource& source) {
 #pragma unroll 4
     for (int k = threadIdx.x; k < kFragments; k += kThreads) fragments(header)[k] = read(source, k);
@@ -117,9 +124,7 @@ struct Matrix {
       return fragments(header)[k];
     };
     if constexpr (kOnTensorCores) {
-#pragma unroll
-      for (int k = 0; k < 2 * kCount; ++k)
-        multiply_tile(sums[k / 2], k % 2 * 2, rows, fragment(k / 2, k % 2, lane));
+      multiply_tiles<T>(sums, rows, [&](int k) { return fragment(k / 2, k % 2, lane); });
     } else {
       // Each lane takes its neighbours in an order of its own, which spreads reads over the banks.
 #pragma unroll 1

@@ -7,8 +7,23 @@
 namespace ortweld::cuda {
 
 inline constexpr int kWarp = 32;
-// A product works on blocks of this many elements of a row, dealt to this many lanes.
+// A product works on blocks of this many elements of a row, which lie over this many lanes.
 inline constexpr int kProductBlock = 16, kProductLanes = 4;
+
+// A row over the lanes that share it: in each step, a lane takes a pack of `length` adjacent
+// elements. Where there are lanes to spare, neighbours repeat a pack, and the first one owns it.
+struct Distribution {
+  int lanes, length, packs, repeats;
+
+  ORTWELD_INLINE int steps() const { return int(ceil_div(packs, lanes)); }
+  ORTWELD_INLINE int pack(int step, int lane) const { return step * lanes + lane / repeats; }
+  ORTWELD_INLINE int first(int step, int lane) const {
+    return lesser(pack(step, lane), packs - 1) * length;
+  }
+  ORTWELD_INLINE bool owns(int step, int lane) const {
+    return lane % repeats == 0 && pack(step, lane) < packs;
+  }
+};
 
 // A plan's slots are cut into runs of one length, whatever rows they belong to, so that hubs and
 // short rows make equal work. A row that crosses runs leaves a partial result in each, and a second

@@ -5,8 +5,8 @@
 #include <bit>
 #include <map>
 #include <mutex>
-#include <utility>
 
+#include "cuda/compiler.h"
 #include "cuda/kernels.h"
 #include "cuda/rows_abi.h"
 #include "render/stage.h"
@@ -30,18 +30,18 @@ void append(std::vector<int64_t>& words, std::span<const T> items) {
 // A stage, compiled as one variant.
 class Kernels {
  public:
-  Kernels(const Stage& stage, const StageVariant& variant)
-      : rendered_(render(stage, variant)),
-        is_planned_(stage.walk != kInOrder),
-        compilation_(start_compiling(std::exchange(rendered_.source, {}))) {}
-
-  const std::shared_ptr<Compilation>& compilation() const { return compilation_; }
+  Kernels(RenderedStage rendered, bool is_planned, bool allows_tf32, int reserve)
+      : rendered_(std::move(rendered)),
+        is_planned_(is_planned),
+        compilation_(
+            start_compiling((allows_tf32 ? "" : kWithoutTf32) + std::move(rendered_.source),
+                            current_capability(), reserve)) {}
 
   // It comes before the first run.
   void load() {
     if (is_loaded_) return;
     const cudaLibrary_t library = load_library(compilation_);
-    check(cudaLibraryGetKernel(&walk_, library, is_planned_ ? kPlanKernel : kInOrderKernel));
+    check(cudaLibraryGetKernel(&walk_, library, kWalkKernel));
     if (is_planned_) check(cudaLibraryGetKernel(&join_, library, kJoinKernel));
     if (rendered_.overflow_bytes > 0) check(cudaLibraryGetKernel(&pack_, library, kPackKernel));
     if (rendered_.has_products) make_room_for_matrices();
@@ -60,14 +60,14 @@ class Kernels {
       if (*job.owner_cache == nullptr) *job.owner_cache = find_owners(context, job.plan);
       header.owners = *job.owner_cache;
       header.runs = make_runs(context, job.count, share);
-      const int64_t teams = ceil_div(header.runs.count, lines_);
-      launch(context, walk_, teams + ceil_div(job.rows, kWarp), header, job);
+      const int64_t groups = ceil_div(header.runs.count, sub_warps_);
+      launch(context, walk_, groups, header, job);
       index_check.mark_end();
-      launch(context, join_, teams, header, job);
+      launch(context, join_, groups + ceil_div(job.rows, kWarp), header, job);
     } else {
       const int64_t positions = int64_t(std::bit_floor(uint64_t(share)));
       header.positions_per_warp =
-          int32_t(std::clamp<int64_t>(positions, lines_ * rendered_.unroll, kWarp));
+          int32_t(std::clamp<int64_t>(positions, sub_warps_ * rendered_.positions, kWarp));
       launch(context, walk_, ceil_div(job.count, header.positions_per_warp), header, job);
     }
     index_check.finish();
@@ -91,17 +91,16 @@ class Kernels {
 
   // A bounded number of runs keeps their memory independent of the number of positions.
   Runs make_runs(Context& context, int64_t positions, int64_t share) const {
-    const int64_t step = greater(kWarp / lines_, kMinRun);
-    const int64_t length = greater<int64_t>(ceil_div(share, lines_ * step), 1) * step;
+    const int64_t step = greater(kWarp / sub_warps_, kMinRun);
+    const int64_t length = greater<int64_t>(ceil_div(share, sub_warps_ * step), 1) * step;
     const int64_t count = ceil_div(positions, length);
-    return {int32_t(length), int32_t(count),
-            context.scratch(2 * count * rendered_.lanes * rendered_.partial_bytes),
+    return {int32_t(length), int32_t(count), context.scratch(2 * count * rendered_.partial_bytes),
             context.scratch_array<int32_t>(count)};
   }
 
-  void launch(Context& context, const void* kernel, int64_t teams, StageHeader header,
+  void launch(Context& context, const void* kernel, int64_t groups, StageHeader header,
               const StageJob& job) const {
-    int64_t blocks = ceil_div(teams * warps_ * kWarp, rendered_.threads);
+    int64_t blocks = ceil_div(groups * warps_ * kWarp, rendered_.threads);
     if (blocks == 0) return;
     require(blocks <= INT32_MAX, "the tensor is too large for one launch");
     header.blocks = int32_t(blocks);
@@ -113,7 +112,8 @@ class Kernels {
     append(words, job.sources);
     append(words, job.targets);
     void* arguments[] = {words.data()};
-    check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(rendered_.threads), arguments,
+    const dim3 grid(unsigned(blocks), kernel == join_ ? rendered_.totals : 1);
+    check(cudaLaunchKernel(kernel, grid, dim3(rendered_.threads), arguments,
                            has_products ? rendered_.shared_bytes : 0, stream_of(context)));
   }
 
@@ -121,9 +121,9 @@ class Kernels {
   bool is_planned_;
   std::shared_ptr<Compilation> compilation_;
   bool is_loaded_ = false;
-  int lines_ = greater(kWarp / rendered_.lanes, 1);  // in a warp
-  int warps_ = greater(rendered_.lanes / kWarp, 1);  // in a team
-  int resident_blocks_ = 0;                          // with products: all that the GPU holds
+  int sub_warps_ = greater(kWarp / rendered_.lanes, 1);  // in a warp
+  int warps_ = greater(rendered_.lanes / kWarp, 1);      // in a group
+  int resident_blocks_ = 0;                              // with products: all that the GPU holds
   cudaKernel_t walk_ = nullptr, join_ = nullptr, pack_ = nullptr;
 };
 
@@ -136,44 +136,55 @@ bool moves_in_packs(const StageJob& job) {
          std::ranges::all_of(job.targets, fits_target);
 }
 
+// Only a run can tell whether it is large enough for a plan, and whether it may use TF32. The first
+// stage that finds so starts those kernels for all the others.
+enum Reserve { kForPlans = 1, kForExactProducts = 2 };
+
 class CompiledStage : public StageExecutable {
  public:
-  CompiledStage(const Stage& stage, Backlog& backlog)
-      : stage_(stage),
-        has_matmul_(std::ranges::count(stage.body.instructions, Kind::matmul, &Instruction::kind)) {
-    backlog.add(kernels(Alignment::packs, true).compilation());
+  explicit CompiledStage(const Stage& stage) : stage_(stage) {
+    const auto needs_plan = [](const Store& store) { return store.scatter.needs_owner(); };
+    const bool is_optional =
+        stage.walk != kInOrder && std::ranges::none_of(stage.body.stores, needs_plan);
+    prepare(Alignment::packs, is_optional ? kForPlans : 0);
   }
 
-  // Only memory that a caller has bound can be misaligned, and only a run can ask about TF32.
   void run(Context& context, const StageJob& job) const override {
     const Alignment alignment = moves_in_packs(job) ? Alignment::packs : Alignment::elements;
-    loaded_kernels(alignment, !has_matmul_ || context.allows_tf32()).run(context, job);
+    loaded_kernels(alignment, context).run(context, job);
   }
 
  private:
-  const Kernels& loaded_kernels(Alignment alignment, bool allows_tf32) const {
+  // The kernels with TF32, and those without if they differ.
+  void prepare(Alignment alignment, int reserve) const {
+    const RenderedStage rendered =
+        render(stage_, {alignment, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+    const bool is_planned = stage_.walk != kInOrder;
+    std::vector<Kernels> both{{rendered, is_planned, true, reserve}};
+    if (rendered.has_products)
+      both.emplace_back(rendered, is_planned, false, reserve | kForExactProducts);
+    kernels_[alignment] = std::move(both);
+  }
+
+  const Kernels& loaded_kernels(Alignment alignment, Context& context) const {
     const std::lock_guard lock(mutex_);
-    Kernels& found = kernels(alignment, allows_tf32);
+    // Only memory that a caller has bound can be misaligned.
+    if (!kernels_.contains(alignment)) prepare(alignment, 0);
+    std::vector<Kernels>& both = kernels_[alignment];
+    Kernels& found = both.size() == 1 || context.allows_tf32() ? both[0] : both[1];
     found.load();
     return found;
   }
 
-  Kernels& kernels(Alignment alignment, bool allows_tf32) const {
-    const StageVariant variant{alignment, allows_tf32, shared_bytes_};
-    return kernels_.try_emplace({alignment, allows_tf32}, stage_, variant).first->second;
-  }
-
   Stage stage_;
-  bool has_matmul_;
-  int shared_bytes_ = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   mutable std::mutex mutex_;
-  mutable std::map<std::pair<Alignment, bool>, Kernels> kernels_;
+  mutable std::map<Alignment, std::vector<Kernels>> kernels_;
 };
 
 }  // namespace
 
-std::unique_ptr<const StageExecutable> compile(const Stage& stage, Backlog& backlog) {
-  return std::make_unique<CompiledStage>(stage, backlog);
+std::unique_ptr<const StageExecutable> compile(const Stage& stage) {
+  return std::make_unique<CompiledStage>(stage);
 }
 
 }  // namespace ortweld::cuda

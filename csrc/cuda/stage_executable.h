@@ -1,10 +1,9 @@
 #pragma once
 
 #include "core/device.h"
-#include "cuda/compiler.h"
 
 namespace ortweld::cuda {
 
-std::unique_ptr<const StageExecutable> compile(const Stage& stage, Backlog& backlog);
+std::unique_ptr<const StageExecutable> compile(const Stage& stage);
 
 }  // namespace ortweld::cuda

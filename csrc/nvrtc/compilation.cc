@@ -23,6 +23,7 @@ class Compilation {
  public:
   const std::string source;
   const Architecture architecture;
+  int reserve;  // that it is held back in, under the pool's mutex
   // The environment is read by the thread that loads the model, since another could race setenv.
   const DiskCache cache = DiskCache::from_environment();
 
@@ -55,15 +56,14 @@ class CompilerPool {
     return pool;
   }
 
-  std::shared_ptr<Compilation> start(std::string source, Architecture architecture) {
+  std::shared_ptr<Compilation> start(std::string source, Architecture architecture, int reserve) {
     const Lock lock = enter();
     std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
     std::weak_ptr<Compilation>& known = known_[{architecture, source}];
-    if (std::shared_ptr<Compilation> job = known.lock()) return job;
-
-    const std::shared_ptr<Compilation> job(new Compilation{std::move(source), architecture});
-    job->code = job->cache.read(cache_key(job->source, architecture));
-    if (!job->code) enqueue(job);
+    std::shared_ptr<Compilation> job = known.lock();
+    if (job && job->reserve == 0) return job;
+    if (!job) job.reset(new Compilation{std::move(source), architecture, reserve});
+    if (reserve == 0) begin(job);
     known = job;
     return job;
   }
@@ -71,6 +71,7 @@ class CompilerPool {
   const std::string& wait(const std::shared_ptr<Compilation>& job) {
     Lock lock = enter();
     job->is_awaited = true;
+    if (job->reserve != 0) begin_reserve(job->reserve);
     while (!job->code) {
       if (job->error) std::rethrow_exception(std::exchange(job->error, nullptr));
       require(!is_exiting_, "cannot compile a program while the process exits");
@@ -91,6 +92,18 @@ class CompilerPool {
   Lock enter() {
     require(!is_forked(), "CUDA cannot be used after a fork from a process that has used it");
     return Lock(mutex_);
+  }
+
+  void begin(const std::shared_ptr<Compilation>& job) {
+    job->reserve = 0;
+    job->code = job->cache.read(cache_key(job->source, job->architecture));
+    if (!job->code) enqueue(job);
+  }
+
+  void begin_reserve(int reserve) {
+    for (const auto& [key, known] : known_) {
+      if (const auto job = known.lock(); job && job->reserve == reserve) begin(job);
+    }
   }
 
   void enqueue(const std::shared_ptr<Compilation>& job) {
@@ -195,9 +208,9 @@ class CompilerPool {
 
 }  // namespace
 
-std::shared_ptr<Compilation> start_compiling(std::string source, int capability) {
+std::shared_ptr<Compilation> start_compiling(std::string source, int capability, int reserve) {
   const Architecture architecture = architecture_for(capability);
-  return CompilerPool::instance().start(std::move(source), architecture);
+  return CompilerPool::instance().start(std::move(source), architecture, reserve);
 }
 
 const std::string& wait_for_code(const std::shared_ptr<Compilation>& compilation) {

@@ -66,8 +66,8 @@ struct PendingCode {
   }
 };
 
-PendingCode compile_cuda(std::string source, int capability) {
-  return {cuda::start_compiling(std::move(source), capability)};
+PendingCode compile_cuda(std::string source, int capability, int reserve) {
+  return {cuda::start_compiling(std::move(source), capability, reserve)};
 }
 
 }  // namespace
@@ -75,7 +75,8 @@ PendingCode compile_cuda(std::string source, int capability) {
 void bind_cuda(py::module_& module) {
   module.def("render_cuda", &render_cuda, py::arg("program"), py::arg("planned") = true);
   py::class_<PendingCode>(module, "PendingCode").def("wait", &PendingCode::wait);
-  module.def("compile_cuda", &compile_cuda);
+  module.def("compile_cuda", &compile_cuda, py::arg("source"), py::arg("capability"),
+             py::arg("reserve") = 0);
 }
 
 }  // namespace ortweld

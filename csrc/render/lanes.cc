@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/rows_abi.h"
-
 namespace ortweld::cuda {
 namespace {
 
@@ -16,27 +14,23 @@ bool LaneMap::is_constant() const {
   return std::ranges::count(*this, front()) == std::ssize(*this);
 }
 
-std::vector<Slice> deal(int size, int lanes, int longest) {
+Distribution distribute(int size, int lanes, int longest) {
   int length = pack_length(size, longest);
   while (length > 1 && size / length <= lanes / 2) length /= 2;
-  const int packs = size / length, repeats = greater(lanes / ceil_power(packs), 1);
-  std::vector<Slice> slices;
-  for (int first = 0; first < packs; first += lanes) {
-    const auto pack = [&](int lane) { return first + lane / repeats; };
-    slices.push_back(
-        {length,
-         LaneMap::of(lanes, [&](int lane) { return lesser(pack(lane), packs - 1) * length; }),
-         LaneMap::of(lanes, [&](int lane) { return lane % repeats == 0 && pack(lane) < packs; })});
-  }
-  return slices;
+  const int packs = size / length;
+  return {lanes, length, packs, greater(lanes / ceil_power(packs), 1)};
 }
 
 FoldLayout fold_layout(AroundAxis around, int lanes, int longest) {
   const int size = around.outer * around.inner;
   FoldLayout layout{greater(lanes / ceil_power(size), 1), {}};
   if (around.inner > 1 || around.length < 8) {
-    for (const Slice& slice : deal(size, lanes, longest)) {
-      for (int k = 0; k < slice.length; ++k) layout.results.push_back(slice.element(k));
+    const Distribution row = distribute(size, lanes, longest);
+    for (int step = 0; step < row.steps(); ++step) {
+      for (int k = 0; k < row.length; ++k) {
+        layout.results.push_back(
+            LaneMap::of(lanes, [&](int lane) { return row.first(step, lane) + k; }));
+      }
     }
     return layout;
   }

@@ -4,42 +4,32 @@
 #include <vector>
 
 #include "core/row_program.h"
+#include "cuda/rows_abi.h"
 
 namespace ortweld::cuda {
 
-// A number for each lane: mostly, which element of a row one register holds.
+// A number for each lane: mostly, which element of a row one register holds. Inside a loop it has
+// a slot for each lane in each iteration: all lanes of the first iteration, then of the second.
 struct LaneMap : std::vector<int> {
   using std::vector<int>::vector;
 
   template <class Function>
-  static LaneMap of(int lanes, Function&& function) {
-    LaneMap map(lanes);
-    for (int lane = 0; lane < lanes; ++lane) map[lane] = function(lane);
+  static LaneMap of(int slots, Function&& function) {
+    LaneMap map(slots);
+    for (int slot = 0; slot < slots; ++slot) map[slot] = function(slot);
     return map;
   }
 
   template <class Function>
   LaneMap map(Function&& function) const {
-    return of(int(size()), [&](int lane) { return function((*this)[lane]); });
+    return of(int(size()), [&](int slot) { return function((*this)[slot]); });
   }
 
   bool is_constant() const;
 };
 
-// One pack of adjacent elements for each lane.
-struct Slice {
-  int length;
-  LaneMap firsts;
-  LaneMap owns;  // 0 where a lane repeats another's pack
-
-  LaneMap element(int k) const {
-    return firsts.map([&](int first) { return first + k; });
-  }
-};
-
-// Deals `size` elements to the lanes, in packs of at most `longest`. Where there are lanes to
-// spare, neighbours repeat a pack, which is how a fold leaves its results.
-std::vector<Slice> deal(int size, int lanes, int longest);
+// For `size` elements, in packs of at most `longest`.
+Distribution distribute(int size, int lanes, int longest);
 
 // The registers that a fold is computed in. Each group of adjacent lanes works on one result.
 struct FoldLayout {
@@ -52,7 +42,7 @@ FoldLayout fold_layout(AroundAxis around, int lanes, int longest);
 // The size of the largest value that is not a matrix.
 int widest_row(const RowProgram& body);
 
-// How many lanes share a position of a stage: a power of two.
+// How many lanes share a position of a stage without tensor cores: a power of two.
 int lanes_for(const RowProgram& body, int longest);
 
 // The longest pack that divides a row.

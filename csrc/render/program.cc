@@ -1,6 +1,7 @@
 #include "render/program.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/schedule.h"
 
@@ -221,8 +222,13 @@ std::string constant_expression(const Instruction& constant) {
 }
 
 std::string expression(const Instruction& instruction, std::span<const std::string> operands) {
+  // NVRTC takes much longer over a call than over an operator.
+  static const std::map<Opcode, std::string_view> kOperators{
+      {Opcode::add, " + "}, {Opcode::sub, " - "}, {Opcode::mul, " * "}, {Opcode::div, " / "}};
   std::string call;
   if (instruction.kind == Kind::apply) {
+    if (is_floating(instruction.type) && kOperators.contains(instruction.opcode))
+      return concat(operands[0], kOperators.at(instruction.opcode), operands[1]);
     call = concat("op::", info_of(instruction.opcode).name);
   } else if (instruction.kind == Kind::cast) {
     call = concat("op::cast<", type_name(instruction.type), ", ", instruction.saturate, ">");

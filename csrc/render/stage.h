@@ -13,27 +13,29 @@ enum class Alignment { elements, packs };
 // What a stage's source depends on besides the stage.
 struct StageVariant {
   Alignment alignment = Alignment::packs;
-  bool allows_tf32 = true;
   int shared_bytes = 227 << 10;  // the most that a block may have
 };
 
-inline constexpr const char* kInOrderKernel = "walk_in_order";
-inline constexpr const char* kPlanKernel = "walk_by_plan";
+inline constexpr const char* kWalkKernel = "walk_positions";
 inline constexpr const char* kJoinKernel = "join_runs";
 inline constexpr const char* kPackKernel = "pack_matrices";
 
-// A stage with a plan has kPlanKernel and kJoinKernel, and any other kInOrderKernel. If its
-// matrices overflow, kPackKernel runs first. They all take a StageHeader.
+// A stage has kWalkKernel. With a plan, kJoinKernel runs after it, with a row of blocks for each
+// total. If its matrices overflow, kPackKernel runs first. They all take the same arguments.
 struct RenderedStage {
   std::string source;
   int lanes;          // that share a position
-  int unroll;         // positions that a lane has in hand at a time
-  int partial_bytes;  // what a lane accumulates
+  int positions;      // that a thread has in flight
+  int totals;         // packs that a thread accumulates
+  int partial_bytes;  // that a run keeps of a row
   int threads;        // of a block
   int shared_bytes;
   int overflow_bytes;
   bool has_products;  // each block then copies the matrices once, and stays for all its work
 };
+
+// Before a source, it keeps float32 products off the tensor cores.
+inline constexpr const char* kWithoutTf32 = "#define ORTWELD_WITHOUT_TF32\n";
 
 // Whether its rows are wider than any that can be rendered.
 bool is_too_wide(const Stage& stage);

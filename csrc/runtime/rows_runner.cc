@@ -159,10 +159,13 @@ class Run {
 }  // namespace
 
 void RowsRunner::prepare() const {
-  stages_for(usual_walks(program_, [&](Workload workload) {
-    workload.deterministic = policy_.deterministic;
-    return device_.prefers_plan(workload);
-  }));
+  for (bool is_small : {true, false}) {
+    stages_for(usual_walks(program_, [&](Workload workload) {
+      if (is_small) workload = {workload.type, workload.reduction, 1, 1, workload.width};
+      workload.deterministic = policy_.deterministic;
+      return device_.prefers_plan(workload);
+    }));
+  }
 }
 
 void RowsRunner::run(Context& context, int64_t positions, std::span<const Tensor> inputs,

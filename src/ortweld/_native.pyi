@@ -131,5 +131,5 @@ def render_cuda(program: Program, planned: bool = True) -> list[str]:
 class PendingCode:
     def wait(self) -> bytes: ...
 
-def compile_cuda(source: str, capability: int, /) -> PendingCode:
+def compile_cuda(source: str, capability: int, reserve: int = 0) -> PendingCode:
     """Starts on the machine code or the PTX that such a GPU would get."""

@@ -156,8 +156,11 @@ OVER_A_LIMIT = {
         for k in range(3, 21, 2)
         for line in (f"scatter f32 %0 %{k - 1} %1 add", f"gather f32 %{k} %1")
     ],
+    "more than 1024 instructions follow": [f"neg f32 %{k}" for k in range(2, 1100)],
     "too long for rows this wide": [
-        *("input f32[E,16383]", *(f"neg f32 %{k}" for k in range(3, 99)), "reduce f32 %99 sum 1")
+        *("input f32[E,16383]", "reduce f32 %3 sum 1", "sub f32 %3 %4"),
+        *(f"neg f32 %{k}" for k in range(5, 99)),
+        *("input f32[N,16383]", "scatter f32 %100 %99 %1 add divide"),
     ],
 }
 
@@ -223,7 +226,7 @@ def test_matrices_that_overflow_shared_memory_are_packed():
         *("dot f32 %0 %1", "dot f32 %0 %2", "add f32 %3 %4", "output %5"),
     )
     (source,) = _native.render_cuda(program, False)
-    assert (source.count("::share<"), source.count("::pack(")) == (1, 1)
+    assert (source.count("::share("), source.count("::pack(")) == (1, 1)
     assert b"pack_matrices" in _native.compile_cuda(source, 89).wait()
 
 
@@ -286,3 +289,24 @@ def test_blocks_that_repeat_a_broadcast_operand(provider, width, order):
     feed = {"x": floats(45, width)} | {name: operands[name] for name in order}
     x, first, second = feed.values()
     assert_all_same(run_kernels(fused(program, feed, 1), feed, provider), [x * first - second])
+
+
+def source_of_a_chain(width, links):
+    lines = [f"input f32[E,{width}]"]
+    for k in range(links):
+        lines += [
+            f"input f32[E,{width}]",
+            f"tanh f32 %{3 * k}",
+            f"mul f32 %{3 * k + 1} %{3 * k + 2}",
+        ]
+    last = 3 * links
+    lines += [f"reduce f32 %{last} mean 1", f"sub f32 %{last} %{last + 1}", f"output %{last + 2}"]
+    (source,) = _native.render_cuda(program_of(*lines))
+    return source
+
+
+def test_a_long_kernels_source_grows_with_the_program_and_not_with_its_rows():
+    lines = source_of_a_chain(4096, 15).count("\n")
+    assert source_of_a_chain(16384, 15).count("\n") == lines
+    assert source_of_a_chain(4096, 30).count("\n") < 2 * lines
+    assert "for (" not in source_of_a_chain(256, 15)
