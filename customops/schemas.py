@@ -1,7 +1,5 @@
 """What rewritten models and the library agree on. docs/ops.md describes each op."""
 
-from __future__ import annotations
-
 from onnx import FunctionProto
 from onnx_ir import DataType
 

@@ -216,7 +216,7 @@ def _clamped_extreme(export: _Export, node: ir.Node) -> Bug | None:
     fill = indexing.fill_value(facts, fills)
     if not isinstance(fill, ir.Value):
         return None
-    argument = _argument_of_full(facts, fill)
+    argument = indexing.argument_of_full(facts, fill)
     opposite = "ReduceMin" if reduction == "max" else "ReduceMax"
     least = made_by(indexing.without_views(argument or fill), opposite)
     if least is None or least.inputs[0] is not updates:
@@ -266,12 +266,3 @@ def _origin(facts: Facts, value: ir.Value) -> ir.Value:
             branch = attribute(node, "then_branch" if truth else "else_branch")
             value = branch.outputs[node.outputs.index(value)]
     return value
-
-
-def _argument_of_full(facts: Facts, value: ir.Value) -> ir.Value | None:
-    """`torch.full` of a tensor's value adds that to zeros."""
-    node = made_by(value, "Add")
-    if node is None:
-        return None
-    rest = [each for each in operands(node) if not indexing.is_filled_with(facts, each, 0)]
-    return rest[0] if len(rest) == 1 else None

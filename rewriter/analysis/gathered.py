@@ -1,7 +1,5 @@
 """Recognizes `f(x[i])`: a value whose rows each depend on one gathered row, and on weights."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -34,9 +32,7 @@ class Gathered:
     def is_outnumbered(self, facts: Facts, sizes: GraphSizes) -> bool:
         """Whether the table has fewer rows than are gathered. An embedding is taken not to."""
         lengths = [rowwise.length_of(facts[x]) for x in (self.gather.outputs[0], self.table)]
-        if facts[self.table].foldable:
-            return False
-        return sizes.outnumbers(*lengths)
+        return not facts[self.table].foldable and sizes.outnumbers(*lengths)
 
 
 def _cost(facts: Facts, node: ir.Node) -> float:

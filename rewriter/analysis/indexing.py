@@ -1,7 +1,5 @@
 """Sees through the ways that exporters spell a row index, a filled tensor and a row gather."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +85,15 @@ def fill_value(facts: Facts, value: ir.Value) -> ir.Value | NDArray[Any] | None:
 def is_filled_with(facts: Facts, value: ir.Value, number: float) -> bool:
     fill = fill_value(facts, value)
     return isinstance(fill, np.ndarray) and bool(fill == number)
+
+
+def argument_of_full(facts: Facts, value: ir.Value) -> ir.Value | None:
+    """`torch.full` of a tensor's value adds that to zeros."""
+    node = made_by(value, "Add")
+    if node is None:
+        return None
+    rest = [each for each in operands(node) if not is_filled_with(facts, each, 0)]
+    return rest[0] if len(rest) == 1 else None
 
 
 def without_views(value: ir.Value) -> ir.Value:

@@ -1,7 +1,5 @@
 """Recognizes a scatter's sum that is divided by its own count."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Which nodes a program can hold, read from the kernels' own opcode table."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Recognizes scatters that move whole rows: `out[index[e]] = reduce(out[index[e]], updates[e])`."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, replace
 from typing import Any
@@ -192,9 +190,7 @@ def _spread_alike(facts: Facts, a: RowScatter, b: RowScatter) -> bool:
 def _is_extreme_of(facts: Facts, fill: Operand, scatter: RowScatter) -> bool:
     if not isinstance(fill, ir.Value):
         return False
-    if node := made_by(fill, "Add"):
-        rest = [value for value in operands(node) if not indexing.is_filled_with(facts, value, 0)]
-        fill = rest[0] if len(rest) == 1 else fill
+    fill = indexing.argument_of_full(facts, fill) or fill
     opposite = {"max": "ReduceMin", "min": "ReduceMax"}.get(scatter.reduction, "none")
     node = made_by(indexing.without_views(fill), opposite)
     return node is not None and node.inputs[0] is scatter.updates

@@ -6,13 +6,10 @@ For E entries into N rows, `x[index]` is `x[pick][place]`, and `pick` has min(E,
     E >= N:    pick = range(N),    place = index
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims
@@ -52,10 +49,9 @@ def factors(
     e, n = add("Shape", index), SizeBuilder(editor, anchor, anchor.outputs).vector([rows])
     are_few = add("Cast", add("Less", e, n), to=ir.DataType.INT64)
     least = add("Add", n, add("Mul", are_few, add("Sub", e, n)))
-    zero, one = (editor.constant(np.array(k, np.int64)) for k in (0, 1))
+    zero, one = editor.scalar(0), editor.scalar(1)
     numbers = add("Range", zero, add("Gather", least, zero), one)
-    if facts[index].dtype != ir.DataType.INT64:
-        index = add("Cast", index, to=ir.DataType.INT64)
+    index = editor.cast(anchor, index, ir.DataType.INT64)
     both, shift = add("Concat", index, numbers, axis=0), add("Mul", are_few, e)
 
     def part(start: ir.Value, length: ir.Value, size: dims.Dim) -> ir.Value:

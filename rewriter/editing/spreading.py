@@ -1,10 +1,7 @@
 """The pieces of standard ONNX that the scatter family's inputs and definitions are made of."""
 
-from __future__ import annotations
-
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import indexing
@@ -101,9 +98,7 @@ def gathered(editor: Editor, anchor: ir.Node, table: ir.Value, index: ir.Value) 
     add = partial(editor.add, anchor)
     if indexing.has_filled_rows(editor.facts[table]):
         return add("Gather", table, add("Reshape", index, [-1]))
-    column = as_column(editor, anchor, index, 2)
-    if editor.facts[column].dtype != ir.DataType.INT64:
-        column = add("Cast", column, to=ir.DataType.INT64)
+    column = editor.cast(anchor, as_column(editor, anchor, index, 2), ir.DataType.INT64)
     return add("GatherND", table, column)
 
 
@@ -125,9 +120,7 @@ def scattered(
     if scatter.inner:
         indices = spread_along(editor, anchor, scatter.inner, updates, len(scatter.shape))
     elif op_type == "ScatterND":
-        indices = as_column(editor, anchor, index, 2)
-        if editor.facts[index].dtype != ir.DataType.INT64:
-            indices = add("Cast", indices, to=ir.DataType.INT64)
+        indices = editor.cast(anchor, as_column(editor, anchor, index, 2), ir.DataType.INT64)
     else:
         indices = spread_rows(editor, anchor, scatter, index, updates)
     if scatter.reset is not None:
@@ -150,7 +143,7 @@ def averaged(
     zeros = filled(editor, anchor, 0, fact.dtype, add("Gather", add("Shape", total), [0]))
     ones = filled(editor, anchor, 1, fact.dtype, add("Shape", index))
     count = add("ScatterElements", zeros, index, ones, reduction="add")
-    count = add("Max", count, editor.constant(np.ones((), fact.dtype.numpy())))
+    count = add("Max", count, editor.scalar(1, fact.dtype))
     return add("Div", total, as_column(editor, anchor, count, fact.rank or 0))
 
 
@@ -168,4 +161,4 @@ def counted(editor: Editor, anchor: ir.Node, index: ir.Value, rows: ir.Value) ->
 def filled(
     editor: Editor, anchor: ir.Node, number: float, dtype: ir.DataType, shape: ir.Value
 ) -> ir.Value:
-    return editor.add(anchor, "Expand", editor.constant(np.array(number, dtype.numpy())), shape)
+    return editor.add(anchor, "Expand", editor.scalar(number, dtype), shape)

@@ -1,7 +1,5 @@
 """Spells elementwise nodes as a program's instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial, reduce
 

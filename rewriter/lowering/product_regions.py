@@ -3,8 +3,6 @@
 Only a region's last node is read from outside, so replacing the region cannot make a cycle.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 The inputs claim no shapes, so the program takes any, and a side that is not taken cannot fail.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Builds a program of the tensor IR, in the rewriter's terms. docs/programs.md describes the IR."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 

@@ -7,11 +7,9 @@ f(x[i])                   ->   f(x)[i]
 The last is left undone for work that a row kernel can hold, since its kernel chooses the side.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -31,10 +29,6 @@ from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
 _MAX_DEPTH = 3
-
-
-def _has_gathers(editor: Editor) -> bool:
-    return editor.has("Gather", "GatherND")
 
 
 def _is_left_to_kernel(editor: Editor, products: Iterable[Product | None]) -> bool:
@@ -82,7 +76,7 @@ def _cannot_cancel(editor: Editor, node: ir.Node) -> bool:
 
 
 def splits(editor: Editor) -> Iterator[Finding]:
-    pending = deque(editor.nodes("Gemm", "MatMul") if _has_gathers(editor) else ())
+    pending = deque(editor.nodes("Gemm", "MatMul") if editor.has("Gather", "GatherND") else ())
     while pending:
         node = pending.popleft()
         product = as_product(editor.facts, node) if node.graph is not None else None
@@ -136,21 +130,13 @@ def _split(editor: Editor, product: Product, parts: ir.Node, pending: deque[ir.N
     terms, start = [], 0
     for k, piece in enumerate(pieces):
         stop = start + rowwise.fixed_row(facts[piece])[-1]
-        matrix, bias = weights.depths(editor, product, start, stop), product.bias
-        terms.append(
-            weights.multiply(
-                editor, node, piece, matrix, product.is_transposed, bias if k == biased else None
-            )
-        )
+        matrix = weights.depths(editor, product, start, stop)
+        bias = product.bias if k == biased else None
+        terms.append(weights.multiply(editor, node, piece, matrix, product.is_transposed, bias))
         start = stop if is_concat else 0
-    pending += _makers(terms)
+    pending += map(graphs.producer_of, terms)
     total = reduce(partial(editor.add, node, "Add" if is_concat else parts.op_type), terms)
-    inherit(_makers([total])[0], node)
-    editor.replace(node.outputs, [total])
-
-
-def _makers(values: Sequence[ir.Value]) -> list[ir.Node]:
-    return [node for value in values if (node := value.producer())]
+    editor.replace_node(node, total)
 
 
 def _match_move(editor: Editor, node: ir.Node) -> Finding | None:
@@ -194,7 +180,7 @@ def _move(editor: Editor, node: ir.Node, found: Gathered) -> None:
     table = Definition(
         editor, node, Region(steps, [result]), {rows: source}, length=length
     ).copy_of(result)
-    inherit(_makers([table])[0], node)
+    inherit(graphs.producer_of(table), node)
     editor.replace([result], [editor.add(node, op, table, index)])
 
 
@@ -226,9 +212,8 @@ def _match_batch_norm(editor: Editor, norm: ir.Node) -> Finding | None:
     is_alone = len(source.uses()) == 1 and not source.is_graph_output()
     settings = [facts[value] for value in (product.matrix, *operands(norm)[1:])]
     are_constant = all(fact.foldable and fact.dtype == ir.DataType.FLOAT for fact in settings)
-    if not (
-        is_alone and are_constant and editor.sizes.is_of_graph(rowwise.length_of(facts[source]))
-    ):
+    is_of_graph = editor.sizes.is_of_graph(rowwise.length_of(facts[source]))
+    if not (is_alone and are_constant and is_of_graph):
         return None
     if not (editor.options.fast_math or conditioning.rounds_anyway(facts, product)):
         return None
@@ -238,7 +223,7 @@ def _match_batch_norm(editor: Editor, norm: ir.Node) -> Finding | None:
             editor, norm, product.matrix, product.is_transposed, product.bias
         )
         result = weights.multiply(editor, norm, product.rows, matrix, product.is_transposed, bias)
-        inherit(_makers([result])[0], product.node)
+        inherit(graphs.producer_of(result), product.node)
         editor.replace(norm.outputs, [result])
 
     return Finding(norm, "folded into the product before it", rewrite)

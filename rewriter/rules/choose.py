@@ -13,8 +13,6 @@ One cost model prices the forms that are possible, with each side taken half the
     a Where                                          both sides
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress

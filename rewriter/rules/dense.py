@@ -6,8 +6,6 @@ MatMul(Softmax(Add(MatMul(q, Transpose(k)), mask)), v)  ->   CpuCompute(q, k, ma
 Add(Mul(x, cos), Mul(Concat(Neg(Slice(x)), Slice(x)), sin))   ->   CpuCompute(x, cos, sin)
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 

@@ -3,8 +3,6 @@
 GatherElements(x, Expand(index[E,1], [E,C]))   ->   Gather(x, index[E])
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, indexing

@@ -5,8 +5,6 @@
 This runs once no node can move, so the node that checks runs whenever the others do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple

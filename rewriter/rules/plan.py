@@ -6,8 +6,6 @@
 A constant index is planned here and now, and its plan stored in the model.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -91,7 +89,7 @@ def _share_plan(editor: Editor, users: Users, index: Index) -> None:
     first = next(iter(users))
     entries = index.tensor
     if index.part is not None:
-        entries = editor.add(first, "Gather", entries, editor.constant(np.array(index.part)))
+        entries = editor.add(first, "Gather", entries, editor.scalar(index.part))
     attributes = index_attributes(editor)
     sizes = [scatter.row_bytes for scatters in users.values() for scatter in scatters]
     if all(sizes) and not editor.options.deterministic:
@@ -102,9 +100,8 @@ def _share_plan(editor: Editor, users: Users, index: Index) -> None:
 
 def _result_shape(editor: Editor, user: ir.Node, scatter: Scatter) -> ir.Value:
     """Its first size, and the others if the rows may have no elements: no index is read then."""
-    needed = (
-        scatter.shape[:1] if indexing.has_filled_rows(Fact(shape=scatter.shape)) else scatter.shape
-    )
+    is_filled = indexing.has_filled_rows(Fact(shape=scatter.shape))
+    needed = scatter.shape[:1] if is_filled else scatter.shape
     sizes = SizeBuilder(editor, user, user.outputs)
     if sizes.can_build(needed):
         return sizes.vector(needed)
@@ -134,7 +131,7 @@ def define_plan(editor: Editor, node: ir.Node, shape: ir.Value, index: ir.Value)
     counts = add(node, "Cast", counted(editor, node, keys, some), to=DataType.INT32)
     counts = add(node, "Slice", counts, [0], rows)
     padded = add(node, "Concat", editor.constant(np.zeros(1, np.int32)), counts, axis=0)
-    offsets = add(node, "CumSum", padded, editor.constant(np.array(0)))
+    offsets = add(node, "CumSum", padded, editor.scalar(0))
     # Among equals TopK takes the lower position first, so this is a stable sort.
     ranking = editor.insert(node, "TopK", [keys, length], {"largest": 0}, outputs=2)
     editor.facts.infer(ranking)
