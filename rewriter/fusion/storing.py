@@ -185,10 +185,10 @@ class Storing:
         return self._has_rows and any(self.size(x) > max(map(self.size, given)) for x in made)
 
     def shrinks(self, step: Step) -> bool:
-        """Whether less has to be kept once it is done."""
+        """Whether it makes a value of its kernel narrower."""
         inner = {x for x in step.sources if self.joins(x, step) and x.producer() not in self.free}
         made = 0 if step.scatter else sum(map(self.size, step.node.outputs))
-        return self._has_rows and made < sum(map(self.size, inner))
+        return self._has_rows and made < max(map(self.size, inner), default=0)
 
     def split(self, region: Region) -> bool:
         """Stores values that would slow the region's kernel down, and says if there were any."""

@@ -1,11 +1,13 @@
-"""Wide rows beside a thin matrix are computed in the pieces that the graph cuts or joins.
+"""The wide rows around a product are computed in the pieces that the graph cuts or joins.
 
     (r W * f)[:, 128:256]         ->   r W[:, 128:256] * f
+    Scatter((g W)[:, 64:128])     ->   Scatter(g W[:, 64:128])
     (Concat(a, b) * f) V          ->   (a * f) V[:128] + (b * f) V[128:]
     ReduceSum(Concat(a, b) * c)   ->   ReduceSum(a * c[:, :128]) + ReduceSum(b * c[:, 128:])
 
 Force fields make the filters of all layers with one product, and its gradient joins them again.
-In pieces, each layer's kernel does its own share. All stays standard ONNX.
+The gradient of a layer on joined rows cuts and scatters. In pieces, each kernel does its own share.
+All stays standard ONNX.
 """
 
 from collections.abc import Iterator
@@ -14,8 +16,16 @@ from functools import partial, reduce
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import conditioning, rowwise
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands, producer_of
-from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product
+from ortweld.rewriter.analysis.graphs import (
+    VIEW_OPS,
+    attribute,
+    is_read_once,
+    op_of,
+    operands,
+    producer_of,
+)
+from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product, fits_kernel
+from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing import weights
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.narrow_types import WIDE_FLOATS
@@ -44,6 +54,7 @@ def search(editor: Editor) -> Iterator[Finding]:
 class _Cutter:
     def __init__(self, editor: Editor) -> None:
         self._editor, self._facts = editor, editor.facts
+        self._taken_apart: set[ir.Node] = set()
         self._made: dict[tuple[ir.Value, range], ir.Value] = {}
 
     def match(self, node: ir.Node) -> Finding | None:
@@ -51,7 +62,10 @@ class _Cutter:
         if node.op_type in rowwise.CUTS:
             spans = [span for value in node.outputs if (span := self._span(node, value))]
             are_long = len(spans) == len(node.outputs) and min(map(len, spans)) >= _LEAST_PIECE
-            if not (are_long and any(map(self._thin_product, self._upstream(source)))):
+            if not are_long:
+                return None
+            self._taken_apart.update(self._scattered_products(source))
+            if not any(map(self._divisible_product, self._upstream(source))):
                 return None
             reason = "its columns get a product of their own"
             return Finding(node, reason, partial(self._cut, node, spans))
@@ -90,10 +104,27 @@ class _Cutter:
         shapes = {(self._facts[value].shape or ())[1:-1] for value in operands(node)}
         return is_last and len(shapes) == 1 and all(map(self._width, operands(node)))
 
-    def _thin_product(self, node: ir.Node) -> Product | None:
+    def _divisible_product(self, node: ir.Node) -> Product | None:
         product = as_product(self._facts, node)
-        is_thin = product and product.depth <= _THIN and product.width > MAX_WIDTH
-        return product if product and is_thin and self._facts[product.matrix].foldable else None
+        if product is None or not self._facts[product.matrix].foldable:
+            return None
+        is_thin = product.depth <= _THIN and product.width > MAX_WIDTH
+        return product if is_thin or node in self._taken_apart else None
+
+    def _scattered_products(self, source: ir.Value) -> list[ir.Node]:
+        """Those that serve only a value which is cut into disjoint parts, some for a scatter."""
+        parts = [(node, value) for node in source.consumers() for value in node.outputs]
+        spans = [self._span(*part) or () for part in parts]
+        readers = (op_of(reader) for _, value in parts for reader in value.consumers())
+        if source.is_graph_output() or not all(spans) or sum(map(len, spans)) > self._width(source):
+            return []
+        nodes = list(self._upstream(source, cuts=False))
+        if set(readers).isdisjoint(SCATTER_OPS) or not all(
+            is_read_once(n.outputs[0]) for n in nodes[1:]
+        ):
+            return []
+        products = filter(None, (as_product(self._facts, node) for node in nodes))
+        return [product.node for product in products if fits_kernel(self._facts, product)]
 
     def _upstream(
         self, value: ir.Value, cuts: bool = True, depth: int = _MAX_DEPTH
@@ -164,7 +195,7 @@ class _Cutter:
     def _rebuilt(self, node: ir.Node, value: ir.Value, span: range, depth: int) -> ir.Value | None:
         """The new nodes stand beside the old, so that they serve all of its readers."""
         editor, sources = self._editor, operands(node)
-        if product := self._thin_product(node):
+        if product := self._divisible_product(node):
             matrix = weights.columns(editor, product, span.start, span.stop)
             bias = product.bias and self._piece(node, product.bias, span, 0)
             return weights.multiply(editor, node, product.rows, matrix, product.is_transposed, bias)

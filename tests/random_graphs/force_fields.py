@@ -151,3 +151,15 @@ def contraction(s):
     right = reshaped(s, transposed(s, square, 0, 1, 3, 2), 16, 16, rows="?")
     result = s.like(left, "MatMul", left, right, bound=16 * left.bound * right.bound)
     s.keep(reshaped(s, result, 16, 16, rows="E"))
+
+
+def joined_gradient(s):
+    """That of a layer on both ends of each edge."""
+    x = operand(s, F32, "N", 16)
+    terms = [times_matrix(s, operand(s, F32, "E", 4), 48, 1) for _ in range(s.choice(1, 2))]
+    whole = reduce(lambda a, b: binary(s, "Add", a, b), terms)
+    if s.chance(0.3):
+        s.keep(s.choice(whole, columns(s, whole, s.choice(32, 20), 16)))
+    for start in (0, 16) if s.opset >= 16 else ():
+        index = s.input(I64, ("E",), below="N")
+        s.keep(rows.scattered(s, x, columns(s, whole, start, 16), index, "add"))

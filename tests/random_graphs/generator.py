@@ -59,6 +59,7 @@ PATTERNS = {
     force_fields.padded_sum: 2,
     force_fields.tensor_product: 3,
     force_fields.filters: 0.7,
+    force_fields.joined_gradient: 0.7,
     force_fields.contraction: 0.5,
     networks.edge_network: 6,
     networks.neighbours: 3,

@@ -138,6 +138,24 @@ def test_filters_of_several_layers_are_never_joined(provider, dtype):
     assert not any("384]" in program for program in programs(welded))
 
 
+def test_the_gradient_of_joined_rows_is_scattered_in_pieces(provider):
+    model = model_of(
+        """(float[N,32] x, float[E,32] g, float[E,32] h, int64[E] src, int64[E] dst)
+        => (float[N,32] to_src, float[N,32] to_dst) <int64[1] one = {1}> {
+            gw = MatMul(g, w) hv = MatMul(h, v) both = Add(gw, hv)
+            a, b = Split<axis = 1, num_outputs = 2>(both) i = Unsqueeze(src, one)
+            j = Unsqueeze(dst, one) to_src = ScatterND<reduction = "add">(x, i, a)
+            to_dst = ScatterND<reduction = "add">(x, j, b) }""",
+        w=floats(32, 64),
+        v=floats(32, 64, seed=1),
+    )
+    welded = check_parity(
+        model, feed_of(np.float32, x=[32], g=[32], h=[32]), provider, None, tolerance=1e-4
+    )
+    assert sum(program.count(" dot ") for program in programs(welded)) == 4
+    assert not any("64]" in program for program in programs(welded))
+
+
 CONTRACTION = """(float[N,1,16,16] x, float[E,20,16,1] weights, int64[E] src, int64[E] dst)
     => (float[E,16,20] y, float[E,1,16,16] back)
     <int64[2] flat = {-1, 320}, int64[4] square = {-1, 16, 20, 16}, int64[3] left = {-1, 1, 16},
