@@ -1,7 +1,5 @@
 """What a rewrite did, and what it chose not to do."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass, field

@@ -1,6 +1,7 @@
 #include "passes/row_kernel.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "passes/flat_kernel.h"
 
@@ -59,14 +60,13 @@ int RowKernelBuilder::lower(int root, const Tiling& root_tiling) {
       steps_[{id, tiling}] = load(id, row_of(program_[id].type, tiling), {tiling.access});
       continue;
     }
-    const auto missing = std::ranges::find_if(*operands, [&](const RowOperand& operand) {
-      return operand.tiling && !steps_.contains({operand.id, *operand.tiling});
-    });
-    if (missing != operands->end()) {
-      pending.emplace_back(missing->id, *missing->tiling);
-    } else {
-      steps_[{id, tiling}] = compute(id, tiling, *operands);
+    const size_t waiting = pending.size();
+    for (const RowOperand& operand : *operands | std::views::reverse) {
+      if (operand.tiling && !steps_.contains({operand.id, *operand.tiling})) {
+        pending.emplace_back(operand.id, *operand.tiling);
+      }
     }
+    if (pending.size() == waiting) steps_[{id, tiling}] = compute(id, tiling, *operands);
   }
   return steps_.at({root, root_tiling});
 }

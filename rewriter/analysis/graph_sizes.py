@@ -3,8 +3,6 @@
 These are guesses from how the sizes are used. They steer cost decisions, never results.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """Recognizes a product of rows with one matrix: a Gemm, or a MatMul along the last axis."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

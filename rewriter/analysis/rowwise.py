@@ -5,8 +5,6 @@ sizes a kernel is compiled for. So a node can be in a kernel if every axis that 
 lies in the row.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby

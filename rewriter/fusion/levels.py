@@ -14,6 +14,8 @@ import onnx_ir as ir
 
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import op_of, reads
+from ortweld.rewriter.analysis.indexing import as_broadcast
+from ortweld.rewriter.fusion.steps import Step
 from ortweld.rewriter.fusion.storing import Storing
 
 
@@ -65,9 +67,16 @@ class Levels:
             if producer is None or producer.graph is not node.graph:
                 continue
             is_inside = step is not None and storing.joins(value, step)
-            is_size = self._facts[value].on_host and (step is None or step.scatter is not None)
+            is_size = (
+                self._facts[value].on_host if step is None else value is self._start_shape(step)
+            )
             waits = value in needed and not (is_inside or is_size)
             yield _Edge(value, producer, int(waits), is_inside)
+
+    def _start_shape(self, step: Step) -> ir.Value | None:
+        """A kernel that makes what this is read off builds it anew."""
+        shape = step.scatter and as_broadcast(self._facts, step.scatter.data).shape
+        return shape if isinstance(shape, ir.Value) and self._facts[shape].on_host else None
 
     def _earliest(self, edges: Iterable[_Edge]) -> float:
         return max((self.of[edge.producer] + edge.delay for edge in edges), default=-math.inf)

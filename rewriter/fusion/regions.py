@@ -16,7 +16,7 @@ from ortweld.rewriter.fusion import gain
 from ortweld.rewriter.fusion.levels import Levels
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.fusion.storing import Storing
-from ortweld.rewriter.fusion.welding import Weld
+from ortweld.rewriter.fusion.welding import weld
 from ortweld.rewriter.lowering.components import has_components
 from ortweld.rewriter.rules.rule import Finding
 
@@ -88,7 +88,7 @@ class Fuser:
             ):
                 try:
                     self._require_room(region)
-                    return count, Weld(self._editor, region, self._has_rows, self._levels).finding()
+                    return count, weld(self._editor, region, self._has_rows, self._levels)
                 except Declined as error:
                     refusal = refusal or Finding(nodes[-1], error.reason)
                 if count == 1:

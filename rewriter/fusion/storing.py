@@ -157,6 +157,8 @@ class Storing:
         step = None if producer is None else self.steps.get(producer)
         if step is None or value not in reader.sources or value in self._stored:
             return False
+        if value in reader.loads:
+            return False
         if step.scatter and not step.gather:
             return False
         if fact.is_single:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -48,26 +49,29 @@ class _Later:
         return maker in self.region.steps or level >= self.levels.of[self.last]
 
 
-def _row_lowering(editor: Editor, region: Region) -> RowLowering:
-    by_components = has_components(editor.facts, region)
-    return (ComponentLowering if by_components else RowLowering)(editor, region)
+def weld(editor: Editor, region: Region, has_rows: bool, levels: Levels) -> Finding:
+    """Declines a region that the library would refuse, since it knows its limits."""
+    if has_rows and has_components(editor.facts, region):
+        with suppress(Declined):
+            return _Weld(editor, region, ComponentLowering, levels).finding()
+    return _Weld(editor, region, RowLowering if has_rows else None, levels).finding()
 
 
-class Weld:
-    """Making one declines a region that the library would refuse, since it knows its limits."""
-
-    def __init__(self, editor: Editor, region: Region, has_rows: bool, levels: Levels) -> None:
+class _Weld:
+    def __init__(
+        self, editor: Editor, region: Region, by_rows: type[RowLowering] | None, levels: Levels
+    ) -> None:
         self._editor = editor
         self._region = region
         self._last = graphs.producer_of(region.results[-1])
         self._later = _Later(region, levels, self._last)
         nodes = list(region.steps)
         # The node takes the name that a user would look for.
-        named = [n for n in nodes if n.op_type in ("Where", "If") and not has_rows]
+        named = [n for n in nodes if n.op_type in ("Where", "If") and not by_rows]
         named += (step.node for step in region.scatters() if not step.gather)
         self._anchor = named[-1] if named else self._last
         try:
-            self._rows = _row_lowering(editor, region) if has_rows else None
+            self._rows = by_rows(editor, region) if by_rows else None
             self._lowering = self._rows or Lowering(editor, set(graphs.all_nodes(nodes)))
             self._text = self._lower()
         except _native.ProgramError as error:

@@ -24,7 +24,7 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.lowering.elementwise import spell
 from ortweld.rewriter.lowering.rows import RowLowering
-from ortweld.rewriter.lowering.vectors import Names, Vectors, sources_of
+from ortweld.rewriter.lowering.vectors import MAX_INTERLEAVED, Names, Vectors, sources_of
 from ortweld.rewriter.narrow_types import WIDE_FLOATS
 
 _VIEWS = (*graphs.VIEW_OPS, *rowwise.CUTS, "Transpose")
@@ -58,7 +58,8 @@ def _vector_axis(row: rowwise.Row) -> int | None:
 def _is_interleaved(row: rowwise.Row) -> bool:
     """Whether the axes after the vector axis would keep its elements from lining up in vectors."""
     axis = _vector_axis(row)
-    return axis is not None and math.prod(row[axis:]).bit_count() > 1
+    period = math.prod(row[axis:]) if axis else 1
+    return period.bit_count() > 1 and period <= MAX_INTERLEAVED
 
 
 class ComponentLowering(RowLowering):

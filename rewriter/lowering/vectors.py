@@ -9,11 +9,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.lowering.programs import Program
 
 Names: TypeAlias = NDArray[np.int64]
 _PLACES = 1 << 20
-_MAX_INTERLEAVED = 16
+MAX_INTERLEAVED = 16
+_MAX_PIECES = 256
 
 
 def sources_of(names: Names) -> Names:
@@ -41,7 +43,7 @@ class Vectors:
         """An instruction with just these elements."""
         program, pieces = self._program, []
         while len(names):
-            periods = range(1, _MAX_INTERLEAVED + 1 if may_interleave else 2)
+            periods = range(1, MAX_INTERLEAVED + 1 if may_interleave else 2)
             period = max(periods, key=lambda period: _covered(names, period))
             count = _covered(names, period)
             if period == 1:
@@ -51,6 +53,9 @@ class Vectors:
                 apart = program.as_rows(self.joined(lines.ravel(), False), lines.shape)
                 pieces.append(program.as_rows(program.transpose(apart, [0, 2, 1]), [count]))
             names = names[count:]
+            require(
+                len(pieces) <= _MAX_PIECES, "its rows would be put together from too many parts"
+            )
         return program.concat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
     def _run(self, names: Names) -> int:

@@ -6,8 +6,6 @@
 `message-passing` then takes the gather in.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from functools import cache, partial
 from typing import NamedTuple

@@ -7,8 +7,6 @@ Einsum<"zup,pk->zuk">(a, w)    ->   MatMul(a, w)
 A MatMul with two small matrices for each edge is such an Einsum.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

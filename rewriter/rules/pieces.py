@@ -34,7 +34,7 @@ from ortweld.rewriter.rules.rule import Finding
 _OPSET_OF_AXES_INPUTS = 13
 # A product this shallow costs less than loading its result.
 _THIN = 32
-_LEAST_PIECE = 16
+_LEAST_PIECE, _CHUNK = 16, 128
 _MAX_DEPTH = 8
 
 
@@ -196,6 +196,11 @@ class _Cutter:
         """The new nodes stand beside the old, so that they serve all of its readers."""
         editor, sources = self._editor, operands(node)
         if product := self._divisible_product(node):
+            if len(span) > MAX_WIDTH:
+                parts = (span[k : k + _CHUNK] for k in range(0, len(span), _CHUNK))
+                return editor.add(
+                    node, "Concat", *(self._piece(node, value, x) for x in parts), axis=-1
+                )
             matrix = weights.columns(editor, product, span.start, span.stop)
             bias = product.bias and self._piece(node, product.bias, span, 0)
             return weights.multiply(editor, node, product.rows, matrix, product.is_transposed, bias)

@@ -6,8 +6,6 @@
 The kernel finds out at run time whether whole rows move.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

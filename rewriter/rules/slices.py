@@ -7,8 +7,6 @@
 The scatter rule then reads its index unexpanded.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -6,8 +6,6 @@ ReduceMean(m W + b)                       ->   ReduceMean(m) W + b
 `m` must be a hidden layer's. The sum of raw inputs would lose the digits that `W` and `b` keep.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

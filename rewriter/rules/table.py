@@ -4,8 +4,6 @@ Rules pass nothing to one another but the graph, and the comments say where thei
 A rule makes no change that pays only if a later one fires, unless it can be sure of that.
 """
 
-from __future__ import annotations
-
 from ortweld.rewriter.options import RULES
 from ortweld.rewriter.ort_bugs import table as guards
 from ortweld.rewriter.rules import (

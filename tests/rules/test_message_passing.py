@@ -347,3 +347,14 @@ def test_products_round_and_sums_round_once(provider, dtype, width, mean):
     # For the CPU, float16 is not rounded between nodes.
     welded = weld(model, "cuda" if dtype == np.float16 else provider, {"Compute": 1})
     assert_same(run_kernels(welded, feed, provider)[0], expected)
+
+
+def test_an_index_that_is_computed_from_the_size_of_its_updates(provider):
+    model = parse(
+        """(float[N,4] x, float[M,4] z) => (float[M,4] y, float[N,4] h)
+        <int64[1] one = {1}, int64[1] zero = {0}> {
+            h = Relu(x) s = Shape(h) n = Gather(s, zero) c = Unsqueeze(n, one) i = Expand(c, s)
+            y = ScatterElements<reduction = "add">(z, i, h) }"""
+    )
+    feed = {"x": floats(5, 4), "z": floats(9, 4)}
+    check_parity(model, feed, provider, {"Compute": 1}, tolerance=sum_tolerance(provider))
