@@ -70,7 +70,7 @@ def machine(device: str) -> str:
         name = torch.cuda.get_device_name()
     else:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = f"{models[0] if models else platform.machine()}, {THREADS} cores"
+        name = f"{models[0] if models else platform.machine()} with {THREADS} of its cores"
     return f"{name}, ONNX Runtime {ort.__version__} and PyTorch {torch.__version__}"
 
 

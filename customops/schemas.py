@@ -1,4 +1,4 @@
-"""What rewritten models and the library agree on. docs/ops.md describes each op."""
+"""What rewritten models and the library agree on. docs/internals/ops.md describes each op."""
 
 from onnx import FunctionProto
 from onnx_ir import DataType

@@ -1,4 +1,4 @@
-"""The offline graph rewriter. docs/architecture.md is its map."""
+"""The offline graph rewriter. docs/internals/architecture.md is its map."""
 
 from ortweld.rewriter.files.rewriting import rewrite, rewrite_file
 from ortweld.rewriter.options import RULES, Options

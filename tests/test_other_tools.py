@@ -1,4 +1,4 @@
-"""Quantizers, converters and simplifiers, before and after a rewrite. See docs/other_tools.md."""
+"""Quantizers, converters and simplifiers, before and after a rewrite. See docs/guide.md."""
 
 from functools import partial
 

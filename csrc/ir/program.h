@@ -1,5 +1,5 @@
 // The tensor IR. It is what a Compute node carries, and what older ops are upgraded to at load.
-// docs/programs.md gives its text.
+// docs/internals/programs.md gives its text.
 //
 // A program is a straight line of instructions. Each gives a whole tensor, whose shape follows from
 // its operands' as in ONNX. So there is no space of positions to declare, and nothing here says

@@ -1,4 +1,4 @@
-// The text of a program, which docs/programs.md describes.
+// The text of a program, which docs/internals/programs.md describes.
 #pragma once
 
 #include "core/lines.h"

@@ -1,4 +1,4 @@
-// The ops of the ai.ortweld domain, free of ORT and of any one processor. See docs/ops.md.
+// The ai.ortweld ops, free of ORT and of any one processor. See docs/internals/ops.md.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,5 @@
-// Turns the ops of format 1 into programs of the IR when a model loads. docs/format_1.md says what
-// they meant.
+// Turns the ops of format 1 into programs of the IR when a model loads. docs/internals/format_1.md
+// says what they meant.
 #pragma once
 
 #include "ops/node_program.h"

@@ -1,4 +1,4 @@
-"""Writes a branch as the model that a DeviceIf carries. docs/ops.md has the format."""
+"""Writes a branch as the model that a DeviceIf carries. docs/internals/ops.md has the format."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reading and writing model files. docs/files.md says what users can rely on."""
+"""Reading and writing model files. docs/internals/files.md says what users can rely on."""
 
 from ortweld.rewriter.files.loading import LoadedModel, PathLike, load
 from ortweld.rewriter.files.rewriting import rewrite_file, rewrite_loaded

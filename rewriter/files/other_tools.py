@@ -1,4 +1,4 @@
-"""Notices what another tool has done to a model since it was rewritten. See docs/other_tools.md."""
+"""Notices what another tool has done to a model since it was rewritten. See docs/guide.md."""
 
 from collections import Counter
 

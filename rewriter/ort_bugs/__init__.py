@@ -1,4 +1,4 @@
-"""Workarounds for ONNX Runtime's bugs. docs/rewrites.md lists them, under Guards.
+"""Workarounds for ONNX Runtime's bugs. docs/internals/rewrites.md lists them, under Guards.
 
 An entry is a detector that is marked with `seen_on`, and that gives or makes its fix. Each has a
 model in tests/ort_bugs, whose test fails once ONNX Runtime is mended. The entry can go when no

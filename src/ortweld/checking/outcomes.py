@@ -1,7 +1,5 @@
 """Says what became of each node of a model, or why nothing did."""
 
-from __future__ import annotations
-
 from collections import Counter
 from contextlib import suppress
 

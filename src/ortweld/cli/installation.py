@@ -1,7 +1,5 @@
 """What `ortweld info` tells."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict

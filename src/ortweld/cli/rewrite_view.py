@@ -1,7 +1,5 @@
 """Showing a rewrite's report."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence

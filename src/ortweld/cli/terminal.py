@@ -1,7 +1,5 @@
 """All that reaches the terminal goes through here, since much of it is a model's own text."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
