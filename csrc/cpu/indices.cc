@@ -35,26 +35,15 @@ bool find_keys(const Destinations& destinations, Range positions, int32_t* keys)
   return valid;
 }
 
-// Whether the keys never fall, and all lie in [0, rows).
-template <class Key>
-bool ascends(const Key* keys, int32_t count, int64_t rows) {
-  if (count == 0) return true;
-  constexpr int32_t kPiece = 1024;  // long enough to vectorize, and short enough to stop soon
-  using Bits = std::make_unsigned_t<Key>;
-  for (int32_t first = 1; first < count; first += kPiece) {
-    Bits signs = 0;
-    for (int32_t k = first; k < lesser(first + kPiece, count); ++k) {
-      signs |= Bits(keys[k]) | (Bits(keys[k]) - Bits(keys[k - 1]));
-    }
-    if (Key(signs) < 0) return false;
-  }
-  return keys[0] >= 0 && keys[count - 1] < rows;
-}
-
 // False if the keys do not ascend. Bags and batches of graphs come so.
-template <class Key>
-bool group_sorted(const Key* keys, int32_t count, int64_t rows, int32_t* offsets, int32_t* order) {
-  if (!ascends(keys, count, rows)) return false;
+bool group_sorted(const int32_t* keys, int32_t count, int64_t rows, int32_t* offsets,
+                  int32_t* order) {
+  constexpr int32_t kPiece = 1024;  // long enough to vectorize, and short enough to stop soon
+  for (int32_t first = 1; first < count; first += kPiece) {
+    int32_t signs = 0;
+    for (int32_t k = first; k < lesser(first + kPiece, count); ++k) signs |= keys[k] - keys[k - 1];
+    if (signs < 0) return false;
+  }
   if (rows > 8 * int64_t(count)) {
     int32_t* next = offsets;
     for (int32_t k = 0; k < count; ++k) next = std::fill_n(next, offsets + keys[k] + 1 - next, k);
@@ -150,14 +139,6 @@ bool group(Context& context, const Destinations& destinations, int64_t rows, int
            int32_t* order) {
   require_plannable(destinations.count, rows);
   const int32_t count = int32_t(destinations.count);
-  const bool is_row_numbers = destinations.rank == 1 && destinations.components == 1 &&
-                              destinations.row_strides[0] == 0 && destinations.steps[0] == 1 &&
-                              destinations.index_strides[0] == 1 && destinations.limits[0] == rows;
-  const auto as_given = [&](const auto* given) {
-    return group_sorted(given, count, rows, offsets, order);
-  };
-  if (is_row_numbers && visit_index(destinations.index, as_given)) return true;
-
   int32_t* keys = context.scratch_array<int32_t>(count);
   const auto find = [&](Range range) { return find_keys(destinations, range, keys); };
   if (!all_ranges(context, count, kIndicesPerTask, find)) check_indices(context, destinations);

@@ -213,7 +213,7 @@ bool streams_into_cache(const ScatterJob& job) {
 
 OwnedTotals::OwnedTotals(const Scatter& scatter, const RowTarget& target, const Plan& plan,
                          int64_t width, Range rows, Range columns)
-    : owned_{scatter, target, plan, width, {nullptr, width, rows, columns}} {
+    : owned_{scatter, target, plan, width, {nullptr, width, rows, columns, true}} {
   if (is_narrow(scatter.type)) {
     staged_ = std::make_unique_for_overwrite<float[]>(rows.size() * columns.size());
     owned_.totals.data = staged_.get();

@@ -58,10 +58,11 @@ struct Shuffle {
   int period = 0;  // a merge's windows make this many elements, and are then used again
 };
 
-// The long functions would crowd a formula's values out of the registers, and have their own loops.
+// Longer functions would crowd a formula's values out of the registers, and have their own loops.
 // clang-format off
 #define ORTWELD_FORMULA_OPCODES(X) \
-  X(add) X(sub) X(mul) X(div) X(max) X(min) X(neg) X(abs) X(reciprocal) X(sqrt) X(relu) X(leaky_relu)
+  X(add) X(sub) X(mul) X(div) X(max) X(min) X(neg) X(abs) X(reciprocal) X(sqrt) X(relu) X(leaky_relu) \
+  X(exp) X(sigmoid)
 // clang-format on
 
 // Code for a machine with three registers, each of several vectors. A step changes one register,
@@ -112,12 +113,15 @@ struct Formula {
   std::vector<Step> steps;  // the last stores the result, in the slot after the inputs
   std::vector<Input> inputs;
   int slots = 0;
+  bool has_functions = false;  // exp or sigmoid, which need AVX-512's registers
 };
 
 // A step's operands, among all values.
 struct Operands {
   const char* const* values;
   const int* ids;
+  const char* workspace;  // what lies elsewhere is a tensor, and may come from memory
+  size_t workspace_bytes;
 
   ORTWELD_INLINE const char* operator[](size_t k) const { return values[ids[k]]; }
 };
@@ -125,8 +129,8 @@ struct Operands {
 // Both make n elements. A shuffle writes whole vectors.
 struct FormulaLoops {
   int lanes;  // 0 if the instruction set has neither loop
-  void (*run)(const Formula&, Operands, char* out, int n);
-  void (*shuffle)(const Shuffle&, Operands, char* out, int n);
+  void (*run)(const Formula&, const Operands&, char* out, int n);
+  void (*shuffle)(const Shuffle&, const Operands&, char* out, int n);
 };
 
 // How a move makes a row from an operand's: in runs of one length, each of which is a
@@ -142,23 +146,32 @@ struct Runs {
 
 using AxisFoldLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
 
+// The most rows by which prefetching runs ahead.
+inline constexpr int kLookAhead = 16;
+
 // Row k is row `rows[k]` of the table.
 struct TableRows {
   const char* table;
-  const int64_t* rows;  // for prefetching, it has kLookAhead more than are read
-  int64_t stride;       // in bytes
+  const int64_t* rows;     // it has kLookAhead more than are read
+  int64_t stride;          // in bytes
+  bool is_cached = false;  // so that prefetching would only fetch what lies past its end
 
   ORTWELD_INLINE const char* operator[](int k) const { return table + rows[k] * stride; }
+
+  // How many rows to prefetch ahead, when this many bytes are read of each. They should fit in L1.
+  ORTWELD_INLINE int distance(int64_t bytes) const {
+    constexpr int64_t kBytesAhead = 8192;
+    if (is_cached) return 0;
+    return bytes * kLookAhead <= kBytesAhead ? kLookAhead : int(ceil_div(kBytesAhead, bytes));
+  }
 };
 
-inline constexpr int kLookAhead = 16;
 inline constexpr int kFoldLanes = 8;
 
 // For n rows that lie one after another.
 struct TileLoops {
   // Copies the first `bytes` of each row. The stride counts bytes too.
   void (*gather)(char* out, int64_t out_stride, TableRows from, int n, int bytes);
-  void (*place)(char* table, const char* in, const int64_t* rows, int n, int bytes);
   void (*move)(char* out, const char* in, int element_bytes, int n, const Runs&);
   AxisFoldLoop (*fold)(Fold, DType);
   // The bits of a mul and a fold, for rows of `outer` runs of kFoldLanes elements or more.
@@ -189,6 +202,7 @@ struct Totals {
   void* data;
   int64_t stride;  // in elements
   Range rows, columns;
+  bool is_owned = false;  // by one task, whose updates come row by row
 };
 
 // Update k goes to row `rows[k]`. It is source[k], with each head times its element of scales[k].

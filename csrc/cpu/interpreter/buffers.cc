@@ -31,7 +31,8 @@ class BufferAllocator {
 
   int64_t buffer_bytes(int id) const {
     const Load* load = graph_[id].as<Load>();
-    return load && load->stays_in_table ? 0 : graph_[id].row_bytes() * code_.tile;
+    const bool has_none = graph_[id].as<Output>() || (load && load->stays_in_table);
+    return has_none ? 0 : graph_[id].row_bytes() * code_.tile;
   }
 
   int64_t scratch_bytes(const Value& value) const {
@@ -115,7 +116,6 @@ void allocate_buffers(Bytecode& code) {
     value.element_bytes = size_of(value.type);
     if (!value.is_uniform) mark_needs(graph, value);
   }
-  for (int id : graph.results) graph[id].fills_tile = graph[id].is_uniform;
   BufferAllocator(code).run();
 }
 

@@ -38,6 +38,11 @@ struct Load {
   bool stays_in_table = false;        // only dots read it, and they need no copy of gathered rows
 };
 
+// Hands its operand to the schedule, which writes or scatters it while it is still in L1.
+struct Output {
+  int number;
+};
+
 struct Apply {
   Opcode opcode;
   BlockLoop loop;
@@ -102,7 +107,7 @@ struct MatMul {
   int64_t sums_stride() const { return round_up(columns, multiplier->column_unit); }
 };
 
-using Operation = std::variant<Constant, Load, Apply, Convert, Select, Move, Reduce, Dot,
+using Operation = std::variant<Constant, Load, Output, Apply, Convert, Select, Move, Reduce, Dot,
                                PackMatrix, MatMul, Formula>;
 
 struct Value {
@@ -135,7 +140,7 @@ struct Value {
 // number of its operand.
 struct Graph {
   std::vector<Value> values;
-  std::vector<int> results;
+  std::vector<int> results;  // the Outputs, by number
 
   const Value& operator[](int id) const { return values[id]; }
   Value& operator[](int id) { return values[id]; }
@@ -144,6 +149,7 @@ struct Graph {
   int add(Value value);
   int constant(DType type, uint64_t bits);
   int load(Load load, DType stored, bool is_uniform);
+  void output(int id);
   int apply(Opcode opcode, std::vector<int> operands);
   // Any elementwise instruction. `from` is the type that the program gives its first operand.
   int elementwise(const Instruction& instruction, DType from, std::vector<int> operands);

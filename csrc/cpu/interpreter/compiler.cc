@@ -19,7 +19,6 @@ void form_dots(Graph& graph) {
 
 void leave_factors_in_tables(Graph& graph) {
   std::vector<bool> is_needed_dense(graph.size());
-  for (int id : graph.results) is_needed_dense[id] = true;
   for (const Value& value : graph.values) {
     if (value.as<Dot>()) continue;
     for (int operand : value.operands) is_needed_dense[operand] = true;
@@ -31,18 +30,24 @@ void leave_factors_in_tables(Graph& graph) {
 }
 
 int choose_tile(const Graph& graph) {
-  // A few buffers of up to this many elements fit in L1. A power of two rows fills whole vectors.
-  constexpr int kMostElements = 2047, kMostRows = 256;
-  int widest = 1;
+  // A few buffers of kMostElements fit in L1. But steps on narrow values take longer to start than
+  // to run, so the average step gets kLeastMean. A power of two rows fills whole vectors.
+  constexpr int64_t kMostElements = 2047, kLeastMean = 1024, kMostRows = 256;
+  int64_t widest = 1;
+  int64_t steps = 0;
+  int64_t elements = 1;
   int product_rows = 0;
   for (const Value& value : graph.values) {
     if (value.is_uniform || (value.as<Load>() && value.as<Load>()->stays_in_table)) continue;
-    widest = std::max(widest, value.width);
+    widest = std::max<int64_t>(widest, value.width);
+    ++steps;
+    elements += value.width;
     if (const MatMul* product = value.as<MatMul>())
       product_rows =
           std::max(product_rows, product->multiplier ? MatMul::kBlockRows : kProductRows);
   }
-  const int tile = std::bit_floor(unsigned(std::clamp(kMostElements / widest, 1, kMostRows)));
+  const int64_t rows = std::max(kMostElements / widest, kLeastMean * steps / elements);
+  const int tile = std::bit_floor(unsigned(std::clamp<int64_t>(rows, 1, kMostRows)));
   // Each part of a matrix should serve many rows while it is in L1.
   return product_rows > 0 ? int(round_up(2 * tile, product_rows)) : tile;
 }
@@ -104,12 +109,21 @@ Pass schedule(const Graph& graph) {
 }
 
 Graph remove_dead_values(Graph graph) {
-  std::vector<Dependence> values;
-  for (const Value& value : graph.values) values.push_back({value.operands});
+  constexpr int kUnseen = -2, kOpen = -1;
   Graph live;
-  std::vector<int> new_ids(graph.size());
-  for (int id : schedule(values, graph.results).steps) {
-    for (int& operand : graph[id].operands) operand = new_ids[operand];
+  std::vector<int> new_ids(graph.size(), kUnseen);
+  std::vector<int> stack(graph.results.rbegin(), graph.results.rend());
+  while (!stack.empty()) {
+    const int id = stack.back();
+    std::vector<int>& operands = graph[id].operands;
+    if (new_ids[id] == kUnseen) {
+      new_ids[id] = kOpen;
+      stack.insert(stack.end(), operands.rbegin(), operands.rend());
+      continue;
+    }
+    stack.pop_back();
+    if (new_ids[id] != kOpen) continue;
+    for (int& operand : operands) operand = new_ids[operand];
     new_ids[id] = live.add(std::move(graph[id]));
   }
   for (int id : graph.results) live.results.push_back(new_ids[id]);

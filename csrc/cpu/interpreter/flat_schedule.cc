@@ -45,7 +45,7 @@ Graph lower_pass(const Program& program, const Pass& pass,
     }
   }
   for (int id : pass.results)
-    graph.results.push_back(pass.reduction < 0 ? graph.narrow(ids[id], program[id].type) : ids[id]);
+    graph.output(pass.reduction < 0 ? graph.narrow(ids[id], program[id].type) : ids[id]);
   return graph;
 }
 
@@ -60,12 +60,14 @@ struct FlatJob {
   const Shape& sizes;
   std::span<const Source> sources;
   std::span<const Tensor> outputs;
+  FoldLoop fold = nullptr;  // for a reduction, which has no outputs
 
   // One formula, from dense inputs to the output, needs no buffer and so no blocks.
   bool streams() const {
     const auto is_in_place = [&](int id) {
       if (const Load* load = code.graph[id].as<Load>()) return !sources[load->source].strides;
-      return code.graph[id].as<Formula>() && id == code.graph.results[0];
+      const int output = code.graph.results[0];
+      return id == output || (code.graph[id].as<Formula>() && id == code.graph[output].operands[0]);
     };
     const auto fills_tile = [&](int id) { return code.graph[id].fills_tile; };
     return outputs.size() == 1 && std::ranges::all_of(code.steps, is_in_place) &&
@@ -73,36 +75,35 @@ struct FlatJob {
   }
 };
 
-class FlatTask final : Loader {
+class FlatTask final : TileIo {
  public:
   explicit FlatTask(const FlatJob& job)
       : job_(job), streams_(job.streams()), prefetches_(!streams_ && job.code.cost >= kHeavyCost) {}
 
-  // Calls after_block(the first result's elements, their number) for each block.
-  template <class AfterBlock>
-  void run(Range range, AfterBlock&& after_block) {
+  // A reduction is folded into `total`.
+  void run(Range range, void* total = nullptr) {
+    total_ = total;
     const Graph& graph = job_.code.graph;
     Interpreter interpreter(job_.code, *this, int(lesser<int64_t>(kBlock, range.size())));
     thread_local std::vector<char*> kept_targets;
-    kept_targets.resize(job_.outputs.size());
-    const std::span<char*> targets = kept_targets;
+    kept_targets.assign(graph.results.size(), nullptr);
+    const std::span<char*> targets(kept_targets.data(), job_.outputs.size());
     const int64_t block = streams_ ? kStreamedBlock : kBlock;
     for (start_ = range.begin; start_ < range.end; start_ += block) {
       const int n = int(lesser(block, range.end - start_));
       const auto size = [&](size_t k) { return graph[graph.results[k]].element_bytes; };
       for (size_t k = 0; k < targets.size(); ++k)
         targets[k] = static_cast<char*>(job_.outputs[k].data) + start_ * size(k);
-      interpreter.run(n, targets);
+      interpreter.run(n, targets.data());
       for (size_t k = 0; k < targets.size(); ++k) prefetch_after(targets[k], n * size(k));
-      after_block(interpreter.result(0), n);
     }
   }
 
-  void run(Range range) {
-    run(range, [](const char*, int) {});
+ private:
+  void take(int, const TableRows& elements, int n) override {
+    job_.fold(total_, elements.table, n);
   }
 
- private:
   TableRows locate(const Value& load, int n, char* spare) override {
     const Source& source = job_.sources[load.as<Load>()->source];
     const char* data = static_cast<const char*>(source.data);
@@ -142,6 +143,7 @@ class FlatTask final : Loader {
   const FlatJob& job_;
   bool streams_, prefetches_;
   int64_t start_ = 0;
+  void* total_ = nullptr;
   // The last block of one broadcast input, which the next block often repeats. Only a task's last
   // block is shorter.
   struct {
@@ -163,14 +165,13 @@ uint64_t visit_folder(const Instruction& reduction, Visitor&& visitor) {
   });
 }
 
-uint64_t run_reduction(Context& context, const FlatJob& job, const Instruction& reduction,
-                       int64_t count) {
-  const FoldLoop fold = simd().elementwise.fold(reduction.fold, reduction.type);
+uint64_t run_reduction(Context& context, FlatJob job, const Instruction& reduction, int64_t count) {
+  job.fold = simd().elementwise.fold(reduction.fold, reduction.type);
   return visit_folder(reduction, [&]<class F>(F) -> uint64_t {
     std::vector<typename F::Total> totals(ceil_div(count, kElementsPerReductionTask));
     parallel_ranges(context, count, kElementsPerReductionTask, [&](Range range) {
       typename F::Total total = F::identity();
-      FlatTask(job).run(range, [&](const char* elements, int n) { fold(&total, elements, n); });
+      FlatTask(job).run(range, &total);
       totals[range.begin / kElementsPerReductionTask] = total;
     });
     typename F::Total total = F::identity();

@@ -24,6 +24,8 @@ std::optional<Action> action_of(Opcode opcode) {
   }
 }
 
+bool is_function(Action action) { return action == Action::exp || action == Action::sigmoid; }
+
 // A select is a `keep` of its sides, and then the two values that its test compares.
 struct Term {
   Action action;
@@ -49,7 +51,7 @@ std::optional<Term> as_term(const Graph& graph, const Value& value) {
   if (const Select* select = value.as<Select>())
     return select->must_skip ? std::nullopt : as_choice(graph, value);
   const auto action = value.as<Apply>() ? action_of(value.as<Apply>()->opcode) : std::nullopt;
-  if (!action) return std::nullopt;
+  if (!action || (is_function(*action) && simd().formulas.lanes < 16)) return std::nullopt;
   return Term{*action, value.operands};
 }
 
@@ -92,7 +94,10 @@ class FormulaWriter {
     for (; now_ < lines_.size(); ++now_) write(lines_[now_]);
     store(*register_of(result), out);
     int cost = 0;
-    for (const auto& [id, term] : terms_) cost += graph_[id].cost;
+    for (const auto& [id, term] : terms_) {
+      cost += graph_[id].cost;
+      formula_.has_functions |= is_function(term.action);
+    }
     return {std::move(formula_), DType::f32, graph_[result].width, std::move(operands), cost};
   }
 

@@ -5,7 +5,7 @@
 namespace ortweld::cpu {
 
 int Graph::add(Value value) {
-  if (!value.operands.empty())
+  if (!value.operands.empty() && !value.as<Output>())
     value.is_uniform =
         std::ranges::all_of(value.operands, [&](int k) { return values[k].is_uniform; });
   values.push_back(std::move(value));
@@ -21,6 +21,10 @@ int Graph::load(Load load, DType stored, bool is_uniform) {
   const int width = load.row_width;
   return add(
       {.operation = std::move(load), .type = stored, .width = width, .is_uniform = is_uniform});
+}
+
+void Graph::output(int id) {
+  results.push_back(add({Output{int(results.size())}, values[id].type, values[id].width, {id}, 0}));
 }
 
 int Graph::apply(Opcode opcode, std::vector<int> operands) {

@@ -42,8 +42,8 @@ class Rebinding {
 
 }  // namespace
 
-Interpreter::Interpreter(const Bytecode& code, Loader& loader, int longest, size_t extra_bytes)
-    : code_(code), graph_(code.graph), loader_(loader) {
+Interpreter::Interpreter(const Bytecode& code, TileIo& io, int longest, size_t extra_bytes)
+    : code_(code), graph_(code.graph), io_(io) {
   const size_t tables = code.workspace_bytes + extra_bytes;
   workspace_ = thread_workspace(tables + 2 * graph_.size() * sizeof(char*));
   places_ = reinterpret_cast<char**>(workspace_ + tables);
@@ -64,22 +64,21 @@ void Interpreter::fill_tile(int id, int n) {
                     value.width);
 }
 
-void Interpreter::run(int n, std::span<char* const> targets) {
-  for (size_t k = 0; k < targets.size(); ++k) {
-    const int id = graph_.results[k];
-    const Value& value = graph_[id];
-    places_[id] = targets[k] && !value.is_padded ? targets[k] : workspace_ + value.buffer;
+void Interpreter::run(int n, char* const* targets) {
+  targets_ = targets;
+  for (int output : graph_.results) {
+    char* target = *targets++;
+    const int id = graph_[output].operands[0];
+    places_[id] = target && !graph_[id].is_padded ? target : workspace_ + graph_[id].buffer;
   }
   run_steps(code_.steps, n);
-  for (size_t k = 0; k < targets.size(); ++k) {
-    if (targets[k] && targets[k] != result(k))
-      memcpy(targets[k], result(k), n * graph_[graph_.results[k]].row_bytes());
-  }
 }
 
 TableRows Interpreter::table_rows(int id, int n) {
-  TableRows rows{rows_[id], nullptr, graph_[id].row_bytes()};
-  if (rows.table == nullptr) rows = loader_.locate(graph_[id], n, nullptr);
+  const Value& value = graph_[id];
+  if (const char* dense = rows_[id])
+    return {dense, kCounting.data(), value.row_bytes(), dense == workspace_ + value.buffer};
+  TableRows rows = io_.locate(value, n, nullptr);
   if (rows.rows == nullptr) rows.rows = kCounting.data();
   return rows;
 }
@@ -102,7 +101,7 @@ const char* Interpreter::execute(const Constant& constant, const Value&, int, ch
 
 const char* Interpreter::execute(const Load& load, const Value& value, int n, char* out) {
   if (load.stays_in_table) return nullptr;
-  const TableRows from = loader_.locate(value, n, out);
+  const TableRows from = io_.locate(value, n, out);
   if (from.rows == nullptr) return from.table;
   const int size = value.element_bytes;
   const int row_bytes = int(value.row_bytes());
@@ -114,6 +113,16 @@ const char* Interpreter::execute(const Load& load, const Value& value, int n, ch
     to += count * size;
   }
   return out;
+}
+
+const char* Interpreter::execute(const Output& output, const Value& value, int n, char*) {
+  char* target = targets_[output.number];
+  if (target == nullptr) {
+    io_.take(output.number, table_rows(value.operands[0], n), n);
+  } else if (target != operand(value, 0)) {
+    memcpy(target, operand(value, 0), n * value.row_bytes());
+  }
+  return nullptr;
 }
 
 const char* Interpreter::execute(const Apply& apply, const Value& value, int n, char* out) {
@@ -129,13 +138,13 @@ const char* Interpreter::execute(const Convert& convert, const Value& value, int
 }
 
 const char* Interpreter::execute(const Formula& formula, const Value& value, int n, char* out) {
-  simd_.formulas.run(formula, {rows_, value.operands.data()}, out, n * value.width);
+  simd_.formulas.run(formula, operands_of(value), out, n * value.width);
   return out;
 }
 
 const char* Interpreter::execute(const Move& move, const Value& value, int n, char* out) {
   if (move.shuffle) {
-    simd_.formulas.shuffle(*move.shuffle, {rows_, value.operands.data()}, out, n * value.width);
+    simd_.formulas.shuffle(*move.shuffle, operands_of(value), out, n * value.width);
     return out;
   }
   for (size_t k = 0; k < move.runs.size(); ++k)

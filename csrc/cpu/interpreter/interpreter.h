@@ -5,40 +5,46 @@
 
 namespace ortweld::cpu {
 
-// How a schedule hands the interpreter its inputs.
-class Loader {
+// How a schedule hands the interpreter its inputs, and takes its outputs.
+class TileIo {
  public:
   // Where a load's source has the rows of the tile's n positions, or its one row if the value is
   // uniform. Rows that lie one after another have no numbers. Elements that do not lie in rows may
   // be copied to `spare`.
   virtual TableRows locate(const Value& load, int n, char* spare) = 0;
 
+  // Takes the n rows of an output that has no target.
+  virtual void take(int output, const TableRows& rows, int n) = 0;
+
  protected:
-  ~Loader() = default;
+  ~TileIo() = default;
 };
 
 // A thread runs one interpreter at a time, since they share its workspace.
 class Interpreter {
  public:
-  // No tile will be longer than `longest`. The loader may use `extra_bytes` of the workspace.
-  Interpreter(const Bytecode& code, Loader& loader, int longest, size_t extra_bytes = 0);
+  // No tile will be longer than `longest`. The schedule may use `extra_bytes` of the workspace.
+  Interpreter(const Bytecode& code, TileIo& io, int longest, size_t extra_bytes = 0);
 
-  // Computes the results for n positions. Result k is also written to targets[k], if there is one.
-  void run(int n, std::span<char* const> targets);
+  // Computes n positions. Output k is written to targets[k], if that is not null.
+  void run(int n, char* const* targets);
 
-  const char* result(size_t k) const { return rows_[graph_.results[k]]; }
-  // The tile's rows of a value, which may have stayed in its table.
-  TableRows table_rows(int id, int n);
   char* extra_memory() const { return workspace_ + code_.workspace_bytes; }
 
  private:
   void run_steps(const std::vector<int>& steps, int n);
   void fill_tile(int id, int n);
+  // The tile's rows of a value, which may have stayed in its table.
+  TableRows table_rows(int id, int n);
   const char* operand(const Value& value, size_t k) const { return rows_[value.operands[k]]; }
+  Operands operands_of(const Value& value) const {
+    return {rows_, value.operands.data(), workspace_, size_t(code_.workspace_bytes)};
+  }
 
   // Each gives the place of the value's n rows. That is `out`, unless they lie elsewhere already.
   const char* execute(const Constant&, const Value&, int n, char* out);
   const char* execute(const Load&, const Value&, int n, char* out);
+  const char* execute(const Output&, const Value&, int n, char* out);
   const char* execute(const Apply&, const Value&, int n, char* out);
   const char* execute(const Convert&, const Value&, int n, char* out);
   const char* execute(const Select&, const Value&, int n, char* out);
@@ -56,8 +62,9 @@ class Interpreter {
   const Simd& simd_ = simd();
   const Bytecode& code_;
   const Graph& graph_;
-  Loader& loader_;
+  TileIo& io_;
   char* workspace_;
+  char* const* targets_ = nullptr;
   // By value: where it is to be computed, and where its rows are.
   char** places_;
   const char** rows_;

@@ -8,7 +8,7 @@ namespace ortweld::cpu {
 // Which steps the results need, and under which side of which select. The rest is dead.
 Pass schedule(const Graph& graph);
 
-// The graph without its dead values.
+// The live values, depth first from each output in turn, so that few are alive at once.
 Graph remove_dead_values(Graph graph);
 
 // Turns a reduction of a short axis into arithmetic on slices.

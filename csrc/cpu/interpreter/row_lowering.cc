@@ -1,5 +1,7 @@
 #include "cpu/interpreter/row_lowering.h"
 
+#include <algorithm>
+
 namespace ortweld::cpu {
 namespace {
 
@@ -112,20 +114,36 @@ bool reads_in_place(const Graph& graph, const Store& store, const ScaledRows& me
   return store.scatter.reduction == Reduction::add && rows.width >= scales.width * kLeastHead;
 }
 
-// Adds the store's result to the graph.
-ScatterCode lower_scatter(Graph& graph, const Store& store, int id) {
+// The pieces of a concatenation, if they are long enough to be scattered one by one.
+std::vector<int> pieces_of(Graph& graph, int id) {
+  constexpr int kLeastPiece = 16;
+  if (!graph[id].as<Move>() || graph[id].operands.size() == 1) return {id};
+  std::vector<std::vector<Move::Element>> runs;
+  for (const auto [operand, index] : graph[id].as<Move>()->elements) {
+    const int value = graph[id].operands[operand];
+    if (runs.empty() || runs.back()[0].operand != value) runs.emplace_back();
+    runs.back().push_back({value, index});
+  }
+  if (std::ranges::any_of(runs, [](const auto& run) { return run.size() < kLeastPiece; }))
+    return {id};
+  std::vector<int> pieces;
+  for (auto& run : runs) pieces.push_back(graph.move(std::move(run)));
+  return pieces;
+}
+
+// Adds an output to the graph for a message, or for a piece of one.
+void lower_message(Graph& graph, const Store& store, int id, OutputCode& output) {
   const auto loop_for = simd().scatters.accumulate;
-  const Reduction reduction = store.scatter.reduction;
   const ScaledRows message = split_message(graph, id, store.type);
   if (!reads_in_place(graph, store, message)) {
-    graph.results.push_back(id);
-    return {loop_for(reduction, wide_type(store.type), false), graph[id].width};
+    output.loop = loop_for(store.scatter.reduction, wide_type(store.type), false);
+    return graph.output(id);
   }
-  const int source = graph[graph.before_widening(message.rows)].as<Load>()->source;
-  const int heads = message.scales ? graph[*message.scales].width : 0;
-  graph.results.push_back(message.scales ? graph.narrow(*message.scales, store.type)
-                                         : graph.constant(DType::f32, 0));
-  return {loop_for(reduction, store.type, heads > 0), graph[id].width, source, heads};
+  output.loop = loop_for(store.scatter.reduction, store.type, message.scales.has_value());
+  output.source = graph[graph.before_widening(message.rows)].as<Load>()->source;
+  if (!message.scales) return graph.output(graph.constant(DType::f32, 0));
+  output.head_width = graph[id].width / graph[*message.scales].width;
+  graph.output(graph.narrow(*message.scales, store.type));
 }
 
 }  // namespace
@@ -138,16 +156,23 @@ StageCode lower_stage(const RowProgram& body, Bf16Choice choice) {
     for (int operand : body[id].operands) operands.push_back(ids[operand]);
     ids.push_back(lower_instruction(graph, body, id, operands, choice));
   }
-  std::map<size_t, ScatterCode> scatters;
+  std::vector<OutputCode> outputs;
   for (size_t k = 0; k < body.stores.size(); ++k) {
     const Store& store = body.stores[k];
-    if (store.scatters()) {
-      scatters[k] = lower_scatter(graph, store, ids[store.value]);
-    } else {
-      graph.results.push_back(graph.narrow(ids[store.value], store.type));
+    const int id = ids[store.value];
+    Range columns{0, 0};
+    for (int piece : store.at.access == Access::owner ? pieces_of(graph, id) : std::vector{id}) {
+      columns = {columns.end, columns.end + graph[piece].width};
+      outputs.push_back({k, columns});
+      if (store.scatters()) {
+        lower_message(graph, store, piece, outputs.back());
+      } else {
+        outputs.back().loop = simd().scatters.accumulate(Reduction::none, store.type, false);
+        graph.output(graph.narrow(piece, store.type));
+      }
     }
   }
-  return {compile(std::move(graph)), std::move(scatters)};
+  return {compile(std::move(graph)), std::move(outputs)};
 }
 
 }  // namespace ortweld::cpu

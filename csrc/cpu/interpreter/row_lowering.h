@@ -5,19 +5,20 @@
 
 namespace ortweld::cpu {
 
-// How a scatter gets its updates. Gather, scale, add is the common case, and its loop does all
-// three.
-struct ScatterCode {
-  AccumulateLoop loop;
-  int width;
-  std::optional<int> source = {};  // whose rows it reads in place, if they are not computed
-  int heads = 0;                   // the scales of such a row
+// What becomes of one of the bytecode's outputs.
+struct OutputCode {
+  size_t store;
+  Range columns;  // of the store's rows
+  AccumulateLoop loop = nullptr;
+  // Gather, scale, add is the common case, and the loop can do all three. It then reads the rows of
+  // this source in place, and the output is their scales.
+  std::optional<int> source = {};
+  int64_t head_width = 1;
 };
 
 struct StageCode {
-  // Result k is what store k writes or scatters. For rows that are read in place, it is the scales.
   Bytecode code;
-  std::map<size_t, ScatterCode> scatters;  // by store
+  std::vector<OutputCode> outputs;
 };
 
 StageCode lower_stage(const RowProgram& body, Bf16Choice choice);

@@ -56,63 +56,89 @@ bool is_dense(const Addressing& at, int64_t rows, const StageJob& job, const Bat
 
 struct CompiledStage : StageCode {
   std::vector<Store> stores;
+  std::vector<int64_t> widths;         // by store
   std::vector<Addressing> addressing;  // by source
 
-  const Value& result(size_t store) const { return code.graph[code.graph.results[store]]; }
+  int64_t row_bytes(size_t output) const {
+    return code.graph[code.graph.results[output]].row_bytes();
+  }
 };
 
 // One thread's share of a stage.
-class RowTask final : Loader {
+class RowTask final : TileIo {
  public:
   RowTask(const CompiledStage& stage, const StageJob& job)
       : stage_(stage),
         job_(job),
-        targets_(stage.stores.size()),
+        targets_(stage.outputs.size()),
         is_looked_up_(job.sources.size()),
         interpreter_(stage.code, *this, int(lesser<int64_t>(stage.code.tile, job.count)),
-                     job.sources.size() * kRowsPerSource * sizeof(int64_t)) {}
+                     job.sources.size() * sizeof(Batch::Numbers)) {}
 
-  // Makes the stores that do not scatter. For the others it calls scatter(k, first, n), once store
-  // k has the messages of n of the batch's positions from `first` on.
-  template <class Scatter>
-  void run(const Batch& batch, Scatter&& scatter) {
-    const std::vector<Store>& stores = stage_.stores;
-    batch_ = &batch;
-    std::ranges::fill(is_looked_up_, false);
-    for (first_ = 0; first_ < batch.size; first_ += stage_.code.tile) {
-      const int n = lesser(stage_.code.tile, batch.size - first_);
-      for (size_t k = 0; k < stores.size(); ++k) {
-        targets_[k] = nullptr;
-        if (!is_dense(stores[k].at, job_.count, job_, batch)) continue;
-        targets_[k] = target(k) + (batch.first_slot + first_) * stage_.result(k).row_bytes();
-      }
-      interpreter_.run(n, targets_);
-      for (size_t k = 0; k < stores.size(); ++k) {
-        if (stores[k].scatters()) {
-          scatter(k, first_, n);
-        } else if (targets_[k] == nullptr) {
-          simd().tiles.place(target(k), messages(k), batch.positions + first_, n,
-                             int(stage_.result(k).row_bytes()));
-        }
-      }
+  // Without a plan, the messages of output k wait in pending[k], from the first position on.
+  void run_in_order(Range positions, std::span<char* const> pending = {}, int64_t first = 0) {
+    for_each_batch(positions, [&](const Batch& batch) {
+      run(batch, [&](size_t k, int64_t slot) {
+        return pending[k] + (slot - first) * stage_.row_bytes(k);
+      });
+    });
+  }
+
+  void run_by_plan(Range rows) {
+    totals_.resize(stage_.stores.size());
+    for (size_t k = 0; k < totals_.size(); ++k) {
+      const int64_t width = stage_.widths[k];
+      if (!stage_.stores[k].scatters()) continue;
+      totals_[k].emplace(stage_.stores[k].scatter, job_.targets[k], job_.plan, width, rows,
+                         Range{0, width});
+    }
+    for_each_batch(job_.plan, rows, [&](const Batch& batch) {
+      run(batch, [](size_t, int64_t) { return nullptr; });
+    });
+    for (const std::optional<OwnedTotals>& totals : totals_) {
+      if (totals) totals->finish();
     }
   }
 
-  const char* messages(size_t k) const { return interpreter_.result(k); }
-
-  Updates updates(size_t k, const int64_t* rows, int n) {
-    const ScatterCode& scatter = stage_.scatters.at(k);
-    const TableRows result = interpreter_.table_rows(stage_.code.graph.results[k], n);
-    if (!scatter.source) return {n, rows, result};
-    const int64_t row_bytes = int64_t(scatter.width) * size_of(stage_.stores[k].type);
-    return {n, rows, numbered_rows(*scatter.source, row_bytes), result,
-            scatter.width / greater(scatter.heads, 1)};
+ private:
+  template <class PlaceOfMessages>
+  void run(const Batch& batch, PlaceOfMessages&& place_of_messages) {
+    batch_ = &batch;
+    std::ranges::fill(is_looked_up_, false);
+    for (first_ = 0; first_ < batch.size; first_ += stage_.code.tile) {
+      const int64_t slot = batch.first_slot + first_;
+      for (size_t k = 0; k < targets_.size(); ++k) {
+        const size_t store = stage_.outputs[k].store;
+        if (stage_.stores[store].scatters()) {
+          targets_[k] = place_of_messages(k, slot);
+        } else if (is_dense(stage_.stores[store].at, job_.count, job_, batch)) {
+          targets_[k] = target(store) + slot * stage_.row_bytes(k);
+        } else {
+          targets_[k] = nullptr;
+        }
+      }
+      interpreter_.run(lesser(stage_.code.tile, batch.size - first_), targets_.data());
+    }
   }
 
- private:
-  static constexpr int kRowsPerSource = Batch::kCapacity + kLookAhead;
+  char* target(size_t store) const { return static_cast<char*>(job_.targets[store].data); }
 
-  char* target(size_t k) const { return static_cast<char*>(job_.targets[k].data); }
+  void take(int k, const TableRows& values, int n) override {
+    const OutputCode& output = stage_.outputs[k];
+    const DType type = stage_.stores[output.store].type;
+    if (!stage_.stores[output.store].scatters()) {
+      const Totals all{
+          target(output.store), output.columns.size(), {0, job_.count}, output.columns};
+      return output.loop(all, {n, batch_->positions + first_, values});
+    }
+    Totals totals = totals_[output.store]->get();
+    totals.data = static_cast<char*>(totals.data) + output.columns.begin * size_of(wide_type(type));
+    totals.columns = {0, output.columns.size()};
+    const int64_t* rows = batch_->owners + first_;
+    if (!output.source) return output.loop(totals, {n, rows, values});
+    const TableRows source = numbered_rows(*output.source, output.columns.size() * size_of(type));
+    output.loop(totals, {n, rows, source, values, output.head_width});
+  }
 
   TableRows locate(const Value& value, int, char*) override {
     const Load& load = *value.as<Load>();
@@ -132,8 +158,7 @@ class RowTask final : Loader {
   }
 
   TableRows numbered_rows(int source, int64_t stride) {
-    int64_t* rows =
-        reinterpret_cast<int64_t*>(interpreter_.extra_memory()) + source * kRowsPerSource;
+    int64_t* rows = reinterpret_cast<Batch::Numbers*>(interpreter_.extra_memory())[source];
     if (!is_looked_up_[source]) {
       look_up(job_, stage_.addressing[source], job_.sources[source].rows, *batch_, rows);
       is_looked_up_[source] = true;
@@ -143,8 +168,9 @@ class RowTask final : Loader {
 
   const CompiledStage& stage_;
   const StageJob& job_;
-  std::vector<char*> targets_;         // by store: where the tile's rows go, if they lie together
-  std::vector<uint8_t> is_looked_up_;  // by source, for this batch
+  std::vector<char*> targets_;  // by output: where the tile's rows go, if they lie together
+  std::vector<std::optional<OwnedTotals>> totals_;  // by store
+  std::vector<uint8_t> is_looked_up_;               // by source, for this batch
   const Batch* batch_ = nullptr;
   int first_ = 0;  // the tile's first position in the batch
   Interpreter interpreter_;
@@ -160,7 +186,13 @@ class RowExecutable : public StageExecutable {
       if (row.kind == Kind::load) stage_.addressing[row.number] = row.at;
     }
     int64_t cost = stage_.code.cost + 16;
-    for (const Store& store : stage_.stores) cost += 2 * stage.body[store.value].size();
+    for (const Store& store : stage_.stores) {
+      stage_.widths.push_back(stage.body[store.value].size());
+      cost += 2 * stage_.widths.back();
+    }
+    for (size_t k = 0; k < stage_.outputs.size(); ++k) {
+      if (stage_.stores[stage_.outputs[k].store].scatters()) scatters_.push_back(k);
+    }
     // A task begins by filling a tile with each uniform value, so it should run several.
     const int64_t tile = stage_.code.tile;
     positions_per_task_ = greater(round_up(ceil_div(kCostPerTask, cost), tile), 4 * tile);
@@ -171,75 +203,53 @@ class RowExecutable : public StageExecutable {
       check_indices(context, index.entries, index.length, rows);
     if (is_planned_) {
       const std::vector<Range> tasks = split_rows(job.plan, job.rows, positions_per_task_);
-      context.parallel_for(std::ssize(tasks), [&](int64_t k) { run_owned_rows(job, tasks[k]); });
-    } else if (!stage_.scatters.empty()) {
+      context.parallel_for(std::ssize(tasks),
+                           [&](int64_t k) { RowTask(stage_, job).run_by_plan(tasks[k]); });
+    } else if (!scatters_.empty()) {
       scatter_in_rounds(context, job);
     } else {
-      parallel_ranges(context, job.count, positions_per_task_, [&](Range positions) {
-        RowTask task(stage_, job);
-        for_each_batch(positions,
-                       [&](const Batch& batch) { task.run(batch, [](size_t, int, int) {}); });
-      });
+      parallel_ranges(context, job.count, positions_per_task_,
+                      [&](Range positions) { RowTask(stage_, job).run_in_order(positions); });
     }
   }
 
  private:
-  void run_owned_rows(const StageJob& job, Range rows) const {
-    std::vector<std::optional<OwnedTotals>> totals(stage_.stores.size());
-    for (const auto& [k, scatter] : stage_.scatters) {
-      totals[k].emplace(stage_.stores[k].scatter, job.targets[k], job.plan, scatter.width, rows,
-                        Range{0, scatter.width});
-    }
-    RowTask task(stage_, job);
-    for_each_batch(job.plan, rows, [&](const Batch& batch) {
-      task.run(batch, [&](size_t k, int first, int n) {
-        stage_.scatters.at(k).loop(totals[k]->get(), task.updates(k, &batch.owners[first], n));
-      });
-    });
-    for (const auto& [k, scatter] : stage_.scatters) totals[k]->finish();
-  }
-
   // Without a plan, the order allows only one thread to each target. So all threads compute a
   // bounded number of messages, and then those are scattered.
   void scatter_in_rounds(Context& context, const StageJob& job) const {
-    const auto row_bytes = [&](size_t k) { return stage_.result(k).row_bytes(); };
     int64_t bytes = 0;
-    for (const auto& [k, scatter] : stage_.scatters) bytes += row_bytes(k);
+    for (size_t k : scatters_) bytes += stage_.row_bytes(k);
     const int64_t round = lesser(job.count, ceil_div(kBytesPerRound, bytes));
-    std::vector<char*> pending(stage_.stores.size());
-    for (const auto& [k, scatter] : stage_.scatters)
-      pending[k] = context.scratch_array<char>(round * row_bytes(k));
+    std::vector<char*> pending(stage_.outputs.size());
+    for (size_t k : scatters_)
+      pending[k] = context.scratch_array<char>(round * stage_.row_bytes(k));
     for (int64_t start = 0; start < job.count; start += round) {
       const int64_t count = lesser(round, job.count - start);
-      const auto place = [&](size_t k, int64_t position) {
-        return pending[k] + (position - start) * row_bytes(k);
-      };
       parallel_ranges(context, count, positions_per_task_, [&](Range range) {
-        RowTask task(stage_, job);
-        for_each_batch({start + range.begin, start + range.end}, [&](const Batch& batch) {
-          task.run(batch, [&](size_t k, int first, int n) {
-            memcpy(place(k, batch.first_slot + first), task.messages(k), n * row_bytes(k));
-          });
-        });
+        RowTask(stage_, job).run_in_order({start + range.begin, start + range.end}, pending, start);
       });
-      context.parallel_for(std::ssize(stage_.scatters), [&](int64_t task) {
-        const size_t k = std::next(stage_.scatters.begin(), task)->first;
-        const ScatterCode& scatter = stage_.scatters.at(k);
-        const RowTarget& target = job.targets[k];
-        const Totals totals{target.data, scatter.width, {0, target.rows}, {0, scatter.width}};
-        for_each_batch({start, start + count}, [&](const Batch& batch) {
-          Batch::Numbers rows;
-          look_up(job, stage_.stores[k].at, target.rows, batch, rows);
-          const TableRows messages{place(k, batch.first_slot), kCounting.data(), row_bytes(k)};
-          scatter.loop(totals, {batch.size, rows, messages});
-        });
+      context.parallel_for(std::ssize(scatters_), [&](int64_t task) {
+        apply_messages(job, scatters_[task], pending[scatters_[task]], {start, start + count});
       });
     }
+  }
+
+  void apply_messages(const StageJob& job, size_t k, const char* messages, Range positions) const {
+    const OutputCode& output = stage_.outputs[k];
+    const RowTarget& target = job.targets[output.store];
+    const Totals totals{target.data, output.columns.size(), {0, target.rows}, output.columns};
+    for_each_batch(positions, [&](const Batch& batch) {
+      Batch::Numbers rows;
+      look_up(job, stage_.stores[output.store].at, target.rows, batch, rows);
+      output.loop(totals, {batch.size, rows, {messages, kCounting.data(), stage_.row_bytes(k)}});
+      messages += batch.size * stage_.row_bytes(k);
+    });
   }
 
   CompiledStage stage_;
   bool is_planned_;
   int64_t positions_per_task_;
+  std::vector<size_t> scatters_;  // the outputs that scatter
 };
 
 }  // namespace

@@ -92,8 +92,8 @@ void copy_block(const Block& from, char* to, int64_t stride) {
 }
 
 #ifdef __AVX2__
-using Group = Floats;
-ORTWELD_INLINE Group load(const float* from) { return Floats::load(from); }
+using Group = Floats<4>;
+ORTWELD_INLINE Group load(const float* from) { return Group::load(from); }
 ORTWELD_INLINE void store(float* to, Group group) { group.store(to); }
 #else
 using Group = float;

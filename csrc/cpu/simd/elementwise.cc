@@ -22,9 +22,9 @@ void map_floats(void* out, const void* a, const void*, const void*, int n) {
   float* result = static_cast<float*>(out);
   const float* x = static_cast<const float*>(a);
 #ifdef __AVX2__
-  constexpr int kStep = Floats::kRegisters * kLanes;
+  constexpr int kStep = 4 * kLanes;
   for (; n >= kStep; n -= kStep, x += kStep, result += kStep)
-    Function{}(Floats::load(x)).store(result);
+    Function{}(Floats<4>::load(x)).store(result);
 #endif
   map<float, float, 1, Function>(result, x, nullptr, nullptr, n);
 }
@@ -41,20 +41,12 @@ ORTWELD_OPCODES(X)
 
 #ifdef __AVX2__
 template <>
-ORTWELD_INLINE auto gelu_function::operator()(Floats x) const {
+ORTWELD_INLINE auto gelu_function::operator()(Floats<4> x) const {
   return gelu(x);
 }
-#endif
-
-#ifdef __AVX512F__
-// The bits of elementary::exp, with one instruction for its two powers of 2.
 template <>
-ORTWELD_INLINE auto exp_function::operator()(Floats x) const {
-  using namespace elementary;
-  x = lesser(greater(x, Floats(-120.0f)), Floats(90.0f));
-  const Floats n = mad(x, 1.442695f, kRounder) - kRounder;
-  const Floats mantissa = exp_mantissa(x, n);
-  return Floats::of([&](int k) { return _mm512_maskz_scalef_ps(0xffff, mantissa[k], n[k]); });
+ORTWELD_INLINE auto exp_function::operator()(Floats<4> x) const {
+  return exponential(x);
 }
 #endif
 

@@ -8,20 +8,13 @@
 
 namespace ortweld::cpu::ORTWELD_ISA {
 
-// The overloads below must not hide these.
-using elementary::mad;
-using elementary::magnitude;
-using ortweld::greater;
-using ortweld::lesser;
-
 using VectorBits = VectorOf<uint32_t, kLanes>::Type;
 
 // Subtracting zero keeps the sign of -0.
 ORTWELD_INLINE Vector splat(float x) { return x - Vector{}; }
 
+template <int kRegisters>
 struct Floats {
-  static constexpr int kRegisters = 4;
-
   Vector registers[kRegisters];
 
   Floats() = default;
@@ -45,34 +38,34 @@ struct Floats {
     for (int k = 0; k < kRegisters; ++k) result.registers[k] = Vector(function(k));
     return result;
   }
-};
 
-// clang-format off
+  // clang-format off
 #define ORTWELD_LANEWISE(signature, ...) \
-  ORTWELD_INLINE Floats signature { return Floats::of([&](int k) { return __VA_ARGS__; }); }
+  friend ORTWELD_INLINE Floats signature { return of([&](int k) { return __VA_ARGS__; }); }
 
-ORTWELD_LANEWISE(operator-(Floats a), -a[k])
-ORTWELD_LANEWISE(operator+(Floats a, Floats b), a[k] + b[k])
-ORTWELD_LANEWISE(operator-(Floats a, Floats b), a[k] - b[k])
-ORTWELD_LANEWISE(operator*(Floats a, Floats b), a[k] * b[k])
-ORTWELD_LANEWISE(operator/(Floats a, Floats b), a[k] / b[k])
-ORTWELD_LANEWISE(magnitude(Floats a), VectorBits(a[k]) & 0x7fffffff)
-ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), VectorBits(a[k]) | (VectorBits(b[k]) & 0x80000000))
-ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), VectorBits(a[k]) << 23)
-ORTWELD_LANEWISE(if_less(Floats a, Floats b, Floats c, Floats d), a[k] < b[k] ? c[k] : d[k])
+  ORTWELD_LANEWISE(operator-(Floats a), -a[k])
+  ORTWELD_LANEWISE(operator+(Floats a, Floats b), a[k] + b[k])
+  ORTWELD_LANEWISE(operator-(Floats a, Floats b), a[k] - b[k])
+  ORTWELD_LANEWISE(operator*(Floats a, Floats b), a[k] * b[k])
+  ORTWELD_LANEWISE(operator/(Floats a, Floats b), a[k] / b[k])
+  ORTWELD_LANEWISE(magnitude(Floats a), VectorBits(a[k]) & 0x7fffffff)
+  ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), VectorBits(a[k]) | (VectorBits(b[k]) & 0x80000000))
+  ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), VectorBits(a[k]) << 23)
+  ORTWELD_LANEWISE(if_less(Floats a, Floats b, Floats c, Floats d), a[k] < b[k] ? c[k] : d[k])
 #ifdef __AVX512F__
-ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm512_fmadd_ps(a[k], b[k], c[k]))
-// GCC 12 warns of an undefined value in the forms without a mask.
-ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm512_maskz_min_ps(0xffff, b[k], a[k]))
-ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm512_maskz_max_ps(0xffff, b[k], a[k]))
+  ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm512_fmadd_ps(a[k], b[k], c[k]))
+  // GCC 12 warns of an undefined value in the forms without a mask.
+  ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm512_maskz_min_ps(0xffff, b[k], a[k]))
+  ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm512_maskz_max_ps(0xffff, b[k], a[k]))
 #else
-ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm256_fmadd_ps(a[k], b[k], c[k]))
-ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm256_min_ps(b[k], a[k]))
-ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
+  ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm256_fmadd_ps(a[k], b[k], c[k]))
+  ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm256_min_ps(b[k], a[k]))
+  ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
 #endif
-// clang-format on
+  // clang-format on
 
 #undef ORTWELD_LANEWISE
+};
 
 // The first `count` of a register's elements, and zeros. Nothing is read past them.
 ORTWELD_INLINE Vector load_first(const float* from, int count) {
@@ -95,9 +88,24 @@ ORTWELD_INLINE Vector permute(Vector x, LaneNumbers picks) {
 #endif
 }
 
+template <int kRegisters>
+ORTWELD_INLINE Floats<kRegisters> exponential(Floats<kRegisters> x) {
+#ifdef __AVX512F__
+  // The bits of elementary::exp, with one instruction for its two powers of 2.
+  using elementary::kRounder;
+  x = lesser(greater(x, -120.0f), 90.0f);
+  const auto n = mad(x, 1.442695f, kRounder) - kRounder;
+  const auto mantissa = elementary::exp_mantissa(x, n);
+  return x.of([&](int k) { return _mm512_maskz_scalef_ps(0xffff, mantissa[k], n[k]); });
+#else
+  return elementary::exp(x);
+#endif
+}
+
 // As op::gelu, whose conditions a vector cannot take.
-ORTWELD_INLINE Floats gelu(Floats a) {
-  const Floats tail = elementary::weighted_normal_tail(magnitude(a));
+template <int kRegisters>
+ORTWELD_INLINE Floats<kRegisters> gelu(Floats<kRegisters> a) {
+  const auto tail = elementary::weighted_normal_tail(magnitude(a));
   return if_less(0.0f, a, a - tail, if_less(a, 0.0f, 0.0f * a - tail, a));
 }
 

@@ -8,7 +8,7 @@ namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
 // The formula's registers take three quarters of the processor's.
-constexpr int kVectors = kRegisterBytes / 8, kChunk = kVectors * kLanes;
+constexpr int kMostVectors = kRegisterBytes / 8, kTailVectors = kMostVectors / 4;
 using Unaligned = VectorOf<float, kLanes>::Type;
 using Action = Formula::Action;
 
@@ -18,6 +18,10 @@ ORTWELD_INLINE Vector square_root(Vector x) {
 #else
   return _mm256_sqrt_ps(x);
 #endif
+}
+
+ORTWELD_INLINE Floats<1> alone(Vector x) {
+  return Floats<1>::of([=](int) { return x; });
 }
 
 #ifdef __AVX512F__
@@ -68,7 +72,7 @@ void shuffle_as(const Shuffle& shuffle, const float* operand, float* out, int n)
 }
 
 // Each window sweeps the tile, with its picks in a register.
-void merge_windows(const Shuffle& shuffle, Operands operands, float* out, int n) {
+void merge_windows(const Shuffle& shuffle, const Operands& operands, float* out, int n) {
   // The processor does not foresee a stream that is read in several sweeps.
   constexpr int kAhead = 4096;
   const int64_t period = shuffle.period;
@@ -84,7 +88,7 @@ void merge_windows(const Shuffle& shuffle, Operands operands, float* out, int n)
   }
 }
 
-void shuffle(const Shuffle& shuffle, Operands operands, char* to, int n) {
+void shuffle(const Shuffle& shuffle, const Operands& operands, char* to, int n) {
   using enum Shuffle::Form;
   const float* operand = reinterpret_cast<const float*>(operands[0]);
   float* out = reinterpret_cast<float*>(to);
@@ -139,11 +143,29 @@ struct Slot {
   ORTWELD_STRIDED_CASE(form, 1)    \
   ORTWELD_STRIDED_CASE(form, 2)
 
-void take_steps(const Formula::Step* first, const Formula::Step* last, const Slot* slots,
-                int64_t n) {
+// The tensors that the code goes through. The processor's own prefetch stops whenever another step
+// runs, so it serves only a long run.
+struct Streams {
+  static constexpr int kAhead = 1024;  // elements
+
+  const float* data[Formula::kMaxSlots + 1];
+  int count = 0;
+};
+
+// For as many chunks of kVectors as fit between `done` and n. It gives where they end.
+template <int kVectors, bool kHasFunctions>
+[[gnu::noinline]] int64_t take_steps(const Formula& formula, const Slot* slots,
+                                     const Streams& streams, int64_t done, int64_t n) {
+  constexpr int kChunk = kVectors * kLanes;
+  const Formula::Step* const first = formula.steps.data();
+  const Formula::Step* const last = first + formula.steps.size();
   Vector registers[Formula::kRegisters][kVectors] = {};
   volatile Mask masks[kVectors];  // in memory, so that they crowd no register out
-  for (int64_t done = 0; done < n; done += kChunk) {
+  for (; done + kChunk <= n; done += kChunk) {
+    for (int k = 0; k < streams.count; ++k) {
+      for (int j = 0; j < kChunk; j += kCacheLine / sizeof(float))
+        __builtin_prefetch(streams.data[k] + done + Streams::kAhead + j);
+    }
     for (const Formula::Step* step = first; step != last; ++step) {
       const auto place = [=] {
         const Slot& slot = slots[step->slot];
@@ -171,6 +193,8 @@ void take_steps(const Formula::Step* first, const Formula::Step* last, const Slo
         ORTWELD_STEP(reciprocal, x = 1.0f / a)
         ORTWELD_STEP(sqrt, x = square_root(a))
         ORTWELD_STEP(relu, x = a < 0.0f ? Vector{} : a)
+        ORTWELD_STEP(exp, if constexpr (kHasFunctions) x = exponential(alone(a))[0])
+        ORTWELD_STEP(sigmoid, if constexpr (kHasFunctions) x = elementary::sigmoid(alone(a))[0])
         ORTWELD_STEP(lt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LT_OQ))
         ORTWELD_STEP(le, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LE_OQ))
         ORTWELD_STEP(gt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GT_OQ))
@@ -182,9 +206,12 @@ void take_steps(const Formula::Step* first, const Formula::Step* last, const Slo
       }
     }
   }
+  return done;
 }
 
-void run(const Formula& formula, Operands operands, char* to, int n) {
+template <bool kHasFunctions>
+void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
+  constexpr int kChunk = kMostVectors * kLanes, kTail = kTailVectors * kLanes;
   alignas(64) float spare[Formula::kMaxSlots + 1][kChunk];
   Slot slots[Formula::kMaxSlots + 1];
   float* out = reinterpret_cast<float*>(to);
@@ -196,22 +223,37 @@ void run(const Formula& formula, Operands operands, char* to, int n) {
   }
   slots[result] = {out, -1, nullptr};
   for (int k = result + 1; k < formula.slots; ++k) slots[k] = {spare[k], 0, nullptr};
-  const Formula::Step *first = formula.steps.data(), *last = first + formula.steps.size();
-  const int whole = n / kChunk * kChunk, rest = n - whole;
-  if (whole > 0) take_steps(first, last, slots, whole);
-  if (rest == 0) return;
-  // An input may end where its elements do, so the last of them are copied to a whole chunk.
-  for (int k = 0; k < result; ++k) {
-    if (slots[k].windows) slots[k].windows += whole / kLanes;
-    if (slots[k].moves == 0) continue;
-    for (int j = 0; j < kChunk; j += kLanes)
-      *reinterpret_cast<Vector*>(spare[k] + j) =
-          load_first(slots[k].data + whole + lesser(j, rest - 1), rest - j);
-    slots[k].data = spare[k];
+  Streams streams;
+  const bool is_short = n <= 4 * Streams::kAhead;
+  for (int k = 0; is_short && k <= result; ++k) {
+    const uintptr_t offset = uintptr_t(slots[k].data) - uintptr_t(operands.workspace);
+    if (slots[k].moves != 0 && offset >= operands.workspace_bytes)
+      streams.data[streams.count++] = slots[k].data;
   }
-  slots[result].data = spare[result];
-  take_steps(first, last, slots, kChunk);
-  memcpy(out + whole, spare[result], rest * sizeof(float));
+  int64_t done = 0;
+  if (n >= kChunk) done = take_steps<kMostVectors, kHasFunctions>(formula, slots, streams, done, n);
+  if (n - done >= kTail)
+    done = take_steps<kTailVectors, kLanes == 16>(formula, slots, streams, done, n);
+  const int rest = int(n - done);
+  if (rest == 0) return;
+  // An input may end where its elements do, so the last of them are copied to whole vectors.
+  for (int k = 0; k < result; ++k) {
+    if (slots[k].moves == 0) continue;
+    for (int j = 0; j < kTail; j += kLanes)
+      store(spare[k] + j, j < rest ? load_first(slots[k].data + done + j, rest - j) : Vector{});
+    slots[k] = {spare[k], 0, nullptr};
+  }
+  slots[result] = {spare[result], 0, nullptr};
+  streams.count = 0;
+  take_steps<kTailVectors, kLanes == 16>(formula, slots, streams, done, done + kTail);
+  in_pieces<16, 2>(rest,
+                   [&]<int kLength>(int k) { copy<kLength>(out + done + k, spare[result] + k); });
+}
+
+// The functions' constants slow the other steps down, so code that has none runs without them.
+void run(const Formula& formula, const Operands& operands, char* to, int n) {
+  if (formula.has_functions) return run_as<kLanes == 16>(formula, operands, to, n);
+  run_as<false>(formula, operands, to, n);
 }
 
 }  // namespace

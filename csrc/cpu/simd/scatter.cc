@@ -117,6 +117,7 @@ template <class T, Reduction kReduction, bool kScaled>
 struct Accumulator {
   Totals totals;
   Updates updates;
+  int ahead = updates.source.distance(totals.columns.size() * sizeof(T));
 
   ORTWELD_INLINE Wide<T>* totals_of(int k) const {
     return static_cast<Wide<T>*>(totals.data) +
@@ -150,13 +151,14 @@ struct Accumulator {
     const int width = kWidth > 0 ? kWidth : given_width;
     for (int k = 0; k < updates.n; ++k) {
       Wide<T>* sums = totals_of(k);
-      if constexpr (kWidth == 0) prefetch(updates.source[k + kLookAhead], 1);
+      if constexpr (kWidth == 0) __builtin_prefetch(updates.source[k + ahead]);
       int column = 0;
       const auto take = [&]<int kLength> {
         if ((width & kLength) == 0) return;
         add<kLength>(sums + column, k, column, 0);
         column += kLength;
       };
+      take.template operator()<16>();
       take.template operator()<8>();
       take.template operator()<4>();
       take.template operator()<2>();
@@ -173,8 +175,8 @@ struct Accumulator {
     for (int j = 0; j < kLength; ++j) sums[j] = place[j];
     const int64_t row = updates.rows[k];
     do {
-      prefetch(updates.source[k + kLookAhead] + column * sizeof(T), kLength * sizeof(T));
-      if constexpr (kScaled) prefetch(updates.scales[k + kLookAhead], 1);
+      prefetch<kLength * sizeof(T)>(updates.source[k + ahead] + column * sizeof(T));
+      if constexpr (kScaled) __builtin_prefetch(updates.scales[k + updates.scales.distance(1)]);
       add<kLength>(sums, k, column, head);
     } while (++k < updates.n && updates.rows[k] == row);
 #pragma omp simd
@@ -189,7 +191,7 @@ struct Accumulator {
     const int64_t head_width = kScaled ? updates.head_width : columns.end;
     const int64_t first_head = columns.begin / head_width;
     for (int k = 0, next = 0; k < updates.n; k = next) {
-      prefetch(totals_of(lesser(k + kLookAhead, updates.n - 1)), 1);
+      __builtin_prefetch(totals_of(lesser(k + kLookAhead, updates.n - 1)));
       for (int64_t head = first_head, column = columns.begin; column < columns.end; ++head) {
         const int64_t end = kScaled ? lesser(columns.end, (head + 1) * head_width) : columns.end;
         in_pieces<kLongest, 2>(
@@ -204,7 +206,8 @@ struct Accumulator {
   static void accumulate(const Totals& totals, const Updates& updates) {
     const Accumulator self{totals, updates};
     const int64_t width = totals.columns.end;
-    if (width >= 16 || (kScaled && updates.head_width < width)) return self.add_runs();
+    if (width >= (totals.is_owned ? 16 : 32) || (kScaled && updates.head_width < width))
+      return self.add_runs();
     if (width == 1) return self.template add_short_rows<1>();
     if (width == 2) return self.template add_short_rows<2>();
     if (width == 4) return self.template add_short_rows<4>();
@@ -237,7 +240,7 @@ AccumulateLoop accumulate(Reduction reduction, DType type, bool is_scaled) {
 // Calls body(totals, their offset in the target, their number) for each contiguous stretch.
 template <class T, class Body>
 ORTWELD_INLINE void for_each_stretch(const OwnedRows& owned, Body body) {
-  const auto [data, stride, rows, columns] = owned.totals;
+  const auto [data, stride, rows, columns, is_owned] = owned.totals;
   auto* totals = static_cast<Wide<T>*>(data);
   if (columns.size() == owned.width)
     return body(totals, rows.begin * owned.width, rows.size() * owned.width);
@@ -248,7 +251,7 @@ ORTWELD_INLINE void for_each_stretch(const OwnedRows& owned, Body body) {
 // Calls body(totals, their number, the number of updates) for each row that has any.
 template <class T, class Body>
 ORTWELD_INLINE void for_each_updated_row(const OwnedRows& owned, Body body) {
-  const auto [data, stride, rows, columns] = owned.totals;
+  const auto [data, stride, rows, columns, is_owned] = owned.totals;
   const Plan plan = owned.plan;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     row = skip_empty_rows(plan, row, rows.end, plan.begin(row));

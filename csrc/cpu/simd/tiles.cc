@@ -4,33 +4,21 @@
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
-ORTWELD_INLINE void copy_bytes(char* to, const char* from, int bytes) {
-  in_pieces<kCacheLine>(bytes, [&]<int kLength>(int k) { copy<kLength>(to + k, from + k); });
-}
-
-template <int kBytes>
-void gather_small(char* out, int64_t out_stride, TableRows from, int n) {
-#pragma GCC unroll 4
-  for (int k = 0; k < n; ++k, out += out_stride) {
-    prefetch(from[k + kLookAhead], 1);
-    memcpy(out, from[k], kBytes);
-  }
-}
-
 void gather(char* out, int64_t out_stride, TableRows from, int n, int bytes) {
-  if (bytes == 4) return gather_small<4>(out, out_stride, from, n);
-  if (bytes == 8) return gather_small<8>(out, out_stride, from, n);
-  if (bytes == 12) return gather_small<12>(out, out_stride, from, n);
-  if (bytes == 16) return gather_small<16>(out, out_stride, from, n);
-  const int distance = lesser(n, kLookAhead);
-  for (int k = 0; k < n; ++k, out += out_stride) {
-    prefetch(from[k + distance], bytes);
-    copy_bytes(out, from[k], bytes);
-  }
-}
-
-void place(char* table, const char* in, const int64_t* rows, int n, int bytes) {
-  for (int k = 0; k < n; ++k, in += bytes) copy_bytes(table + rows[k] * bytes, in, bytes);
+  const int ahead = from.distance(bytes);
+  const auto copy_columns = [=]<int kBytes>(int first) {
+    for (int k = 0; k < n; ++k) {
+      prefetch<kBytes>(from[k + ahead] + first);
+      char* to = out + k * out_stride + first;
+      if constexpr (kBytes < kCacheLine) {
+        memcpy(to, from[k] + first, kBytes);
+      } else {
+        copy<kBytes>(to, from[k] + first);
+      }
+    }
+  };
+  if (bytes == 3 * sizeof(float)) return copy_columns.operator()<3 * sizeof(float)>(0);
+  in_pieces<512, 2>(bytes, copy_columns);
 }
 
 template <class T>
@@ -182,7 +170,8 @@ void dot_runs(float* out, TableRows a, TableRows b, int n, int outer, int given_
   const int length = kLength > 0 ? kLength : given_length;
   const int64_t width = outer * length;
   const auto run_of = [&](TableRows factor, int k, int first) {
-    prefetch(factor[k + kLookAhead] + first * sizeof(float), length * sizeof(float));
+    prefetch(factor[k + factor.distance(width * sizeof(float))] + first * sizeof(float),
+             length * sizeof(float));
     return reinterpret_cast<const float*>(factor[k]) + first;
   };
   float lanes[kGroup * kFoldLanes];
@@ -207,6 +196,6 @@ void dot(float* out, TableRows a, TableRows b, int n, int outer, int length) {
 
 }  // namespace
 
-extern const TileLoops kTiles{gather, place, move, fold, dot};
+extern const TileLoops kTiles{gather, move, fold, dot};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

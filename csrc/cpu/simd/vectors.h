@@ -94,4 +94,11 @@ ORTWELD_INLINE void prefetch(const void* row, int bytes) {
   for (int k = 0; k < bytes; k += kCacheLine) __builtin_prefetch(static_cast<const char*>(row) + k);
 }
 
+// A row that is not aligned ends in one more line.
+template <int kBytes>
+ORTWELD_INLINE void prefetch(const char* row) {
+  prefetch(row, kBytes);
+  if constexpr (kBytes >= 16) __builtin_prefetch(row + kBytes - 1);
+}
+
 }  // namespace ortweld::cpu::ORTWELD_ISA
