@@ -30,14 +30,14 @@ struct Block {
 
 // Runs of memory that will be read next. They are fetched a few lines at a time, between
 // multiplications, since a burst would stall.
-struct Upcoming {
+struct Prefetcher {
   const char* data = nullptr;
   int64_t runs = 0, bytes = 0, stride = 0, done = 0;
 
   ORTWELD_INLINE int lines_per_step(int64_t steps) const {
     return int(ceil_div(runs * ceil_div(bytes, 64), steps));
   }
-  ORTWELD_INLINE Upcoming share(int64_t k, int64_t shares) const {
+  ORTWELD_INLINE Prefetcher share(int64_t k, int64_t shares) const {
     const int64_t first = runs * k / shares;
     return {data + first * stride, runs * (k + 1) / shares - first, bytes, stride};
   }
@@ -53,19 +53,19 @@ struct Upcoming {
   }
 };
 
-// Factors as a Multiplier has packed them. `out` has room for whole units of rows and columns.
+// Factors as a Microkernel has packed them. `out` has room for whole units of rows and columns.
 struct PackedProduct {
   const char *left, *right;
   int rows, depth, columns;
   float* out;
   int64_t out_stride;
   bool accumulates;
-  Upcoming upcoming;
+  Prefetcher prefetcher;
 };
 
 // One way to multiply many rows. Both factors are packed a block at a time, into a thread's cache,
 // so weights are held only as the model has them.
-struct Multiplier {
+struct Microkernel {
   const char* name;
   int row_unit, column_unit, depth_unit;
   int max_depth;    // of a block. Those for pairs take more, but are tuned for this
@@ -82,9 +82,9 @@ struct Multiplier {
 };
 
 // For bf16 factors, taken two depths at a time. The first two are null without AVX-512.
-struct PairMultipliers {
-  const Multiplier *amx, *avx512_bf16;
-  const Multiplier* emulated;  // AMX's instructions in software, to test the rest without them
+struct Bf16Microkernels {
+  const Microkernel *amx, *avx512_bf16;
+  const Microkernel* emulated;  // AMX's instructions in software, to test the rest without them
 };
 
 // `out` = `a`[m, b.rows] x `b`, for a few rows in float32.
@@ -101,7 +101,7 @@ inline constexpr int kStreamedRows = 8;
 inline constexpr int kProductRows = 6;
 
 struct MatMulLoops {
-  Multiplier in_float32;
+  Microkernel in_float32;
   FewRowsLoop dots;    // where b's columns are dense
   FewRowsLoop stream;  // where its rows are
   // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache.

@@ -17,8 +17,8 @@ namespace {
 
 constexpr int64_t kSumsPerTask = 32 << 10;
 
-enum Way : size_t { kFloat32, kEmulated, kAvx512, kAmx };
-constexpr std::string_view kWayNames[] = {"float32", "emulated", "avx512_bf16", "amx"};
+enum Bf16Isa : size_t { kFloat32, kEmulated, kAvx512, kAmx };
+constexpr std::string_view kIsaNames[] = {"float32", "emulated", "avx512_bf16", "amx"};
 
 #ifdef __x86_64__
 bool has_avx512_bf16() {
@@ -57,11 +57,11 @@ int64_t depth_per_task(int64_t rows, int64_t depth, int64_t width, int64_t slice
 
 Bf16Choice::Bf16Choice() {
   const char* setting = std::getenv("ORTWELD_BF16");
-  cap_ = setting && *setting ? parse_choice(setting, kWayNames, "ORTWELD_BF16") : kAmx;
+  cap_ = setting && *setting ? parse_choice(setting, kIsaNames, "ORTWELD_BF16") : kAmx;
 }
 
-const Multiplier& Bf16Choice::for_type(DType factors) const {
-  const PairMultipliers& pairs = simd().pairs;
+const Microkernel& Bf16Choice::for_type(DType factors) const {
+  const Bf16Microkernels& pairs = simd().pairs;
   if (factors != DType::bf16) return simd().matmul.in_float32;
   if (cap_ == kEmulated) return *pairs.emulated;
   if (cap_ >= kAmx && pairs.amx) {

@@ -14,7 +14,7 @@ inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, un
 class Bf16Choice {
  public:
   Bf16Choice();  // throws if the variable names no way
-  const Multiplier& for_type(DType factors) const;
+  const Microkernel& for_type(DType factors) const;
 
  private:
   size_t cap_;

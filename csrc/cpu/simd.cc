@@ -12,7 +12,7 @@ namespace ortweld::cpu {
   extern const ScatterLoops kScatters;                                             \
   extern const TileLoops kTiles;                                                   \
   extern const MatMulLoops kMatMul;                                                \
-  extern const PairMultipliers kPairs;                                             \
+  extern const Bf16Microkernels kPairs;                                            \
   extern const BlockLoops kBlocks;                                                 \
   extern const FormulaLoops kFormulas;                                             \
   constexpr Simd kSimd{                                                            \

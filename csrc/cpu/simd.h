@@ -13,7 +13,7 @@ inline constexpr int kBlock = 512;
 using BlockLoop = void (*)(void* out, const void* a, const void* b, const void* c, int n);
 
 // Folds n values into an 8-byte total.
-using FoldLoop = void (*)(void* total, const void* values, int n);
+using ReduceLoop = void (*)(void* total, const void* values, int n);
 
 // Moves the 4-byte values whose flag is `wanted`, among n, to or from a run without gaps.
 using MaskedMove = void (*)(char* to, const char* from, const char* flags, bool wanted, int n);
@@ -28,7 +28,7 @@ struct ElementwiseLoops {
   BlockLoop (*widen)(DType);
   BlockLoop (*narrow)(DType);
   BlockLoop (*select)(DType wide);
-  FoldLoop (*fold)(Fold, DType);
+  ReduceLoop (*fold)(Fold, DType);
   MaskedMove compress, expand;  // null where no instruction does it
 };
 
@@ -144,7 +144,7 @@ struct Runs {
   std::vector<First> firsts = {};
 };
 
-using AxisFoldLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
+using ReduceAxisLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
 
 // The most rows by which prefetching runs ahead.
 inline constexpr int kLookAhead = 16;
@@ -166,15 +166,15 @@ struct TableRows {
   }
 };
 
-inline constexpr int kFoldLanes = 8;
+inline constexpr int kSumLanes = 8;
 
 // For n rows that lie one after another.
 struct TileLoops {
   // Copies the first `bytes` of each row. The stride counts bytes too.
   void (*gather)(char* out, int64_t out_stride, TableRows from, int n, int bytes);
   void (*move)(char* out, const char* in, int element_bytes, int n, const Runs&);
-  AxisFoldLoop (*fold)(Fold, DType);
-  // The bits of a mul and a fold, for rows of `outer` runs of kFoldLanes elements or more.
+  ReduceAxisLoop (*fold)(Fold, DType);
+  // The bits of a mul and a fold, for rows of `outer` runs of kSumLanes elements or more.
   void (*dot)(float* out, TableRows a, TableRows b, int n, int outer, int length);
 };
 
@@ -244,7 +244,7 @@ struct Simd {
   const ScatterLoops& scatters;
   const TileLoops& tiles;
   const MatMulLoops& matmul;
-  const PairMultipliers& pairs;
+  const Bf16Microkernels& pairs;
   const BlockLoops& blocks;
   const FormulaLoops& formulas;
 };

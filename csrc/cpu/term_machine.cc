@@ -29,14 +29,14 @@ Block dense(const char* data, DType type, Range rows, Range columns) {
   return {data, type, rows.size(), columns.size(), columns.size(), 1};
 }
 
-int64_t panel_bytes(const Multiplier& multiplier, int64_t depth) {
-  return kPanelColumns * multiplier.element_bytes *
-         round_up(lesser<int64_t>(depth, multiplier.max_depth), multiplier.depth_unit);
+int64_t panel_bytes(const Microkernel& microkernel, int64_t depth) {
+  return kPanelColumns * microkernel.element_bytes *
+         round_up(lesser<int64_t>(depth, microkernel.max_depth), microkernel.depth_unit);
 }
 
 // The block that is packed after this one.
-Upcoming after(const MatrixTerm& right, int64_t batch, Range depths, Range columns,
-               int64_t max_depth) {
+Prefetcher after(const MatrixTerm& right, int64_t batch, Range depths, Range columns,
+                 int64_t max_depth) {
   if (right.kind != TermKind::memory) return {};
   const bool goes_down = depths.end < right.rows;
   const int64_t depth = goes_down ? depths.end : 0,
@@ -58,14 +58,14 @@ int64_t TermPlanner::reserve(int64_t count, int64_t size) {
   return std::exchange(bytes, bytes + round_up(count * size, 64));
 }
 
-const Multiplier* TermPlanner::multiplier_of(const MatrixTerm& product) const {
+const Microkernel* TermPlanner::microkernel_of(const MatrixTerm& product) const {
   const MatrixTerm& right = product.operands[1];
   const bool has_lines = right.kind != TermKind::memory || right.place.row_stride == 1 ||
                          right.place.column_stride == 1;
-  const Multiplier& multiplier = choice_.for_type(product.arithmetic);
+  const Microkernel& microkernel = choice_.for_type(product.arithmetic);
   const bool takes_dots = right.kind == TermKind::memory && right.place.row_stride == 1;
-  const int few_rows = takes_dots ? multiplier.dotted_rows : kStreamedRows;
-  return product.rows <= few_rows && has_lines ? nullptr : &multiplier;
+  const int few_rows = takes_dots ? microkernel.dotted_rows : kStreamedRows;
+  return product.rows <= few_rows && has_lines ? nullptr : &microkernel;
 }
 
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {
@@ -99,26 +99,26 @@ TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns
 void TermPlanner::plan_product(TermPlan& product, int64_t rows, int64_t columns) {
   const MatrixTerm &term = *product.term, &right = term.operands[1];
   const int64_t depth = right.rows;
-  product.multiplier = multiplier_of(term);
+  product.microkernel = microkernel_of(term);
   product.operands.reserve(2);
   product.operands.push_back(plan(term.operands[0], rows, depth));
-  if (product.multiplier == nullptr) {
+  if (product.microkernel == nullptr) {
     product.operands.push_back(plan(right, depth, columns));
     product.left = reserve(rows * depth, sizeof(float));
     product.buffer = reserve(rows * columns, sizeof(float));
   } else {
-    const Multiplier& multiplier = *product.multiplier;
-    const int64_t blocks = ceil_div(depth, multiplier.max_depth);
-    const int64_t padded_rows = round_up(rows, multiplier.row_unit);
+    const Microkernel& microkernel = *product.microkernel;
+    const int64_t blocks = ceil_div(depth, microkernel.max_depth);
+    const int64_t padded_rows = round_up(rows, microkernel.row_unit);
     product.operands.push_back(
-        plan(right, lesser<int64_t>(depth, multiplier.max_depth), lesser(columns, kPanelColumns)));
+        plan(right, lesser<int64_t>(depth, microkernel.max_depth), lesser(columns, kPanelColumns)));
     product.keeps_right = columns == term.columns && right.kind != TermKind::windows &&
                           depth * columns <= kMaxKeptElements && (rows < term.rows || batches_ > 1);
     const int64_t panels = product.keeps_right ? blocks * ceil_div(columns, kPanelColumns) : 1;
-    product.left = reserve(blocks * padded_rows, multiplier.left_row_bytes);
-    product.right = reserve(panels, panel_bytes(multiplier, depth));
+    product.left = reserve(blocks * padded_rows, microkernel.left_row_bytes);
+    product.right = reserve(panels, panel_bytes(microkernel, depth));
     product.buffer =
-        reserve(padded_rows * round_up(columns, multiplier.column_unit), sizeof(float));
+        reserve(padded_rows * round_up(columns, microkernel.column_unit), sizeof(float));
   }
   product.operands[1].is_right_factor = true;
   work += lesser<int64_t>(depth * columns, 1 << 30) * (2 + lesser<int64_t>(rows, 1 << 10) / 8);
@@ -178,8 +178,8 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
     case TermKind::product:
       break;
   }
-  return plan.multiplier ? product(plan, batch, rows, columns)
-                         : few_rows(plan, batch, rows, columns);
+  return plan.microkernel ? product(plan, batch, rows, columns)
+                          : few_rows(plan, batch, rows, columns);
 }
 
 Block TermMachine::program(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
@@ -241,43 +241,45 @@ Block TermMachine::few_rows(const TermPlan& plan, int64_t batch, Range rows, Ran
 }
 
 Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
-  const Multiplier& multiplier = *plan.multiplier;
+  const Microkernel& microkernel = *plan.microkernel;
   const TermPlan &left = plan.operands[0], &right = plan.operands[1];
-  const int64_t depth = right.term->rows, step = multiplier.max_depth;
-  const int64_t left_bytes = round_up(rows.size(), multiplier.row_unit) * multiplier.left_row_bytes;
+  const int64_t depth = right.term->rows, step = microkernel.max_depth;
+  const int64_t left_bytes =
+      round_up(rows.size(), microkernel.row_unit) * microkernel.left_row_bytes;
   if (!is_remembered(plan.memo, left, batch, rows, {0, depth})) {
     const Block all = block(left, batch, rows, {0, depth});
     for (int64_t d = 0; d < depth; d += step) {
-      multiplier.pack_left(all.part({0, all.rows}, {d, lesser(depth, d + step)}),
-                           memory_ + plan.left + d / step * left_bytes);
+      microkernel.pack_left(all.part({0, all.rows}, {d, lesser(depth, d + step)}),
+                            memory_ + plan.left + d / step * left_bytes);
     }
   }
   const bool is_packed =
       plan.keeps_right && is_remembered(plan.memo + 1, right, batch, {0, depth}, columns);
-  const int64_t stride = round_up(columns.size(), multiplier.column_unit);
+  const int64_t stride = round_up(columns.size(), microkernel.column_unit);
   float* out = reinterpret_cast<float*>(memory_ + plan.buffer);
   char* panel = memory_ + plan.right;
   // The right factor holds no product, so nothing else uses the unit meanwhile.
-  multiplier.begin();
+  microkernel.begin();
   for (int64_t column = columns.begin; column < columns.end; column += kPanelColumns) {
     for (int64_t d = 0; d < depth; d += step) {
       const Range depths{d, lesser(depth, d + step)};
       const Range some{column, lesser(columns.end, column + kPanelColumns)};
       const Block source = is_packed ? Block{} : block(right, batch, depths, some);
-      const Upcoming next = is_packed ? Upcoming{} : after(*right.term, batch, depths, some, step);
-      const int64_t width = multiplier.l1_columns, strips = ceil_div(some.size(), width);
+      const Prefetcher next =
+          is_packed ? Prefetcher{} : after(*right.term, batch, depths, some, step);
+      const int64_t width = microkernel.l1_columns, strips = ceil_div(some.size(), width);
       for (int64_t k = 0; k < strips; ++k) {
         const Range strip{k * width, lesser(some.size(), (k + 1) * width)};
-        if (!is_packed) multiplier.pack_right(source.part({0, source.rows}, strip), panel);
-        multiplier.multiply({memory_ + plan.left + d / step * left_bytes, panel, int(rows.size()),
-                             int(depths.size()), int(strip.size()),
-                             out + (column - columns.begin) + strip.begin, stride, d > 0,
-                             next.share(k, strips)});
-        if (plan.keeps_right) panel += panel_bytes(multiplier, depth) / kPanelColumns * width;
+        if (!is_packed) microkernel.pack_right(source.part({0, source.rows}, strip), panel);
+        microkernel.multiply({memory_ + plan.left + d / step * left_bytes, panel, int(rows.size()),
+                              int(depths.size()), int(strip.size()),
+                              out + (column - columns.begin) + strip.begin, stride, d > 0,
+                              next.share(k, strips)});
+        if (plan.keeps_right) panel += panel_bytes(microkernel, depth) / kPanelColumns * width;
       }
     }
   }
-  multiplier.end();
+  microkernel.end();
   return {memory_ + plan.buffer, DType::f32, rows.size(), columns.size(), stride, 1};
 }
 

@@ -16,7 +16,7 @@ struct TermPlan {
   int memo = 0;                             // the first of two
   const Placement* varies_with = nullptr;   // if batches that lie in one place there are equal
   const Bytecode* code = nullptr;
-  const Multiplier* multiplier = nullptr;  // none for few rows
+  const Microkernel* microkernel = nullptr;  // none for few rows
   bool is_right_factor = false;
   bool keeps_right = false;  // all of it stays packed for the next tile
 };
@@ -27,7 +27,7 @@ class TermPlanner {
 
   // No block that is asked of it will be larger.
   TermPlan plan(const MatrixTerm& term, int64_t rows, int64_t columns);
-  const Multiplier* multiplier_of(const MatrixTerm& product) const;
+  const Microkernel* microkernel_of(const MatrixTerm& product) const;
 
   int64_t bytes = 0;  // that a thread needs
   int memos = 0;

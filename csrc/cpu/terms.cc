@@ -47,8 +47,8 @@ int64_t even_rows(int64_t rows, int64_t most, int64_t unit) {
 
 Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
   const MatrixTerm* product = find(term, TermKind::product);
-  const Multiplier* multiplier = product ? planner.multiplier_of(*product) : nullptr;
-  const int64_t unit = multiplier ? multiplier->row_unit : product ? term.rows : 1;
+  const Microkernel* microkernel = product ? planner.microkernel_of(*product) : nullptr;
+  const int64_t unit = microkernel ? microkernel->row_unit : product ? term.rows : 1;
   if (const int64_t row = whole_row(term)) {
     return {even_rows(term.rows, kScoreElements / greater(row, term.columns), unit), term.columns};
   }
@@ -57,7 +57,7 @@ Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
     return {lesser(term.rows, kTileElements / columns), columns};
   }
   const MatrixTerm& right = product->operands[1];
-  if (multiplier == nullptr) {
+  if (microkernel == nullptr) {
     const int64_t panels = ceil_div(weights_per_task(term.rows), right.rows * kPanelColumns);
     return {term.rows, lesser(term.columns, panels * kPanelColumns)};
   }
@@ -73,7 +73,7 @@ Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
 // Memory delivers whole rows of weights fastest, so a few rows' product is not cut into columns.
 void stream_weights(Context& context, MatrixTerm& term, const TermPlanner& planner) {
   for (MatrixTerm& operand : term.operands) stream_weights(context, operand, planner);
-  if (term.kind != TermKind::product || planner.multiplier_of(term)) return;
+  if (term.kind != TermKind::product || planner.microkernel_of(term)) return;
   Block factors[2];
   for (int k : {0, 1}) {
     const MatrixTerm& factor = term.operands[k];

@@ -36,7 +36,7 @@ class BufferAllocator {
   }
 
   int64_t scratch_bytes(const Value& value) const {
-    if (const MatMul* product = value.as<MatMul>(); product && product->multiplier) {
+    if (const MatMul* product = value.as<MatMul>(); product && product->microkernel) {
       const int64_t sums = MatMul::kBlockRows * product->sums_stride() * sizeof(float);
       return 2 * product->factor_bytes() + sums;
     }

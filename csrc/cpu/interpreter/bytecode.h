@@ -79,7 +79,7 @@ struct Move {
 struct Reduce {
   Fold fold;
   AroundAxis around;
-  AxisFoldLoop loop;
+  ReduceAxisLoop loop;
 };
 
 // The sums of the operands' products, along the last axis.
@@ -87,24 +87,24 @@ struct Dot {
   AroundAxis around;
 };
 
-// A bf16 matrix, in the order in which a multiplier reads it.
+// A bf16 matrix, in the order in which a microkernel reads it.
 struct PackMatrix {
-  const Multiplier* multiplier;
+  const Microkernel* microkernel;
   int depth, columns;
 };
 
 struct MatMul {
-  // With a multiplier, the rows are taken this many at a time.
+  // With a microkernel, the rows are taken this many at a time.
   static constexpr int kBlockRows = 32;
 
-  const Multiplier* multiplier;  // none in float32
+  const Microkernel* microkernel;  // none in float32
   int depth, columns;
 
   // Its scratch memory is a block's factors, narrowed and then packed, and its sums.
   int64_t factor_bytes() const {
-    return kBlockRows * round_up(depth, multiplier->depth_unit) * sizeof(BFloat16);
+    return kBlockRows * round_up(depth, microkernel->depth_unit) * sizeof(BFloat16);
   }
-  int64_t sums_stride() const { return round_up(columns, multiplier->column_unit); }
+  int64_t sums_stride() const { return round_up(columns, microkernel->column_unit); }
 };
 
 using Operation = std::variant<Constant, Load, Output, Apply, Convert, Select, Move, Reduce, Dot,

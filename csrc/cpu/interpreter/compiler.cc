@@ -10,7 +10,7 @@ void form_dots(Graph& graph) {
   for (Value& value : graph.values) {
     const Reduce* sum = value.as<Reduce>();
     if (!sum || sum->fold != Fold::sum || value.type != DType::f32 || value.is_uniform) continue;
-    if (sum->around.inner != 1 || sum->around.length < kFoldLanes) continue;
+    if (sum->around.inner != 1 || sum->around.length < kSumLanes) continue;
     const Value& product = graph[value.operands[0]];
     if (!product.as<Apply>() || product.as<Apply>()->opcode != Opcode::mul) continue;
     value = {Dot{sum->around}, value.type, value.width, product.operands, value.cost};
@@ -44,7 +44,7 @@ int choose_tile(const Graph& graph) {
     elements += value.width;
     if (const MatMul* product = value.as<MatMul>())
       product_rows =
-          std::max(product_rows, product->multiplier ? MatMul::kBlockRows : kProductRows);
+          std::max(product_rows, product->microkernel ? MatMul::kBlockRows : kProductRows);
   }
   const int64_t rows = std::max(kMostElements / widest, kLeastMean * steps / elements);
   const int tile = std::bit_floor(unsigned(std::clamp<int64_t>(rows, 1, kMostRows)));

@@ -60,7 +60,7 @@ struct FlatJob {
   const Shape& sizes;
   std::span<const Source> sources;
   std::span<const Tensor> outputs;
-  FoldLoop fold = nullptr;  // for a reduction, which has no outputs
+  ReduceLoop fold = nullptr;  // for a reduction, which has no outputs
 
   // One formula, from dense inputs to the output, needs no buffer and so no blocks.
   bool streams() const {

@@ -27,32 +27,32 @@ std::optional<Action> action_of(Opcode opcode) {
 bool is_function(Action action) { return action == Action::exp || action == Action::sigmoid; }
 
 // A select is a `keep` of its sides, and then the two values that its test compares.
-struct Term {
+struct Expression {
   Action action;
   std::vector<int> operands;
   std::optional<Action> test = {};
 };
 
-std::optional<Term> as_choice(const Graph& graph, const Value& select) {
+std::optional<Expression> as_choice(const Graph& graph, const Value& select) {
   const Value& test = graph[select.operands[0]];
   if (!test.as<Apply>() || graph[test.operands[0]].type != DType::f32) return std::nullopt;
   const std::vector<int> operands{select.operands[1], select.operands[2], test.operands.front(),
                                   test.operands.back()};
   const Opcode opcode = test.as<Apply>()->opcode;
-  if (opcode == Opcode::lt) return Term{Action::keep, operands, Action::lt};
-  if (opcode == Opcode::le) return Term{Action::keep, operands, Action::le};
-  if (opcode == Opcode::gt) return Term{Action::keep, operands, Action::gt};
-  if (opcode == Opcode::ge) return Term{Action::keep, operands, Action::ge};
+  if (opcode == Opcode::lt) return Expression{Action::keep, operands, Action::lt};
+  if (opcode == Opcode::le) return Expression{Action::keep, operands, Action::le};
+  if (opcode == Opcode::gt) return Expression{Action::keep, operands, Action::gt};
+  if (opcode == Opcode::ge) return Expression{Action::keep, operands, Action::ge};
   return std::nullopt;
 }
 
-std::optional<Term> as_term(const Graph& graph, const Value& value) {
+std::optional<Expression> as_expression(const Graph& graph, const Value& value) {
   if (value.is_uniform || value.type != DType::f32) return std::nullopt;
   if (const Select* select = value.as<Select>())
     return select->must_skip ? std::nullopt : as_choice(graph, value);
   const auto action = value.as<Apply>() ? action_of(value.as<Apply>()->opcode) : std::nullopt;
   if (!action || (is_function(*action) && simd().formulas.lanes < 16)) return std::nullopt;
-  return Term{*action, value.operands};
+  return Expression{*action, value.operands};
 }
 
 // A view that a formula reads where its elements lie, with no copy.
@@ -73,12 +73,12 @@ std::optional<Action> with_operands_swapped(Action action) {
   return std::nullopt;
 }
 
-// Orders the terms depth first, and gives their values registers. When none is free, the value
-// that is read again last goes to a slot.
+// Orders the expressions depth first, and gives their values registers. When none is free, the
+// value that is read again last goes to a slot.
 class FormulaWriter {
  public:
-  FormulaWriter(const Graph& graph, const std::map<int, Term>& terms)
-      : graph_(graph), terms_(terms) {}
+  FormulaWriter(const Graph& graph, const std::map<int, Expression>& expressions)
+      : graph_(graph), expressions_(expressions) {}
 
   Value write(int result) {
     visit(result);
@@ -94,9 +94,9 @@ class FormulaWriter {
     for (; now_ < lines_.size(); ++now_) write(lines_[now_]);
     store(*register_of(result), out);
     int cost = 0;
-    for (const auto& [id, term] : terms_) {
+    for (const auto& [id, expression] : expressions_) {
       cost += graph_[id].cost;
-      formula_.has_functions |= is_function(term.action);
+      formula_.has_functions |= is_function(expression.action);
     }
     return {std::move(formula_), DType::f32, graph_[result].width, std::move(operands), cost};
   }
@@ -113,12 +113,12 @@ class FormulaWriter {
 
   void visit(int id) {
     if (!visited_.insert(id).second) return;
-    if (!terms_.contains(id)) {
+    if (!expressions_.contains(id)) {
       inputs_.push_back(id);
       if (as_strided(graph_[id])) lines_.push_back({Action::load, id, kNone, kNone});
       return;
     }
-    const auto& [action, operands, test] = terms_.at(id);
+    const auto& [action, operands, test] = expressions_.at(id);
     for (int operand : operands) visit(operand);
     if (test) lines_.push_back({*test, kNone, operands[2], operands[3]});
     const bool is_unary = operands.size() == 1;
@@ -187,7 +187,7 @@ class FormulaWriter {
   }
 
   const Graph& graph_;
-  const std::map<int, Term>& terms_;
+  const std::map<int, Expression>& expressions_;
   std::set<int> visited_;
   std::vector<int> inputs_;
   std::vector<Line> lines_;
@@ -202,38 +202,39 @@ class FormulaWriter {
 void form_formulas(Graph& graph) {
   if (simd().formulas.lanes == 0) return;
   struct Group {
-    std::map<int, Term> terms;
+    std::map<int, Expression> expressions;
     std::set<int> values;  // each may need a slot,
     size_t strided = 0;    // and these a second one
   };
   // Going backwards, a value joins the one group that reads it, or else ends a group.
   constexpr int kOutside = -1;
-  constexpr size_t kMostSlotsOfTerm = 8;
+  constexpr size_t kMostSlotsOfExpression = 8;
   std::map<int, Group> groups;
   std::vector<std::set<int>> readers(graph.size());
   for (int id : graph.results) readers[id].insert(kOutside);
   for (int id = graph.size() - 1; id >= 0; --id) {
     if (readers[id].empty()) continue;
-    const std::optional<Term> term = as_term(graph, graph[id]);
-    if (!term) {
+    const std::optional<Expression> expression = as_expression(graph, graph[id]);
+    if (!expression) {
       for (int operand : graph[id].operands) readers[operand].insert(kOutside);
       continue;
     }
     int end = readers[id].size() == 1 ? *readers[id].begin() : kOutside;
     if (end == kOutside ||
-        groups[end].values.size() + groups[end].strided + kMostSlotsOfTerm > Formula::kMaxSlots)
+        groups[end].values.size() + groups[end].strided + kMostSlotsOfExpression >
+            Formula::kMaxSlots)
       end = id;
     Group& group = groups[end];
-    group.terms.emplace(id, *term);
-    for (int operand : term->operands) {
+    group.expressions.emplace(id, *expression);
+    for (int operand : expression->operands) {
       if (group.values.insert(operand).second && as_strided(graph[operand])) ++group.strided;
       readers[operand].insert(end);
     }
   }
   for (const auto& [end, group] : groups) {
     // A lone opcode on dense operands has a loop of its own.
-    if (group.terms.size() == 1 && group.strided == 0 && graph[end].as<Apply>()) continue;
-    graph[end] = FormulaWriter(graph, group.terms).write(end);
+    if (group.expressions.size() == 1 && group.strided == 0 && graph[end].as<Apply>()) continue;
+    graph[end] = FormulaWriter(graph, group.expressions).write(end);
   }
 }
 

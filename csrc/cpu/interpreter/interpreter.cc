@@ -166,7 +166,7 @@ const char* Interpreter::execute(const Dot& dot, const Value& value, int n, char
 
 const char* Interpreter::execute(const PackMatrix& pack, const Value& value, int, char* out) {
   const Block matrix{operand(value, 0), DType::bf16, pack.depth, pack.columns, pack.columns, 1};
-  pack.multiplier->pack_right(matrix, out);
+  pack.microkernel->pack_right(matrix, out);
   return out;
 }
 
@@ -176,31 +176,31 @@ const char* Interpreter::execute(const MatMul& product, const Value& value, int 
   const auto* left = reinterpret_cast<const float*>(operand(value, 0));
   const char* right = operand(value, 1);
   auto* results = reinterpret_cast<float*>(out);
-  if (!product.multiplier) {
+  if (!product.microkernel) {
     simd_.matmul.small(results, left, reinterpret_cast<const float*>(right), count, depth, columns);
     return out;
   }
 
-  const Multiplier& multiplier = *product.multiplier;
+  const Microkernel& microkernel = *product.microkernel;
   const BlockLoop narrow = simd_.elementwise.narrow(DType::bf16);
   char* narrowed = workspace_ + value.scratch;
   char* packed = narrowed + product.factor_bytes();
   char* sums = packed + product.factor_bytes();
   const int64_t stride = product.sums_stride();
-  multiplier.begin();
+  microkernel.begin();
   for (int first = 0; first < count; first += MatMul::kBlockRows) {
     const int rows = lesser(MatMul::kBlockRows, count - first);
     narrow(narrowed, left + first * depth, nullptr, nullptr, rows * depth);
-    multiplier.pack_left({narrowed, DType::bf16, rows, depth, depth, 1}, packed);
+    microkernel.pack_left({narrowed, DType::bf16, rows, depth, depth, 1}, packed);
     float* to = results + first * columns;
     const bool is_whole = rows == MatMul::kBlockRows && stride == columns;
-    multiplier.multiply({packed, right, rows, depth, columns,
-                         is_whole ? to : reinterpret_cast<float*>(sums), stride, false});
+    microkernel.multiply({packed, right, rows, depth, columns,
+                          is_whole ? to : reinterpret_cast<float*>(sums), stride, false});
     if (is_whole) continue;
     simd_.blocks.copy({sums, DType::f32, rows, columns, stride, 1}, reinterpret_cast<char*>(to),
                       columns);
   }
-  multiplier.end();
+  microkernel.end();
   return out;
 }
 

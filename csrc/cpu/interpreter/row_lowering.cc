@@ -25,16 +25,16 @@ int lower_matmul(Graph& graph, const RowProgram& body, int id, std::vector<int> 
   const Shape& matrix = body[row.operands[1]].shape;
   MatMul product{nullptr, int(matrix[0]), int(matrix[1])};
   if (lesser(product.depth, product.columns) >= kLeastSide && !graph[operands[0]].is_uniform) {
-    const Multiplier& multiplier = choice.for_type(body[row.operands[0]].type);
-    if (&multiplier != &simd().matmul.in_float32) product.multiplier = &multiplier;
+    const Microkernel& microkernel = choice.for_type(body[row.operands[0]].type);
+    if (&microkernel != &simd().matmul.in_float32) product.microkernel = &microkernel;
   }
-  if (const Multiplier* multiplier = product.multiplier) {
-    const PackMatrix pack{multiplier, product.depth, product.columns};
+  if (const Microkernel* microkernel = product.microkernel) {
+    const PackMatrix pack{microkernel, product.depth, product.columns};
     const int64_t elements =
-        round_up(product.depth, multiplier->depth_unit) * product.sums_stride();
+        round_up(product.depth, microkernel->depth_unit) * product.sums_stride();
     operands[1] = graph.add({pack,
                              DType::u8,
-                             int(elements * multiplier->element_bytes),
+                             int(elements * microkernel->element_bytes),
                              {graph.before_widening(operands[1])}});
   }
   return graph.add(

@@ -15,8 +15,8 @@ bool should_unroll(const Value& value, int tile) {
   if (!reduce || value.is_uniform || value.type != DType::f32) return false;
   const int lanes = simd().formulas.lanes;
   const auto [outer, length, inner] = reduce->around;
-  // From kFoldLanes on, a sum has another order.
-  if (lanes == 0 || length >= kFoldLanes || !is_worth_a_step(value.width, tile)) return false;
+  // From kSumLanes on, a sum has another order.
+  if (lanes == 0 || length >= kSumLanes || !is_worth_a_step(value.width, tile)) return false;
   // The reduction's own loop is better for up to four neighbours, and for long lines that end
   // within a vector.
   return inner == 1 ? length > 4 : inner < lanes || inner % lanes == 0;

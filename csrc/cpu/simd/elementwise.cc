@@ -255,7 +255,7 @@ BlockLoop select(DType type) {
 
 // The lane count is part of the order of summation, so it is the same for every instruction set.
 template <Fold kFold, class T>
-void fold_loop(void* total, const void* values, int n) {
+void reduce_loop(void* total, const void* values, int n) {
   using F = Folder<kFold, T>;
   constexpr int kLanes = 32;
   const T* x = static_cast<const T*>(values);
@@ -289,12 +289,12 @@ void fold_loop(void* total, const void* values, int n) {
   result = F::combine(result, wide[0]);
 }
 
-FoldLoop fold(Fold kind, DType type) {
-  return visit_type(type, [&](auto tag) -> FoldLoop {
+ReduceLoop fold(Fold kind, DType type) {
+  return visit_type(type, [&](auto tag) -> ReduceLoop {
     using T = Wide<decltype(tag)>;
-    return kind == Fold::max   ? fold_loop<Fold::max, T>
-           : kind == Fold::min ? fold_loop<Fold::min, T>
-                               : fold_loop<Fold::sum, T>;
+    return kind == Fold::max   ? reduce_loop<Fold::max, T>
+           : kind == Fold::min ? reduce_loop<Fold::min, T>
+                               : reduce_loop<Fold::sum, T>;
   });
 }
 

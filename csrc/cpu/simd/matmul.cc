@@ -89,15 +89,15 @@ constexpr int kDepthPerFetch = 16;
 
 template <int kRows>
 void multiply_tile(const PackedProduct& product, const float* a, const float* panel, float* out,
-                   int rows, Upcoming& upcoming, int lines) {
+                   int rows, Prefetcher& prefetcher, int lines) {
   if constexpr (kRows > 2) {
     if (rows <= kRows - 2)
-      return multiply_tile<kRows - 2>(product, a, panel, out, rows, upcoming, lines);
+      return multiply_tile<kRows - 2>(product, a, panel, out, rows, prefetcher, lines);
   }
   Vector left[kRows] = {}, right[kRows] = {};
   for (const float* last = a + product.depth; a != last;) {
-    upcoming.fetch(lines);
-    const float* end = upcoming.runs > 0 ? lesser(a + kDepthPerFetch, last) : last;
+    prefetcher.fetch(lines);
+    const float* end = prefetcher.runs > 0 ? lesser(a + kDepthPerFetch, last) : last;
 #pragma GCC unroll 4
     for (; a != end; ++a, panel += kTileColumns) {
       const Vector b0 = load(panel), b1 = load(panel + kLanes);
@@ -119,14 +119,14 @@ void multiply_tile(const PackedProduct& product, const float* a, const float* pa
 
 void multiply(const PackedProduct& product) {
   const int64_t tiles = ceil_div(product.rows, kTileRows) * ceil_div(product.columns, kTileColumns);
-  Upcoming upcoming = product.upcoming;
-  const int lines = upcoming.lines_per_step(tiles * ceil_div(product.depth, kDepthPerFetch));
+  Prefetcher prefetcher = product.prefetcher;
+  const int lines = prefetcher.lines_per_step(tiles * ceil_div(product.depth, kDepthPerFetch));
   const float* panel = reinterpret_cast<const float*>(product.right);
   for (int column = 0; column < product.columns; column += kTileColumns) {
     for (int row = 0; row < product.rows; row += kTileRows) {
       multiply_tile<kTileRows>(
           product, reinterpret_cast<const float*>(product.left) + row * kLeftStride, panel,
-          product.out + row * product.out_stride + column, product.rows - row, upcoming, lines);
+          product.out + row * product.out_stride + column, product.rows - row, prefetcher, lines);
     }
     panel += panel_size(product.depth);
   }

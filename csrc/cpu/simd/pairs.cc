@@ -95,8 +95,8 @@ void multiply_tiles(const PackedProduct& product) {
   Unit unit;
   const int64_t strip = strip_bytes(product.depth), stride = product.out_stride * sizeof(float);
   const int64_t steps = ceil_div(product.rows, 2 * kStrip) * ceil_div(product.columns, 2 * kStrip);
-  Upcoming upcoming = product.upcoming;
-  const int lines = upcoming.lines_per_step(steps * (strip / kTileBytes));
+  Prefetcher prefetcher = product.prefetcher;
+  const int lines = prefetcher.lines_per_step(steps * (strip / kTileBytes));
   const int rows = product.rows, columns = product.columns;
   for (int column = 0; column < columns; column += 2 * kStrip) {
     for (int row = 0; row < rows; row += 2 * kStrip) {
@@ -121,7 +121,7 @@ void multiply_tiles(const PackedProduct& product) {
         unit.template load<5>(left + strip + k, kLineBytes);
         unit.template multiply<2, 5, 6>();
         unit.template multiply<3, 5, 7>();
-        upcoming.fetch(lines);
+        prefetcher.fetch(lines);
       }
       unit.template store<0>(top, stride);
       unit.template store<1>(top + kLineBytes, stride);
@@ -166,13 +166,13 @@ struct EmulatedUnit {
 
 void nothing() {}
 
-constexpr Multiplier with(const char* name, void (*multiply)(const PackedProduct&),
-                          void (*begin)() = nothing, void (*end)() = nothing) {
+constexpr Microkernel with(const char* name, void (*multiply)(const PackedProduct&),
+                           void (*begin)() = nothing, void (*end)() = nothing) {
   return {name, 2 * kStrip,    2 * kStrip, kStep,      kMaxDepth, 4 * kStrip, 8,
           2,    2 * kMaxDepth, pack_left,  pack_right, multiply,  begin,      end};
 }
 
-constexpr Multiplier kEmulated = with("emulated", multiply_tiles<EmulatedUnit>);
+constexpr Microkernel kEmulated = with("emulated", multiply_tiles<EmulatedUnit>);
 
 #ifdef __AVX512F__
 
@@ -218,11 +218,11 @@ void multiply_vectors(const PackedProduct& product) {
   constexpr int kRows = kStrip / 2;
   const int64_t strip = strip_bytes(product.depth), stride = product.out_stride;
   const int64_t steps = ceil_div(product.rows, kRows) * ceil_div(product.columns, 2 * kStrip);
-  Upcoming upcoming = product.upcoming;
-  const int lines = upcoming.lines_per_step(steps);
+  Prefetcher prefetcher = product.prefetcher;
+  const int lines = prefetcher.lines_per_step(steps);
   for (int column = 0; column < product.columns; column += 2 * kStrip) {
     for (int row = 0; row < product.rows; row += kRows) {
-      upcoming.fetch(lines);
+      prefetcher.fetch(lines);
       const char* left = product.left + row / kStrip * strip + row % kStrip * kLineBytes;
       const char* right = product.right + column / kStrip * strip;
       __m512 sums[2 * kRows] = {};
@@ -250,15 +250,15 @@ void multiply_vectors(const PackedProduct& product) {
   }
 }
 
-constexpr Multiplier kAmx = with("amx", multiply_tiles<AmxUnit>, configure_tiles, release_tiles);
-constexpr Multiplier kVectors = with("avx512_bf16", multiply_vectors);
-constexpr PairMultipliers kAll{&kAmx, &kVectors, &kEmulated};
+constexpr Microkernel kAmx = with("amx", multiply_tiles<AmxUnit>, configure_tiles, release_tiles);
+constexpr Microkernel kVectors = with("avx512_bf16", multiply_vectors);
+constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
-constexpr PairMultipliers kAll{nullptr, nullptr, &kEmulated};
+constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};
 #endif
 
 }  // namespace
 
-extern const PairMultipliers kPairs = kAll;
+extern const Bf16Microkernels kPairs = kAll;
 
 }  // namespace ortweld::cpu::ORTWELD_ISA
