@@ -40,7 +40,9 @@ class CpuDevice final : public Device {
     cpu::group(context, destinations, rows, offsets, order);
   }
 
-  void scatter(Context& context, const ScatterJob& job) override { cpu::scatter(context, job); }
+  void scatter(Context& context, const ScatterJob& job) override {
+    cpu::scatter(context, *this, job);
+  }
 
   void number_rows(Context& context, const NumberingJob& job) override {
     check_indices(context, job.index, job.count, job.length);

@@ -21,10 +21,7 @@ enum Bf16Isa : size_t { kFloat32, kEmulated, kAvx512, kAmx };
 constexpr std::string_view kIsaNames[] = {"float32", "emulated", "avx512_bf16", "amx"};
 
 #ifdef __x86_64__
-bool has_avx512_bf16() {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
-}
+bool has_avx512_bf16() { return __builtin_cpu_supports("avx512bf16"); }
 
 // Intel's cores run that instruction slower than the two fused multiply-adds that it replaces.
 bool gains_by_avx512_bf16() { return __builtin_cpu_is("amd"); }
@@ -68,9 +65,8 @@ const Microkernel& Bf16Choice::for_type(DType factors) const {
     static const bool has_amx = obtain_amx();
     if (has_amx) return *pairs.amx;
   }
-  static const bool has_vectors = has_avx512_bf16();
   const bool wants_vectors = cap_ == kAvx512 || (cap_ == kAmx && gains_by_avx512_bf16());
-  if (wants_vectors && pairs.avx512_bf16 && has_vectors) return *pairs.avx512_bf16;
+  if (wants_vectors && pairs.avx512_bf16 && has_avx512_bf16()) return *pairs.avx512_bf16;
   return simd().matmul.in_float32;
 }
 

@@ -2,7 +2,6 @@
 
 #include "cpu/batch.h"
 #include "cpu/indices.h"
-#include "cpu/strided.h"
 
 namespace ortweld::cpu {
 namespace {
@@ -157,22 +156,14 @@ void apply_in_order(const ScatterJob& job, Range positions) {
   });
 }
 
-void start_from_data(Context& context, const ScatterJob& job) {
-  if (job.data == job.output && !job.data_is_scalar) return;
-  const int64_t count = job.rows * job.width;
-  const Shape sizes{count};
-  const Strides strides{job.data_is_scalar ? 0 : 1};
-  parallel_ranges(context, count, 2 * kElementsPerTask, [&](Range range) {
-    copy_strided(job.type, job.data, sizes, strides, range,
-                 static_cast<char*>(job.output) + range.begin * size_of(job.type));
-  });
-}
-
 // Positions that differ in a dimension other than the axis never meet, so threads split those.
-void scatter_in_order(Context& context, const ScatterJob& job) {
+void scatter_in_order(Context& context, Device& device, const ScatterJob& job) {
   const Destinations& to = job.destinations;
   check_indices(context, to);
-  start_from_data(context, job);
+  if (job.data != job.output || job.data_is_scalar) {
+    const Layout layout{{job.rows * job.width}, {{job.data_is_scalar ? 0 : 1}}};
+    device.copy(context, job.type, job.data, layout, job.output);
+  }
   if (to.count == 0) return;
 
   const int last = to.rank - 1;
@@ -234,7 +225,7 @@ bool prefers_plan(const Workload& work) {
                            is_plannable(work.count, work.rows));
 }
 
-void scatter(Context& context, const ScatterJob& job) {
+void scatter(Context& context, Device& device, const ScatterJob& job) {
   const Messages& messages = job.messages;
   if (messages.index.data != nullptr && job.destinations.count > 0) {
     const int64_t stored = messages.index_stride == 0 ? 1 : job.destinations.count;
@@ -247,7 +238,7 @@ void scatter(Context& context, const ScatterJob& job) {
   if (job.needs_owner() || gathers_by_plan || plan_pays) {
     scatter_by_rows(context, job);
   } else {
-    scatter_in_order(context, job);
+    scatter_in_order(context, device, job);
   }
 }
 

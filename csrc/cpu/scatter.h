@@ -22,6 +22,6 @@ class OwnedTotals {
 bool prefers_plan(const Workload& work);
 
 // Every output element takes its updates in ascending order, whatever the number of threads.
-void scatter(Context& context, const ScatterJob& job);
+void scatter(Context& context, Device& device, const ScatterJob& job);
 
 }  // namespace ortweld::cpu

@@ -133,17 +133,6 @@ struct FormulaLoops {
   void (*shuffle)(const Shuffle&, const Operands&, char* out, int n);
 };
 
-// How a move makes a row from an operand's: in runs of one length, each of which is a
-// copy or one element repeated.
-struct Runs {
-  struct First {
-    int to, from;
-  };
-  int from_size, to_size, length;
-  bool repeats;
-  std::vector<First> firsts = {};
-};
-
 using ReduceAxisLoop = void (*)(void* out, const void* in, int outer, int length, int inner);
 
 // The most rows by which prefetching runs ahead.
@@ -172,7 +161,6 @@ inline constexpr int kSumLanes = 8;
 struct TileLoops {
   // Copies the first `bytes` of each row. The stride counts bytes too.
   void (*gather)(char* out, int64_t out_stride, TableRows from, int n, int bytes);
-  void (*move)(char* out, const char* in, int element_bytes, int n, const Runs&);
   ReduceAxisLoop (*fold)(Fold, DType);
   // The bits of a mul and a fold, for rows of `outer` runs of kSumLanes elements or more.
   void (*dot)(float* out, TableRows a, TableRows b, int n, int outer, int length);

@@ -62,6 +62,17 @@ struct Select {
   std::array<Side, 2> sides = {};
 };
 
+// How a move makes a row from an operand's: in runs of one length, each of which is a copy or one
+// element repeated.
+struct Runs {
+  struct First {
+    int to, from;
+  };
+  int length;
+  bool repeats;
+  std::vector<First> firsts = {};
+};
+
 // Any broadcast, slice, transposition or concatenation.
 struct Move {
   struct Element {

@@ -147,8 +147,21 @@ const char* Interpreter::execute(const Move& move, const Value& value, int n, ch
     simd_.formulas.shuffle(*move.shuffle, operands_of(value), out, n * value.width);
     return out;
   }
-  for (size_t k = 0; k < move.runs.size(); ++k)
-    simd_.tiles.move(out, operand(value, k), value.element_bytes, n, move.runs[k]);
+  const int size = value.element_bytes;
+  for (size_t k = 0; k < move.runs.size(); ++k) {
+    const Runs& runs = move.runs[k];
+    const int width = graph_[value.operands[k]].width;
+    for (const auto [to, from] : runs.firsts) {
+      const char* first = operand(value, k) + from * size;
+      if (runs.repeats && runs.length > 1) {
+        simd_.blocks.copy({first, value.type, n, runs.length, width, 0}, out + to * size,
+                          value.width);
+      } else {
+        const TableRows rows{first, kCounting.data(), width * size, true};
+        simd_.tiles.gather(out + to * size, value.row_bytes(), rows, n, runs.length * size);
+      }
+    }
+  }
   return out;
 }
 

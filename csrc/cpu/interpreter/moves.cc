@@ -25,12 +25,12 @@ int run_length(Elements elements, int operand, int step) {
   return common;
 }
 
-Runs runs_from(Elements elements, int operand, int from_width) {
+Runs runs_from(Elements elements, int operand) {
   // Shorter runs move faster an element at a time.
   constexpr int kLeastRun = 4;
   const int copied = run_length(elements, operand, 1);
   const int repeated = run_length(elements, operand, 0);
-  Runs runs{from_width, int(elements.size()), std::max(copied, repeated), repeated > copied};
+  Runs runs{std::max(copied, repeated), repeated > copied};
   if (runs.length < kLeastRun) runs.length = 1;
   for (int k = 0; k < std::ssize(elements); ++k) {
     if (elements[k].operand != operand) continue;
@@ -133,7 +133,7 @@ void plan_moves(Graph& graph, int tile) {
     if (!move) continue;
     int64_t cost_of_runs = 0;
     for (int k = 0; k < std::ssize(value.operands); ++k) {
-      move->runs.push_back(runs_from(move->elements, k, graph[value.operands[k]].width));
+      move->runs.push_back(runs_from(move->elements, k));
       cost_of_runs += tile * cost_of_row(move->runs.back());
     }
     if (simd().formulas.lanes == 0 || size_of(value.type) != sizeof(float)) continue;

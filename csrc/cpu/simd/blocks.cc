@@ -1,5 +1,5 @@
 // Copies of blocks, and softmax.
-#include "cpu/simd/floats.h"
+#include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {

@@ -1,5 +1,5 @@
 // One loop per instruction and type, written for the compiler to vectorize.
-#include "cpu/simd/floats.h"
+#include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {

@@ -1,5 +1,5 @@
 // Takes a formula's steps on several vectors at a time, which makes light of choosing each step.
-#include "cpu/simd/floats.h"
+#include "cpu/simd/vectors.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 

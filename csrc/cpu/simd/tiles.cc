@@ -17,40 +17,9 @@ void gather(char* out, int64_t out_stride, TableRows from, int n, int bytes) {
       }
     }
   };
+  if (bytes == sizeof(float)) return copy_columns.operator()<sizeof(float)>(0);
   if (bytes == 3 * sizeof(float)) return copy_columns.operator()<3 * sizeof(float)>(0);
   in_pieces<512, 2>(bytes, copy_columns);
-}
-
-template <class T>
-void move_runs(void* to, const void* from, int n, const Runs& runs) {
-  const int length = runs.length, to_size = runs.to_size, from_size = runs.from_size;
-  const bool repeats = runs.repeats;
-  for (const auto [to_first, from_first] : runs.firsts) {
-    T* __restrict out = static_cast<T*>(to) + to_first;
-    const T* in = static_cast<const T*>(from) + from_first;
-    if (length == 1) {
-      for (int k = 0; k < n; ++k) out[k * to_size] = in[k * from_size];
-      continue;
-    }
-    for (int k = 0; k < n; ++k, out += to_size, in += from_size) {
-      if (repeats) {
-        const T value = *in;
-        in_pieces<16>(length, [&]<int kLength>(int first) {
-#pragma omp simd
-          for (int j = 0; j < kLength; ++j) out[first + j] = value;
-        });
-      } else {
-        in_pieces<16>(length, [&]<int kLength>(int j) { copy<kLength>(out + j, in + j); });
-      }
-    }
-  }
-}
-
-void move(char* out, const char* in, int element_bytes, int n, const Runs& runs) {
-  if (element_bytes == 1) return move_runs<uint8_t>(out, in, n, runs);
-  if (element_bytes == 2) return move_runs<uint16_t>(out, in, n, runs);
-  if (element_bytes == 4) return move_runs<uint32_t>(out, in, n, runs);
-  move_runs<uint64_t>(out, in, n, runs);
 }
 
 // With kLength 0, the length is that given.
@@ -196,6 +165,6 @@ void dot(float* out, TableRows a, TableRows b, int n, int outer, int length) {
 
 }  // namespace
 
-extern const TileLoops kTiles{gather, move, fold, dot};
+extern const TileLoops kTiles{gather, fold, dot};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

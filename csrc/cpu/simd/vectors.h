@@ -101,4 +101,109 @@ ORTWELD_INLINE void prefetch(const char* row) {
   if constexpr (kBytes >= 16) __builtin_prefetch(row + kBytes - 1);
 }
 
+#ifdef __AVX2__
+using VectorBits = VectorOf<uint32_t, kLanes>::Type;
+
+// Subtracting zero keeps the sign of -0.
+ORTWELD_INLINE Vector splat(float x) { return x - Vector{}; }
+
+// Several registers of floats as one value, for the functions in elementary.h that are templates.
+// Such a function is a chain of dependent steps, and one register at a time leaves the units idle.
+template <int kRegisters>
+struct Floats {
+  Vector registers[kRegisters];
+
+  Floats() = default;
+  ORTWELD_INLINE Floats(float x) {
+    for (Vector& r : registers) r = splat(x);
+  }
+
+  static ORTWELD_INLINE Floats load(const float* from) {
+    return of([&](int k) { return ORTWELD_ISA::load(from + k * kLanes); });
+  }
+  ORTWELD_INLINE void store(float* to) const {
+    for (int k = 0; k < kRegisters; ++k) ORTWELD_ISA::store(to + k * kLanes, registers[k]);
+  }
+
+  ORTWELD_INLINE Vector operator[](int k) const { return registers[k]; }
+
+  template <class Function>
+  static ORTWELD_INLINE Floats of(Function&& function) {
+    Floats result;
+#pragma GCC unroll 4
+    for (int k = 0; k < kRegisters; ++k) result.registers[k] = Vector(function(k));
+    return result;
+  }
+
+  // clang-format off
+#define ORTWELD_LANEWISE(signature, ...) \
+  friend ORTWELD_INLINE Floats signature { return of([&](int k) { return __VA_ARGS__; }); }
+
+  ORTWELD_LANEWISE(operator-(Floats a), -a[k])
+  ORTWELD_LANEWISE(operator+(Floats a, Floats b), a[k] + b[k])
+  ORTWELD_LANEWISE(operator-(Floats a, Floats b), a[k] - b[k])
+  ORTWELD_LANEWISE(operator*(Floats a, Floats b), a[k] * b[k])
+  ORTWELD_LANEWISE(operator/(Floats a, Floats b), a[k] / b[k])
+  ORTWELD_LANEWISE(magnitude(Floats a), VectorBits(a[k]) & 0x7fffffff)
+  ORTWELD_LANEWISE(with_sign_of(Floats a, Floats b), VectorBits(a[k]) | (VectorBits(b[k]) & 0x80000000))
+  ORTWELD_LANEWISE(low_bits_as_exponent(Floats a), VectorBits(a[k]) << 23)
+  ORTWELD_LANEWISE(if_less(Floats a, Floats b, Floats c, Floats d), a[k] < b[k] ? c[k] : d[k])
+#ifdef __AVX512F__
+  ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm512_fmadd_ps(a[k], b[k], c[k]))
+  // GCC 12 warns of an undefined value in the forms without a mask.
+  ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm512_maskz_min_ps(0xffff, b[k], a[k]))
+  ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm512_maskz_max_ps(0xffff, b[k], a[k]))
+#else
+  ORTWELD_LANEWISE(mad(Floats a, Floats b, Floats c), _mm256_fmadd_ps(a[k], b[k], c[k]))
+  ORTWELD_LANEWISE(lesser(Floats a, Floats b), _mm256_min_ps(b[k], a[k]))
+  ORTWELD_LANEWISE(greater(Floats a, Floats b), _mm256_max_ps(b[k], a[k]))
+#endif
+  // clang-format on
+
+#undef ORTWELD_LANEWISE
+};
+
+// The first `count` of a register's elements, and zeros. Nothing is read past them.
+ORTWELD_INLINE Vector load_first(const float* from, int count) {
+#ifdef __AVX512F__
+  return _mm512_maskz_loadu_ps(__mmask16((1u << lesser(greater(count, 0), 16)) - 1), from);
+#else
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+#endif
+}
+
+using LaneNumbers = VectorOf<int32_t, kLanes>::Type;
+
+// Lane k of the result is lane picks[k] of x.
+ORTWELD_INLINE Vector permute(Vector x, LaneNumbers picks) {
+#ifdef __AVX512F__
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(picks), x);
+#else
+  return _mm256_permutevar8x32_ps(x, __m256i(picks));
+#endif
+}
+
+template <int kRegisters>
+ORTWELD_INLINE Floats<kRegisters> exponential(Floats<kRegisters> x) {
+#ifdef __AVX512F__
+  // The bits of elementary::exp, with one instruction for its two powers of 2.
+  using elementary::kRounder;
+  x = lesser(greater(x, -120.0f), 90.0f);
+  const auto n = mad(x, 1.442695f, kRounder) - kRounder;
+  const auto mantissa = elementary::exp_mantissa(x, n);
+  return x.of([&](int k) { return _mm512_maskz_scalef_ps(0xffff, mantissa[k], n[k]); });
+#else
+  return elementary::exp(x);
+#endif
+}
+
+// As op::gelu, whose conditions a vector cannot take.
+template <int kRegisters>
+ORTWELD_INLINE Floats<kRegisters> gelu(Floats<kRegisters> a) {
+  const auto tail = elementary::weighted_normal_tail(magnitude(a));
+  return if_less(0.0f, a, a - tail, if_less(a, 0.0f, 0.0f * a - tail, a));
+}
+#endif
+
 }  // namespace ortweld::cpu::ORTWELD_ISA
