@@ -84,7 +84,9 @@ class FlatTask final : TileIo {
   void run(Range range, void* total = nullptr) {
     total_ = total;
     const Graph& graph = job_.code.graph;
-    Interpreter interpreter(job_.code, *this, int(lesser<int64_t>(kBlock, range.size())));
+    Interpreter interpreter(job_.code, *this, int(lesser<int64_t>(kBlock, range.size())),
+                            kBlock * sizeof(double));
+    repeated_.elements = interpreter.extra_memory();
     thread_local std::vector<char*> kept_targets;
     kept_targets.assign(graph.results.size(), nullptr);
     const std::span<char*> targets(kept_targets.data(), job_.outputs.size());
@@ -149,7 +151,7 @@ class FlatTask final : TileIo {
   struct {
     const Value* load = nullptr;
     int64_t pattern;
-    alignas(64) char elements[kBlock * sizeof(double)];
+    char* elements;
   } repeated_;
 };
 

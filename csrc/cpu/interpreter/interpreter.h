@@ -38,7 +38,8 @@ class Interpreter {
   TableRows table_rows(int id, int n);
   const char* operand(const Value& value, size_t k) const { return rows_[value.operands[k]]; }
   Operands operands_of(const Value& value) const {
-    return {rows_, value.operands.data(), workspace_, size_t(code_.workspace_bytes)};
+    return {rows_, value.operands.data(), workspace_,
+            size_t(reinterpret_cast<char*>(places_) - workspace_)};
   }
 
   // Each gives the place of the value's n rows. That is `out`, unless they lie elsewhere already.
