@@ -30,6 +30,7 @@ _MAX_NODES = 200
 @dataclass(frozen=True, eq=False)
 class Step:
     """A node that treats each row by itself, and so can be applied to all rows at once.
+    The first steps are the Slices that cut a bag out.
 
     Equal steps are one object, since comparing their operands in turn can take exponential time.
     """
@@ -41,6 +42,7 @@ class Step:
 class LastBag(Enum):
     """What a last bag that is not empty does with the rows after its bound."""
 
+    HAS_NO_REST = auto()
     IGNORES_THE_REST = auto()
     TAKES_THE_REST = auto()
     COUNTS_THE_REST = auto()
@@ -51,7 +53,7 @@ class LastBag(Enum):
 class BagLoop:
     result: ir.Value
     bounds: ir.Value
-    rows: Step | ir.Value
+    rows: Step
     sliced: ir.Value
     """A tensor that the Loop cuts its bags from."""
     count: dims.Dim
@@ -91,7 +93,7 @@ class _Rest:
 
 @dataclass(frozen=True)
 class _Bag:
-    rows: Step | ir.Value
+    rows: Step
     sliced: ir.Value
     count: dims.Dim
     is_open: bool
@@ -147,7 +149,7 @@ def bag_loop(facts: Facts, loop: ir.Node) -> BagLoop:
     require(body.has_a_bound_more_than_bags(), "it does not provably go through all its offsets")
     closing = made_by(body.bounds, "Concat")
     is_closed = closing is not None and facts[closing.inputs[-1]].contents == (usual.bag.count,)
-    last_bag = LastBag.IGNORES_THE_REST if is_closed else endings[last]
+    last_bag = LastBag.HAS_NO_REST if is_closed else endings[last]
     return BagLoop(
         result=result,
         bounds=body.bounds,
@@ -190,8 +192,8 @@ def _stacked_result(loop: ir.Node) -> tuple[ir.Value, ir.Value, bool]:
 def _is_zero_row(facts: Facts, term: _Term, like: _Reduced) -> bool:
     if not isinstance(term, ir.Value) or not indexing.is_filled_with(facts, term, 0):
         return False
-    rows = like.bag.rows
-    shape = facts[rows.node.outputs[0] if isinstance(rows, Step) else rows].shape
+    last = like.bag.rows.node
+    shape = facts[last.inputs[0] if op_of(last) == "Slice" else last.outputs[0]].shape
     kept = (1,) if attribute(like.node, "keepdims", 1) else ()
     return shape is not None and facts[term].shape == kept + shape[1:]
 
@@ -363,13 +365,14 @@ class _Body:
             steps and self._facts[steps].integers != [1]
         ):
             return None
+        rows = self._steps.setdefault(source, Step((source,), node))
         match terms[1], self._as_size(terms[2]):
             case _Counter(plus), _Counter(end) if end == plus + 1:
                 return self._bound(source, plus)
             case _Bound(0), _Bound(1):
-                return _Bag(source, source, shape[0], is_open=False)
+                return _Bag(rows, source, shape[0], is_open=False)
             case _Bound(0), _Size(size) if size == shape[0]:
-                return _Bag(source, source, shape[0], is_open=True)
+                return _Bag(rows, source, shape[0], is_open=True)
         return None
 
     def _on_bags(self, node: ir.Node, terms: list[_Term]) -> _Term | None:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from ortweld.rewriter.analysis import bag_loops, indexing
+from ortweld.rewriter.analysis import bag_loops, dims, indexing
 from ortweld.rewriter.analysis.bag_loops import BagLoop, LastBag, Step
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
@@ -38,6 +38,8 @@ class _Membership(NamedTuple):
     bag: ir.Value
     """For each row, the number of its bag, counted from 1."""
     is_in_a_bag: ir.Value
+    end: ir.Value | None
+    """Where the rows are cut off, if they are."""
 
 
 _Memberships = dict[Hashable, _Membership]
@@ -84,8 +86,8 @@ def _rewrite(editor: Editor, node: ir.Node, found: BagLoop, memberships: _Member
     key = (node.graph, _identity(editor, given), found.count, found.last_bag)
     if key not in memberships:
         memberships[key] = _membership(editor, node, found, bounds, count)
-    index, is_in_a_bag = memberships[key]
-    rows = _hoisted(editor, node, found.rows, is_in_a_bag)
+    index = memberships[key].bag
+    rows = _hoisted(editor, node, found.rows, memberships[key])
     rows = _without_ones(editor, node, rows)
     dtype, rank = editor.facts[rows].dtype, editor.facts[rows].rank or 0
     if wide(dtype) != dtype and found.reduction == "mean":
@@ -163,19 +165,31 @@ def _bounds(
     return add("Concat", add("Slice", given, [0], [-1]), end, axis=0)
 
 
+def _cuts_padding_off(editor: Editor, found: BagLoop) -> bool:
+    """Most rows may be padding that the Loop never reads. A cut would make a device wait, and
+    would keep rows that are computed before the Loop out of the scatter's kernel."""
+    are_computed = found.sliced.producer() and editor.facts[found.sliced].dtype in FLOATS
+    return not (editor.target.is_device or are_computed or found.last_bag is LastBag.HAS_NO_REST)
+
+
 def _membership(
     editor: Editor, node: ir.Node, found: BagLoop, bounds: ir.Value, count: ir.Value
 ) -> _Membership:
     """How many bounds are at or below each row. A plan of the bounds holds just that, and stock's
     CumSum takes quadratic time on CUDA."""
     add = partial(editor.add, node)
+    end, length = None, found.count
+    if _cuts_padding_off(editor, found):
+        # One row stays, for bounds that descend to fail on.
+        end = count = add("Min", add("Max", add("ReduceMax", bounds), [1]), count)
+        length = dims.fresh()
     past_the_end = add("Add", count, [1])
     if editor.options.standard_ops:
         counts = define_plan(editor, node, past_the_end, bounds)[0]
     else:
         counts = add_group(editor, node, past_the_end, bounds, {"check": 0}).outputs[0]
     index = add("Slice", counts, [1], past_the_end)
-    editor.facts[index] = Fact(DataType.INT32, (found.count,))
+    editor.facts[index] = Fact(DataType.INT32, (length,))
 
     # Bags that overlap are no scatter. PyTorch refuses such offsets, and here a bad index does.
     steps = _differences(editor, node, add("Concat", [0], bounds, count, axis=0))
@@ -184,7 +198,7 @@ def _membership(
     no_row = add("Add", past_the_bags, editor.constant(np.array(1, np.int32)))
     index = add("Where", descends, no_row, index)
     has_started = add("Greater", index, editor.constant(np.array(0, np.int32)))
-    return _Membership(index, add("And", has_started, add("Less", index, past_the_bags)))
+    return _Membership(index, add("And", has_started, add("Less", index, past_the_bags)), end)
 
 
 def _differences(editor: Editor, node: ir.Node, vector: ir.Value) -> ir.Value:
@@ -214,17 +228,23 @@ def _identity(editor: Editor, bounds: ir.Value) -> Hashable:
     )
 
 
-def _hoisted(
-    editor: Editor, node: ir.Node, result: Step | ir.Value, is_in_a_bag: ir.Value
-) -> ir.Value:
+def _hoisted(editor: Editor, node: ir.Node, result: Step, membership: _Membership) -> ir.Value:
     @cache
     def copy(rows: Step | ir.Value) -> ir.Value:
         if not isinstance(rows, Step):
             return _in_scope(editor, node, rows)
         inputs = list(map(copy, rows.operands))
+        if rows.node.op_type == "Slice":
+            return inputs[0] if membership.end is None else cut(inputs[0], membership.end)
         if rows.node.op_type == "Gather":
-            inputs[1] = _without_padding(editor, node, inputs[1], is_in_a_bag)
+            inputs[1] = _without_padding(editor, node, inputs[1], membership.is_in_a_bag)
         return editor.add(node, rows.node.op_type, *inputs, **rows.node.attributes)
+
+    def cut(rows: ir.Value, end: ir.Value) -> ir.Value:
+        whole, length = editor.facts[rows], editor.facts[membership.bag].shape or ()
+        kept = editor.add(node, "Slice", rows, [0], end)
+        editor.facts[kept] = Fact(whole.dtype, (*length, *(whole.shape or ())[1:]))
+        return kept
 
     return copy(result)
 

@@ -29,6 +29,7 @@ Cut = tuple[int, ir.Value]
 """An axis, and the positions along it that are assigned."""
 # An update takes stock as long as copying this many elements, and it copies all of the data too.
 _COPIES_PER_UPDATE, _UNNOTICED = 8, 1 / 64
+_CACHE_LINE = 16
 
 
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
@@ -112,10 +113,12 @@ def _narrowest_first(editor: Editor, node: ir.Node, cuts: Sequence[Cut]) -> list
     _, indices, updates = operands(node)
     whole, block = _typical_shape(editor, node.outputs[0]), _typical_shape(editor, updates)
     ordered = sorted(cuts, key=lambda cut: block[cut[0]] / whole[cut[0]])
+    # A short run costs a whole cache line. That shows unless stock computes its index in each run.
+    line = min(_CACHE_LINE, whole[-1]) if editor.facts[indices].foldable else 1
     kept, copied = math.prod(whole), 0.0
     for axis, _ in ordered[:-1]:
         kept *= block[axis] / whole[axis]
-        copied += kept
+        copied += kept * max(line / (block[axis] * math.prod(whole[axis + 1 :])), 1)
     saved = _COPIES_PER_UPDATE * math.prod(_typical_shape(editor, indices)[:-1])
     require(copied <= saved + _UNNOTICED * math.prod(whole), "its slices would copy too much")
     return ordered

@@ -121,6 +121,15 @@ def test_padding_around_the_bags(provider, name, offsets):
 
 
 @pytest.mark.kernel
+def test_padding_after_the_bags_is_cut_off_on_the_cpu():
+    feed = {"x": floats(1000, 3), "bounds": np.array([0, 2, 5])}
+    welded = check_parity(parse(LOOP), feed, "cpu", None, tolerance=1e-6)
+    (cut,) = (node for node in welded.graph.node if node.op_type == "Slice" and "x" in node.input)
+    welded.graph.output.add(name=cut.output[0])
+    assert run_kernels(welded, feed, "cpu")[-1].shape == (5, 3)
+
+
+@pytest.mark.kernel
 def test_a_bad_id_within_a_bag_fails_the_run(provider):
     welded = weld(exported("bag_closed_sum_legacy")[0], provider)
     with pytest.raises(Exception, match="out of range"):
@@ -128,7 +137,7 @@ def test_a_bad_id_within_a_bag_fails_the_run(provider):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("bounds", [[0, 5, 3, 9], [-2, 9], [0, 10]])
+@pytest.mark.parametrize("bounds", [[0, 5, 3, 9], [-2, 9], [0, 10], [0, -1]])
 def test_offsets_that_pytorch_refuses_fail_the_run(provider, bounds):
     welded, feed = weld(parse(LOOP), provider), {"x": floats(9, 3), "bounds": np.array(bounds)}
     with pytest.raises(Exception, match="out of range"):

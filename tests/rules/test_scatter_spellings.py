@@ -98,15 +98,16 @@ def assigned_block(block):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("block", [(31, 31, 1), (31, 1, 31), (1, 31, 31)])
+@pytest.mark.parametrize("block", [(31, 1, 31), (1, 31, 31)])
 def test_a_face_is_cut_out_before_it_is_copied(provider, block):
     welded = check_parity(*assigned_block(block), provider, {"ScatterElements": 3})
     first = next(node for node in welded.graph.node if node.op_type == "Gather")
     assert onnx.helper.get_node_attr_value(first, "axis") == block.index(1)
 
 
-def test_a_small_block_of_a_large_tensor_stays():
-    assert "would copy too much" in reasons(assigned_block((4, 4, 4))[0])
+@pytest.mark.parametrize("block", [(4, 4, 4), (31, 31, 1)])
+def test_a_block_stays_if_cutting_it_out_reads_much_more(block):
+    assert "would copy too much" in reasons(assigned_block(block)[0])
 
 
 def test_a_diagonal_is_no_grid():
