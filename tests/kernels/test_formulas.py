@@ -75,8 +75,24 @@ def test_a_comparison_of_equal_values_holds_whichever_is_in_a_register(test, pai
     assert_same(run_kernels(welded, feed, "cpu")[0], expected)
 
 
+@pytest.mark.parametrize("function", ["Exp", "Sigmoid"])
+def test_a_function_gives_the_same_bits_among_other_steps_and_in_any_lane(function):
+    x = np.append(np.linspace(-125, 110, 3001), [np.inf, -np.inf, np.nan]).astype(np.float32)
+
+    def run(before, values):
+        body = f"t = Abs(x) c = Equal(t, x) {before} f = {function}(a) y = Where(c, f, f)"
+        welded = weld(parse(f"(float[N] x) => (float[N] y) {{ {body} }}"), "cpu")
+        assert [node.op_type for node in welded.graph.node] == ["Compute"]
+        return np.concatenate([run_kernels(welded, {"x": part}, "cpu")[0] for part in values])
+
+    # So few elements take the function's scalar form.
+    expected = run("a = Identity(x)", np.array_split(x, 50))
+    assert_same(run("a = Identity(x)", [x]), expected)
+    assert_same(run("n = Neg(x) a = Neg(n)", [x]), expected)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [5, 128, 1500])
+@pytest.mark.parametrize("size", [5, 128, 200, 1500])
 def test_random_formulas_give_the_bits_of_separate_nodes(size):
     random = np.random.default_rng(size)
     # Halves, so that comparisons meet equal values.

@@ -77,6 +77,22 @@ def test_messages_are_stored_and_summed_in_order(provider, width, group):
     check(gated_messages(width, group=group), provider, sum_tolerance(provider))
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("reduction", ["add", "max"])
+@pytest.mark.parametrize("widths", [(16, 48, 70), (32, 3, 64)])
+def test_a_concatenation_is_scattered_in_its_columns(provider, widths, reduction, is_sorted):
+    """Its pieces are gathered, gathered and scaled, and computed."""
+    p, owners = Program(E), with_hubs(N, E) % N
+    source = p.index(indices(N, E))
+    target = p.index(np.sort(owners) if is_sorted else owners, group=N)
+    a, b = (p.gather(whole_numbers(N, width, seed=width), source) for width in widths[:2])
+    computed = p.load(whole_numbers(E, widths[2])).apply("relu")
+    message = p.concat(0, a, b * p.load(whole_numbers(E, 1)), computed)
+    p.scatter(message, target, reduction, 0, N)
+    p.store(computed)
+    check(p, provider)
+
+
 @pytest.mark.parametrize(("heads", "width"), [(1, 1), (4, 16), (3, 20), (8, 32), (2, 200)])
 def test_attention(provider, heads, width):
     p, weights = attention(heads, width, group=N if heads % 2 else None)

@@ -198,6 +198,15 @@ def test_large_general_scatter_equals_stock(provider, axis):
     check_parity(model, feed, provider, {"ScatterElements": 1}, tolerance=sum_tolerance(provider))
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("shape", [(700, 2, 3), (3, 700, 2), (90, 7, 5)])
+def test_general_scatter_with_short_last_axes_equals_stock(provider, shape, axis):
+    data = floats(*(size + 1 for size in shape))
+    feed = {"d": data, "i": indices(2 * shape[axis], *shape) - shape[axis], "u": floats(*shape)}
+    model = elements_model(feed, "add", axis)
+    check_parity(model, feed, provider, {"ScatterElements": 1}, tolerance=sum_tolerance(provider))
+
+
 def test_full_size_index_with_one_row_that_spells_its_target_two_ways(provider):
     index = np.repeat(indices(4, 3000, 1), 32, axis=1)
     index[2999] = [-3, 1] * 16
