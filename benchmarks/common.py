@@ -115,11 +115,15 @@ def on_ort(model: onnx.ModelProto | Path, feed: Feed, device: str, **options: An
     session = open_session(model, device, **options)
     if device == "cpu":
         return Contender(lambda: session.run(None, feed), lambda: session.run(None, feed)[0])
-    like = open_session(model, device).run(None, feed)[0] if options else session.run(None, feed)[0]
-    binding, output = (
-        session.io_binding(),
-        ort.OrtValue.ortvalue_from_numpy(np.zeros_like(like), "cuda"),
-    )
+    # A session that captures a graph takes only bound runs.
+    plain = open_session(model, device) if options.get("enable_cuda_graph") else session
+    return bound(session, feed, plain.run(None, feed)[0])
+
+
+def bound(session: WeldedSession, feed: Feed, like: np.ndarray) -> Contender:
+    """The first output will have the shape and type of `like`."""
+    binding = session.io_binding()
+    output = ort.OrtValue.ortvalue_from_numpy(np.zeros_like(like), "cuda")
     inputs = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in feed.items()}
     for name, value in inputs.items():
         binding.bind_ortvalue_input(name, value)

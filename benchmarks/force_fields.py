@@ -1,76 +1,144 @@
-"""Exported force fields beside stock: the start-up with an empty kernel cache, and one run.
+"""Force fields with their forces, beside stock and torch.compile, with TF32 off.
 
-The folder holds NAME.onnx and its inputs, NAME.npz, for each model.
+force_field_models.py saves the models first. The CPU's targets are for one thread: set
+OMP_NUM_THREADS=1. The GPU gets eight times as many atoms.
 """
 
-from __future__ import annotations
-
-import argparse
+import itertools
 import multiprocessing
 import os
-import sys
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
-from common import Feed, Table, on_ort, open_session, race, rewritten, verdicts
+import torch
+from common import (
+    EXPORTS,
+    Contender,
+    Feed,
+    Table,
+    arguments,
+    bound,
+    compile_for,
+    on_ort,
+    on_torch,
+    open_session,
+    race,
+    rewritten,
+    verdicts,
+)
+from memory import megabytes
 
-from ortweld.customops.library import PROVIDERS
+FOLDER = EXPORTS.with_name("force_fields")
+NAMES = ("sevennet", "mace", "chgnet", "painn")
+EQUIVARIANT = NAMES[:2]
+# Times torch.compile's speed: of each model, and in the geometric mean.
+LEAST_GAINS = {"cpu": (1.3, 2), "cuda": (1.1, 1.5)}
+START_UP_SECONDS = 8  # on a host with 16 cores
+ERROR = 1e-5
 
-START_UP_TARGET = 8.0  # seconds, on a host with 16 cores
-# On CUDA, each side rounds to TF32 in its own places.
-TOLERANCES = {"cpu": 1e-3, "cuda": 2e-2}
+
+def traced(name: str, device: str) -> torch.nn.Module:
+    saved = torch.load(FOLDER / f"{name}.pt")
+    scope = {"torch": torch, "inf": np.inf}
+    exec(saved["code"].replace("device(type='cpu')", repr(device)), scope)
+    forces = {"traced": scope["forward"], "forward": lambda self, *inputs: self.traced(*inputs)[0]}
+    network = type("Traced", (torch.nn.Module,), forces)()
+    for key, value in saved["constants"].items():
+        network.register_buffer(key, value.to(device))
+    return network
 
 
-def first_run(model: Path, feed: Feed, device: str) -> tuple[float, list[np.ndarray]]:
+def in_float32(model: onnx.ModelProto, feed: Feed, device: str) -> Contender:
+    return on_ort(model, feed, device, **({"use_tf32": 0} if device == "cuda" else {}))
+
+
+def first_run(model: onnx.ModelProto, feed: Feed) -> float:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ORTWELD_CACHE_DIR"] = cache
         start = time.perf_counter()
-        outputs = open_session(model, device).run(None, feed)
-        return time.perf_counter() - start, outputs
+        open_session(model, "cuda").run(None, feed)
+        return time.perf_counter() - start
 
 
-def start_up(model: Path, feed: Feed, device: str) -> tuple[float, list[np.ndarray]]:
-    """Seconds from the load to the first outputs, in a process that has loaded nothing yet."""
+def start_up(name: str, model: onnx.ModelProto, feed: Feed) -> None:
+    """From the load to the first outputs, in a new process with an empty cache of kernels."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(first_run, model, feed, device).result()
+        seconds = process.submit(first_run, model, feed).result()
+    targets = verdicts({f"<= {START_UP_SECONDS} s": seconds <= START_UP_SECONDS})
+    print(f"{name}, start-up [s]: {seconds:.1f}", *targets, sep=" | ")
 
 
-def measure(path: Path, device: str, table: Table) -> None:
-    feed = dict(np.load(path.with_suffix(".npz")))
-    welded = rewritten(onnx.load(path), device)
-    with tempfile.TemporaryDirectory() as folder:
-        welded_path = Path(folder) / path.name
-        onnx.save(welded, welded_path)
-        seconds, outputs = start_up(welded_path, feed, device)
-    stock_seconds, expected = start_up(path, feed, device)
-    for number, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-        if not error <= TOLERANCES[device]:
-            sys.exit(f"output {number} of {path.stem} is wrong: relative error {error:.2g}")
-
-    figures = f"{path.stem}, start-up [s]: stock {stock_seconds:.1f}, ortweld {seconds:.1f}"
-    print(figures, *verdicts({f"<= {START_UP_TARGET:g} s": seconds <= START_UP_TARGET}), sep=" | ")
-    contenders = {"stock": on_ort(path, feed, device), "ortweld": on_ort(welded, feed, device)}
-    table.add(path.stem, race(contenders, TOLERANCES[device]))
+def in_turns(contenders: list[Contender]) -> Contender:
+    for each in contenders:
+        each.run()
+    turns = itertools.cycle(contenders)
+    return Contender(lambda: next(turns).run(), contenders[0].result)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=list(PROVIDERS))
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="default: every model in the folder")
-    settings = parser.parse_args()
-    names = settings.names or sorted(path.stem for path in settings.folder.glob("*.onnx"))
-    if not names:
-        parser.error(f"{settings.folder} holds no .onnx file")
-    table = Table()
-    for name in names:
-        measure(settings.folder / f"{name}.onnx", settings.device, table)
+def changing_sizes(name: str, model: onnx.ModelProto, feed: Feed, table: Table) -> None:
+    """As in a simulation, each run has another number of pairs."""
+    feeds = [
+        {**feed, "edge_index": feed["edge_index"][:, :-k].copy(), "shifts": feed["shifts"][:-k]}
+        for k in range(1, 60, 8)
+    ]
+    session = open_session(model, "cuda", use_tf32=0)
+    peer = torch.compile(traced(name, "cuda"), dynamic=True)
+    contenders = {
+        "default": in_turns([on_torch(peer, each, "cuda") for each in feeds]),
+        "ortweld": in_turns([bound(session, each, each["pos"]) for each in feeds]),
+    }
+    times = race(contenders)
+    table.add(f"{name}, changing", times, {"faster": times["ortweld"] < times["default"]})
+
+
+def measure(name: str, device: str, compiles: bool, table: Table) -> None:
+    small, large = (dict(np.load(FOLDER / f"{name}.{size}.npz")) for size in ("small", "large"))
+    feed = large if device == "cuda" else small
+    original, network = onnx.load(FOLDER / f"{name}.onnx"), traced(name, device)
+    welded = rewritten(original, device)
+    contenders = {
+        "eager": on_torch(network, feed, device),
+        "stock": in_float32(original, feed, device),
+        "ortweld": in_float32(welded, feed, device),
+    }
+    if compiles:
+        contenders["default"] = on_torch(compile_for(device, network), feed, device)
+    expected = contenders["eager"].result()
+    errors = {
+        key: np.linalg.norm(each.result() - expected) / np.linalg.norm(expected)
+        for key, each in contenders.items()
+    }
+    times = race(contenders)
+    targets = {f"error <= {ERROR:g}": errors["ortweld"] <= ERROR}
+    if compiles:
+        least, _ = LEAST_GAINS[device]
+        targets[f">= {least}x torch.compile"] = times["default"] >= least * times["ortweld"]
+    table.add(name, times, targets)
+    print(f"{name}, error:", ", ".join(f"{key} {error:.1e}" for key, error in errors.items()))
+
+    if device == "cuda":
+        start_up(name, welded, small)
+    if name in EQUIVARIANT and device == "cuda" and compiles:
+        changing_sizes(name, welded, small, table)
+    if name in EQUIVARIANT and device == "cpu":
+        stock, ours = (megabytes(model, feed) for model in (original, welded))
+        met = verdicts({"at most a third of stock's": 3 * ours <= stock})
+        print(f"{name} [MB]: stock {stock:.0f}, ortweld {ours:.0f}", *met, sep=" | ")
 
 
 if __name__ == "__main__":
-    main()
+    settings = arguments(__doc__, *NAMES)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    table = Table(settings.save)
+    for name in settings.cases:
+        measure(name, settings.device, not settings.no_compile, table)
+    if not settings.no_compile:
+        rows = (table.rows[name] for name in settings.cases)
+        mean = statistics.geometric_mean(times["default"] / times["ortweld"] for times in rows)
+        _, least = LEAST_GAINS[settings.device]
+        met = verdicts({f">= {least}x": mean >= least})
+        print(f"geometric mean: {mean:.2f}x torch.compile", *met, sep=" | ")
