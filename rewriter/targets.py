@@ -17,7 +17,7 @@ class Machine:
     device_branch: float = 0
     """What a DeviceIf costs in an ordinary run, in which it waits too."""
     conditional: float = 0
-    """What a Conditional's wait costs, less what its launches save on stock's."""
+    """What the wait of a Compute with products costs, less what its launches save on stock's."""
 
 
 @dataclass(frozen=True, kw_only=True)

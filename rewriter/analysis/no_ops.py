@@ -15,6 +15,9 @@ def does_nothing(facts: Facts, node: ir.Node) -> bool:
     op = node.op_type
     if op in ("Identity", "Concat", "Max", "Min", "Sum"):
         return len(node.inputs) == 1
+    if op == "Pad":
+        pads = facts[node.inputs[1]].integers if len(node.inputs) > 1 else None
+        return pads is not None and not any(pads)
     if op not in VIEW_OPS and op not in ("Cast", "Slice", "Expand", "Tile"):
         return False
     source, result = facts[node.inputs[0]], facts[node.outputs[0]]

@@ -79,7 +79,9 @@ def row_scatter(facts: Facts, node: ir.Node, any_axis: bool = False) -> RowScatt
         len(shape) <= _native.MAX_SCATTER_RANK,
         f"it has more than {_native.MAX_SCATTER_RANK} dimensions",
     )
-    require(result.dtype in REDUCIBLE_TYPES, f"no row kernel has {result.dtype.name.lower()}")
+    require(
+        result.dtype in REDUCIBLE_TYPES, f"no kernel scatters rows of {result.dtype.name.lower()}"
+    )
     require(0 not in (*shape, *space), "it is empty")
     if any_axis and inner_axes.inner_axis(facts, node):
         return _inner_scatter(facts, node, shape)

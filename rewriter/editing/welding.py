@@ -42,7 +42,9 @@ def require_weldable(editor: Editor, node: ir.Node) -> None:
 def require_fast_scatter(editor: Editor, node: ir.Node) -> None:
     """For a rule that writes a standard scatter, and counts on a later one to speed it up."""
     if not editor.options.standard_ops:
-        require(editor.options.runs("message-passing"), "it pays only with message-passing")
+        require(
+            editor.options.runs("message-passing"), "it gains only with the rule message-passing"
+        )
         require_weldable(editor, node)
 
 

@@ -1,4 +1,4 @@
-"""Builds a program of the tensor IR, in the rewriter's terms. docs/programs.md describes the IR."""
+"""Builds a program of the tensor IR, in the rewriter's terms. See docs/internals/programs.md."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -181,7 +181,7 @@ def _as_where(editor: Editor, choice: Choice) -> Callable[[], object]:
     for a, b in zip(*choice.results, strict=True):
         has_one_shape = facts[a].shape is not None and facts[a].shape == facts[b].shape
         require(has_one_shape, "its branches may differ in shape")
-        require(facts[a].dtype in TYPE_NAMES, "its result has a type that programs lack")
+        require(facts[a].dtype in TYPE_NAMES, "no kernel has its result's type")
     for child in (child for side in choice.sides for child in side):
         reason = f"{child.op_type} is not provably safe to run on the side not taken"
         require(cannot_fail(facts, child), reason)
@@ -198,7 +198,7 @@ def _as_conditional(editor: Editor, choice: Choice) -> Callable[[], object]:
     require_weldable(editor, node)
     require(facts[choice.condition].dtype == ir.DataType.BOOL, "its condition's type is unknown")
     has_types = all(facts[value].dtype in TYPE_NAMES for value in node.outputs)
-    require(has_types, "its result has a type that programs lack")
+    require(has_types, "no kernel has its result's type")
     if choice.is_if:
         require(has_alike_branches(facts, node), "its branches may differ in shape")
     else:

@@ -91,7 +91,8 @@ def _missed_gather(editor: Editor, node: ir.Node) -> None:
     gather, fact = indexing.as_row_gather(editor.facts, result), editor.facts[result]
     if gather is None or fact.dtype not in FLOATS or editor.facts[gather[0]].foldable:
         return
-    readers = sorted({graphs.op_of(reader) for reader in result.consumers()} - {"Shape", ""})
+    strangers = (node for node in result.consumers() if not is_elementwise(editor.facts, node))
+    readers = sorted(set(map(graphs.op_of, strangers)) - {"Shape", ""})
     if readers and not result.is_graph_output():
         raise Declined(f"its rows go to {', '.join(readers)}, which no kernel takes in")
 

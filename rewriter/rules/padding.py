@@ -1,9 +1,10 @@
-"""A sum of zero-padded tensors, which is the gradient of slicing, becomes a Concat of their parts.
+"""The gradients of slices, and assignments to them, become Concats. All stays standard ONNX.
 
     Add(Pad(a, 0, 64), Pad(b, 64, 0))   ->   Concat(a, b)
+    x[:, 16:] = u                       ->   Concat(x[:, :16], u)
 
-The dynamo exporter spells each Pad as a ScatterND into zeros, between Transposes. All stays
-standard ONNX.
+The dynamo exporter spells a Pad as an assignment to zeros, and that as a ScatterND between
+Transposes.
 """
 
 from collections.abc import Callable
@@ -98,20 +99,24 @@ def _pad(facts: Facts, node: ir.Node) -> _Padded | None:
     return _Padded(axis, before + size + after, [piece])
 
 
+def _assigned_span(facts: Facts, scatter: ir.Node) -> range | None:
+    """For a ScatterND that overwrites consecutive rows, of a fixed number."""
+    data, indices, updates = operands(scatter)
+    span, (length, *others) = ranges.as_range(facts, indices), facts[data].shape or (None,)
+    if not span or attribute(scatter, "reduction", "none") != "none":
+        return None
+    is_inside = isinstance(length, int) and span.start >= 0 and span.stop <= length
+    fits = _are_related(facts[updates].shape or (), (len(span), *others))
+    return span if is_inside and fits and facts[indices].shape == (len(span), 1) else None
+
+
 def _assignment(
     facts: Facts, after: ir.Node, scatter: ir.Node, inner: Callable[[ir.Value], _Padded | None]
 ) -> _Padded | None:
-    data, indices, updates = operands(scatter)
-    order = indexing.permutation(facts, after)
-    span = ranges.as_range(facts, indices)
-    if not order or not span or attribute(scatter, "reduction", "none") != "none":
-        return None
-    if facts[indices].shape != (len(span), 1) or span.start < 0:
-        return None
-    length, *others = facts[data].shape or (None,)
-    if not isinstance(length, int) or span.stop > length:
-        return None
-    if not _are_related(facts[updates].shape or (), (len(span), *others)):
+    data, _, updates = operands(scatter)
+    order, span = indexing.permutation(facts, after), _assigned_span(facts, scatter)
+    length = (facts[data].shape or (None,))[0]
+    if not (order and span and isinstance(length, int)):
         return None
     padded = _Padded(order.index(0), length, [_Piece(span, updates, order)])
     before = indexing.permutation(facts, data.producer())
@@ -134,14 +139,16 @@ def _are_related(given: dims.Shape, expected: dims.Shape) -> bool:
     )
 
 
-def _match(editor: Editor, node: ir.Node) -> Finding | None:
-    facts, result = editor.facts, node.outputs[0]
-    fact = facts[result]
-    if fact.dtype not in WIDE_FLOATS or fact.foldable or fact.on_host:
-        return None
-    if editor.opset < _OPSET_OF_PAD_INPUTS or result in facts.undeclarable:
-        return None
-    padded = _as_padded(facts, result)
+def _is_candidate(editor: Editor, result: ir.Value) -> bool:
+    fact = editor.facts[result]
+    if fact.dtype not in WIDE_FLOATS or fact.foldable or fact.on_host or not fact.shape:
+        return False
+    return editor.opset >= _OPSET_OF_PAD_INPUTS and result not in editor.facts.undeclarable
+
+
+def _match_sum(editor: Editor, node: ir.Node) -> Finding | None:
+    result = node.outputs[0]
+    padded = _as_padded(editor.facts, result) if _is_candidate(editor, result) else None
     if padded is None:
         return None
     count = len(padded.pieces)
@@ -180,4 +187,47 @@ def _rewrite(editor: Editor, node: ir.Node, padded: _Padded) -> None:
     editor.replace_node(node, total)
 
 
-search = each("Add", "Transpose", match=_match, backwards=True)
+def _match_overwrite(editor: Editor, node: ir.Node) -> Finding | None:
+    """For `x[:] = u`, which tracing puts around an assignment along a later axis."""
+    facts, (data, indices, updates) = editor.facts, operands(node)
+    shape = facts[data].shape or ()
+    if not _is_candidate(editor, node.outputs[0]) or attribute(node, "reduction", "none") != "none":
+        return None
+    is_whole = facts[indices].shape == (shape[0], 1) and ranges.counts_to(facts, indices, shape[0])
+    if not (is_whole and _are_related(facts[updates].shape or (), shape)):
+        return None
+
+    def rewrite() -> None:
+        editor.replace_node(node, editor.add(node, "Identity", updates))
+
+    return Finding(node, "it overwrites all of its data", rewrite)
+
+
+def _match_columns(editor: Editor, after: ir.Node) -> Finding | None:
+    """On a graph's rows, the kernels around it can take in a Concat."""
+    facts, scatter = editor.facts, made_by(after.inputs[0], "ScatterND")
+    order = indexing.permutation(facts, after)
+    if not (scatter and order and order[0] and _is_candidate(editor, after.outputs[0])):
+        return None
+    span, (data, _, updates) = _assigned_span(facts, scatter), operands(scatter)
+    if not (span and made_by(data, "Transpose") and is_read_once(scatter.outputs[0])):
+        return None
+    if not editor.sizes.is_of_graph(rowwise.length_of(facts[after.outputs[0]])):
+        return None
+
+    def rewrite() -> None:
+        axis, (length, *_) = order.index(0), facts[data].shape or ()
+        whole, part = (transposed(editor, after, x, order) for x in (data, updates))
+        parts = [part]
+        if span.start > 0:
+            parts.insert(0, editor.add(after, "Slice", whole, [0], [span.start], [axis]))
+        if isinstance(length, int) and span.stop < length:
+            parts.append(editor.add(after, "Slice", whole, [span.stop], [length], [axis]))
+        editor.replace_node(after, editor.add(after, "Concat", *parts, axis=axis))
+
+    return Finding(after, "it joins its updates to the columns that they leave", rewrite)
+
+
+sums = each("Add", "Transpose", match=_match_sum, backwards=True)
+overwrites = each("ScatterND", match=_match_overwrite)
+columns = each("Transpose", match=_match_columns)

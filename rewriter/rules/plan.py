@@ -47,7 +47,7 @@ def search(editor: Editor) -> Iterator[Finding]:
             reason = "its constant index is planned in advance"
             yield Finding(next(iter(users)), reason, partial(_store_plan, editor, users, keys))
         elif len(users) > 1:
-            reason = f"one plan of its index serves {len(users)} nodes"
+            reason = f"its index is sorted once for {len(users)} nodes"
             yield Finding(next(iter(users)), reason, partial(_share_plan, editor, users, index))
 
 

@@ -1,7 +1,8 @@
-"""A product moves past the sum of its rows, which has fewer. All stays standard ONNX.
+"""A product moves past the sum of its rows, and sums share an output. All stays standard ONNX.
 
 ScatterElements<add>(zeros, i, m W + b)   ->   ScatterElements<add>(zeros, i, m) W + count b
 ReduceMean(m W + b)                       ->   ReduceMean(m) W + b
+Scatter(x, i, m) + Scatter(zeros, j, n)   ->   Scatter(Scatter(x, i, m), j, n)
 
 `m` must be a hidden layer's. The sum of raw inputs would lose the digits that `W` and `b` keep.
 """
@@ -22,7 +23,7 @@ from ortweld.rewriter.editing import spreading, weights
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.index_factors import factors, require_factors
 from ortweld.rewriter.editing.sizes import SizeBuilder
-from ortweld.rewriter.narrow_types import NARROW
+from ortweld.rewriter.narrow_types import FLOATS, NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
 _REASON = "the product before it moved after the sum"
@@ -125,6 +126,48 @@ def _sum_first(
     editor.replace(node.outputs, [result])
 
 
+def _match_addition(editor: Editor, node: ir.Node) -> Finding | None:
+    """With many updates to a row, the Add is nothing beside them, and one kernel can make both."""
+    facts = editor.facts
+    scatters = [as_row_scatter(facts, value) for value in operands(node)]
+    for first, second in (scatters, scatters[::-1]):
+        if not (first and second and first.reduction == second.reduction == "add"):
+            return None
+        is_private = graphs.is_read_once(second.node.outputs[0]) and first.node is not second.node
+        is_from_zero = indexing.is_filled_with(facts, second.data, 0)
+        if not (is_private and is_from_zero and first.shape == second.shape):
+            continue
+        if editor.sizes.outnumbers(second.positions, second.shape[0]):
+            continue
+        if facts[second.updates].dtype in NARROW or facts[node.outputs[0]].foldable:
+            return None
+        are_hidden = all(conditioning.is_hidden(facts, x.updates) for x in (first, second))
+        is_even = are_hidden and _is_sum_from_zero(facts, first)
+        require(
+            is_even or editor.options.fast_math or facts[second.updates].dtype not in FLOATS,
+            "its small updates may be lost beside large ones, so one output needs fast math",
+        )
+        return Finding(
+            node, "its scatters share one output", partial(_chain, editor, node, first, second)
+        )
+    return None
+
+
+def _is_sum_from_zero(facts: Facts, scatter: RowScatter) -> bool:
+    while (earlier := as_row_scatter(facts, scatter.data)) and earlier.reduction == "add":
+        if not conditioning.is_hidden(facts, earlier.updates):
+            return False
+        scatter = earlier
+    return indexing.is_filled_with(facts, scatter.data, 0)
+
+
+def _chain(editor: Editor, node: ir.Node, first: RowScatter, second: RowScatter) -> None:
+    inputs = [first.node.outputs[0], *operands(second.node)[1:]]
+    editor.replace_node(
+        node, editor.add(node, second.node.op_type, *inputs, **second.node.attributes)
+    )
+
+
 def _terms(facts: Facts, node: ir.Node) -> int | None:
     """How many rows a reduction adds into one, if that is fixed and it leaves the last axis."""
     shape, given = facts[node.inputs[0]].shape or (), optional_input(node, 1)
@@ -165,4 +208,5 @@ def _match_reduction(editor: Editor, node: ir.Node) -> Finding | None:
 
 
 scatters = each(*SCATTER_OPS, match=_match_scatter)
+of_scatters = each("Add", match=_match_addition)
 reductions = each("ReduceSum", "ReduceMean", match=_match_reduction)

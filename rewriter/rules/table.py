@@ -1,4 +1,4 @@
-"""Every rule, in the order in which they run. docs/rewrites.md describes them.
+"""Every rule, in the order in which they run. docs/internals/rewrites.md describes them.
 
 Rules pass nothing to one another but the graph, and the comments say where their order matters.
 A rule makes no change that pays only if a later one fires, unless it can be sure of that.
@@ -79,7 +79,9 @@ REWRITING = (
     Rule("gather", gather.search),
     # Einsums and 1x1 convolutions become products, which are then split, and then moved. All that
     # needs the gathers and scatters as standard nodes, so no kernel takes them before.
-    Rule("algebra", padding.search),
+    Rule("algebra", padding.sums),
+    Rule("algebra", padding.overwrites),
+    Rule("algebra", padding.columns),
     Rule("algebra", unflatten.search),
     Rule("algebra", pieces.search),
     Rule("einsum", einsum.search),
@@ -92,6 +94,7 @@ REWRITING = (
     Rule("algebra", algebra.moves),
     Rule("algebra", sums.reductions),
     Rule("algebra", sums.scatters),
+    Rule("algebra", sums.of_scatters),
     Rule("message-passing", fuse.missed_means),
     Rule("message-passing", fuse.indexing_regions, serves=("segment-softmax", "fuse")),
     Rule("message-passing", fuse.missed_gathers),

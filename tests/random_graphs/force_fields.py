@@ -163,3 +163,25 @@ def joined_gradient(s):
     for start in (0, 16) if s.opset >= 16 else ():
         index = s.input(I64, ("E",), below="N")
         s.keep(rows.scattered(s, x, columns(s, whole, start, 16), index, "add"))
+
+
+def assigned(s):
+    """Some columns of each edge, and then all of its rows."""
+    dtype, count, before = s.data(types=WIDE).dtype, s.choice(1, 3), s.choice(0, 2, 3)
+    m = binary(s, "Sub", *both_ends(s, dtype, 6))
+    data, updates = (transposed(s, x, 1, 0) for x in (m, operand(s, dtype, "E", count)))
+    places = s.constant([[before + k] for k in range(count)])
+    result = transposed(s, s.like(data, "ScatterND", data, places, updates), 1, 0)
+    if s.chance(0.5):
+        length = s.view("Gather", s.shape_of(m), (), s.constant(0))
+        numbers = s.op("Range", [s.constant(0), length, s.constant(1)], I64, ("E",))
+        result = s.like(m, "ScatterND", m, scatters.column(s, numbers, 2), result)
+    s.keep(result)
+
+
+def sum_of_scatters(s):
+    x, terms = s.data(shape=("N", 4), exact=True), []
+    for _ in range(s.choice(2, 3) * (s.opset >= 16)):
+        m, index = operand(s, x.dtype, "E", 4), scatters.edge_index(s, "N", ["E"])
+        terms.append(rows.scattered(s, x, m, index, "add", s.choice(0, 0, 0, 1)))
+    s.keep(reduce(lambda a, b: binary(s, "Add", *[a, b][:: s.choice(1, -1)]), terms or [x]))

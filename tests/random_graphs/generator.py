@@ -60,6 +60,8 @@ PATTERNS = {
     force_fields.tensor_product: 3,
     force_fields.filters: 0.7,
     force_fields.joined_gradient: 0.7,
+    force_fields.assigned: 1,
+    force_fields.sum_of_scatters: 1.5,
     force_fields.contraction: 0.5,
     networks.edge_network: 6,
     networks.neighbours: 3,

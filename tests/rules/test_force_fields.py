@@ -72,6 +72,36 @@ def test_a_sum_of_padded_tensors_is_a_concat(provider, starts, options):
     assert "ScatterElements" not in custom_ops(welded)
 
 
+@pytest.mark.parametrize("start", [0, 3, 8])
+def test_assigned_columns_stay_in_their_kernel(provider, start):
+    model = model_of(
+        """(float[N,12] x, float[E,4] u, int64[E] src, int64[E] dst) => (float[E,12] y)
+        <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
+            a = Gather(x, src) b = Gather(x, dst) m = Sub(a, b) t = Transpose(m) v = Transpose(u)
+            c = ScatterND(t, columns, v) assigned = Transpose(c)
+            s = Shape(m) e = Gather(s, zero) r = Range(zero, e, one) all = Unsqueeze(r, last)
+            copy = ScatterND(m, all, assigned) y = Relu(copy) }""",
+        columns=np.arange(start, start + 4)[:, None],
+    )
+    feed = feed_of(np.float32, x=[12], u=[4])
+    assert not standard_ops(check_parity(model, feed, provider, {"Compute": 1}))
+
+
+@pytest.mark.parametrize(("function", "shares"), [("Tanh", True), ("Neg", False)])
+def test_scatters_share_an_output_unless_updates_may_be_lost(provider, function, shares):
+    model = model_of(
+        f"""(float[A,4] u, float[B,4] v, int64[A,1] i, int64[B,1] j) => (float[500,4] y)
+        <int64[2] shape = {{500, 4}}> {{
+            z = ConstantOfShape(shape) a = {function}(u) b = {function}(v)
+            p = ScatterND<reduction = "add">(z, i, a) q = ScatterND<reduction = "add">(z, j, b)
+            y = Add(p, q) }}"""
+    )
+    feed = {"u": floats(30, 4), "v": floats(20, 4), "i": indices(40, 30, 1), "j": indices(9, 20, 1)}
+    welded = check_parity(model, feed, provider, None, tolerance=1e-5)
+    assert ("Add" not in standard_ops(welded)) == shares
+    assert "Add" not in standard_ops(weld(model, provider, fast_math=True))
+
+
 TENSOR_PRODUCT = """(float[N,128] x, float[E,5] harmonics, float[E,64] radial, int64[E] src,
     int64[E] dst) => (float[N,384] y, float[E,1,7] sums)
     <int64[1] k0 = {0}, int64[1] k1 = {1}, int64[1] k32 = {32}, int64[1] k64 = {64},
