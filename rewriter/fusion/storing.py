@@ -198,6 +198,7 @@ class Storing:
         if self._has_rows:
             widths = self._widths(region)
             self._stored.update(self._narrow_work(region, widths))
+            self._stored.update(self._stored_updates(region))
             if self._editor.target.is_device:
                 self._stored.update(self._crowded_products(region, widths))
         return len(self._stored) > count
@@ -231,6 +232,13 @@ class Storing:
                 break
             value = step.sources[0]
         return value
+
+    def _stored_updates(self, region: Region) -> list[ir.Value]:
+        """What is stored anyway is best made once and in order, and then scattered."""
+        scatters = [step.scatter for step in region.scatters() if step.scatter and not step.gather]
+        if self._editor.target.is_device and len(scatters) == 1:
+            return []
+        return [each.updates for each in scatters if each.updates in region.results]
 
     def _crowded_products(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
         """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""

@@ -152,8 +152,13 @@ def test_cheap_wide_values_are_computed_again_and_narrow_ones_stored(
 
 
 def test_a_scatter_whose_shape_is_read_off_another_result(provider):
-    model = layer(f"d = Sub(a, b) m = Mul(d, w) {scatter('y', 'm')}", outputs=("y", "m"))
+    model = layer(f"d = Sub(a, b) m = Mul(d, w) {scatter('y', 'm')}", outputs=("y", "d"))
     check_parity(model, feed_of(), provider, {"Compute": 1}, tolerance=1e-4)
+
+
+def test_updates_that_are_stored_are_scattered_apart_on_the_cpu(provider):
+    model = layer(f"d = Sub(a, b) m = Mul(d, w) {scatter('y', 'm')}", outputs=("y", "m"))
+    check_parity(model, feed_of(), provider, {"Compute": 1 + (provider == "cpu")}, tolerance=1e-4)
 
 
 def two_layers():
