@@ -53,12 +53,16 @@ void shorten_steps(const RowProgram& body, Mapping& mapping) {
   }
 }
 
+int64_t registers_for(const RowInstruction& row, const Mapping& mapping) {
+  return ceil_div(row.size(), mapping.lanes) * (mapping.has_products() ? 2 : 1);
+}
+
 // About how many statements an instruction takes without loops.
 int64_t unrolled_size(const RowProgram& body, const Mapping& mapping, int id) {
   const RowInstruction& row = body[id];
   if (row.kind == Kind::load || row.kind == Kind::view) return 0;
-  const int size = body[row.kind == Kind::fold ? row.operands[0] : id].size();
-  const int64_t registers = ceil_div(size, mapping.lanes) * (mapping.has_products() ? 2 : 1);
+  const int64_t registers =
+      registers_for(body[row.kind == Kind::fold ? row.operands[0] : id], mapping);
   if (row.kind != Kind::matmul) return registers;
   const int64_t depth = body[row.operands[1]].shape[0];
   return registers * (mapping.matrices.contains(id) ? ceil_div(depth, kProductBlock) : depth);
@@ -68,8 +72,11 @@ bool prefers_loops(const RowProgram& body, const Mapping& mapping) {
   constexpr int kMaxRepeats = 4, kLongKernel = 4 * kShortKernel;
   // A bit for each fold or product whose loop would compute a value, and one for all the stores.
   std::vector<std::bitset<64>> loops(body.size());
-  for (const Store& store : body.stores) loops[store.value] = 1;
   int64_t unrolled = 0, executed = 0;
+  for (const Store& store : body.stores) {
+    loops[store.value] = 1;
+    unrolled += 2 * registers_for(body[store.value], mapping);  // with a load for each element
+  }
   for (int id = body.size() - 1, count = 1; id >= 0; --id) {
     if (body[id].kind == Kind::fold || body[id].kind == Kind::matmul)
       loops[id].reset().set(count++ % 64);

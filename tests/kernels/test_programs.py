@@ -291,6 +291,14 @@ def test_blocks_that_repeat_a_broadcast_operand(provider, width, order):
     assert_all_same(run_kernels(fused(program, feed, 1), feed, provider), [x * first - second])
 
 
+def test_a_wide_copy_beside_a_product_is_a_loop():
+    program = program_of(
+        *("input f32[E,16]", "input f32[16,16]", "dot f32 %0 %1", "input f32[E,128,48]"),
+        *("transpose f32 %3 0 2 1", "output %2 %4"),
+    )
+    assert sum(source.count("\n") for source in _native.render_cuda(program)) < 300
+
+
 def source_of_a_chain(width, links):
     lines = [f"input f32[E,{width}]"]
     for k in range(links):
