@@ -23,11 +23,13 @@ class StageWriter {
  public:
   StageWriter(const Stage& stage, const Mapping& mapping, int positions)
       : stage_(stage), mapping_(mapping), positions_(positions) {
-    // Stores of one width go side by side, since they tend to need the same elements.
-    std::map<int, std::vector<int>> by_width;
-    for (int k = 0; k < std::ssize(body_.stores); ++k) by_width[width_of(k)].push_back(k);
+    // Stores of one width go side by side, since they tend to need the same elements. But a product
+    // is computed whole, so those of all the stores would be in registers at once.
+    std::map<int, std::vector<int>> groups;
+    for (int k = 0; k < std::ssize(body_.stores); ++k)
+      groups[mapping.has_products() ? body_.stores[k].value : width_of(k)].push_back(k);
     code_.top.lines.add("turn_to(p[0]);");
-    for (const auto& [width, stores] : by_width) write_stores(width, stores);
+    for (const auto& [key, stores] : groups) write_stores(stores);
     for (int position = 1; position < positions; ++position) {
       code_.top.lines.add("turn_to(p[", position, "]);");
       code_.top.lines.text += later_updates_[position].text;
@@ -109,8 +111,8 @@ class StageWriter {
     return lines.text;
   }
 
-  void write_stores(int width, std::span<const int> stores) {
-    const Distribution row = distribute(width, mapping_.lanes, mapping_.longest_pack);
+  void write_stores(std::span<const int> stores) {
+    const Distribution row = distribute(width_of(stores[0]), mapping_.lanes, mapping_.longest_pack);
     for (int k : stores) {
       if (has_totals(k)) declare_totals(k, row);
     }
@@ -200,7 +202,9 @@ RenderedStage render(const Stage& stage, const StageVariant& variant) {
   require_room(elements <= kMaxSlots, kTooLong);
   const Mapping mapping(stage.body, variant);
   if (mapping.has_products()) {
-    const int blocks = widest_row(stage.body) <= kLightWidth ? 2 : 1;
+    // Two blocks halve a thread's registers, in vain unless the matrices of both fit.
+    const bool fits_twice = 2 * mapping.shared_bytes <= variant.shared_bytes;
+    const int blocks = fits_twice && widest_row(stage.body) <= kLightWidth ? 2 : 1;
     return StageWriter(stage, mapping, 2).finish(256, blocks);
   }
   const StageWriter single(stage, mapping, 1);
