@@ -358,6 +358,9 @@ void small_from(int first, float* out, const float* a, const float* b, int m, in
   for (; first + kColumns <= n; first += kColumns)
     small_columns<kProductRows, kColumns>(out + first, a, b + first, m, k, n);
   if constexpr (kColumns > 1) {
+    // One vector that overlaps the last takes less time than several short ones.
+    const bool overlaps = kColumns <= kLanes && n - first > kColumns / 2 && n >= kColumns;
+    if (overlaps) return small_from<kColumns>(n - kColumns, out, a, b, m, k, n);
     if (first < n) small_from<kColumns / 2>(first, out, a, b, m, k, n);
   }
 }
