@@ -248,16 +248,20 @@ ORTWELD_INLINE void for_each_stretch(const OwnedRows& owned, Body body) {
     body(totals, row * owned.width + columns.begin, columns.size());
 }
 
-// Calls body(totals, their number, the number of updates) for each row that has any.
-template <class T, class Body>
-ORTWELD_INLINE void for_each_updated_row(const OwnedRows& owned, Body body) {
+// Sets each total to change(total, its row's number of updates). It may skip rows that have none.
+template <class T, class Change>
+ORTWELD_INLINE void change_updated_rows(const OwnedRows& owned, Change change) {
   const auto [data, stride, rows, columns, is_owned] = owned.totals;
   const Plan plan = owned.plan;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     row = skip_empty_rows(plan, row, rows.end, plan.begin(row));
     const int count = plan.begin(row + 1) - plan.begin(row);
-    if (count > 0)
-      body(static_cast<Wide<T>*>(data) + (row - rows.begin) * stride, columns.size(), count);
+    Wide<T>* totals = static_cast<Wide<T>*>(data) + (row - rows.begin) * stride;
+    if (columns.size() == 1) {
+      *totals = change(*totals, count);
+    } else if (count > 0) {
+      for (int64_t k = 0; k < columns.size(); ++k) totals[k] = change(totals[k], count);
+    }
   }
 }
 
@@ -275,18 +279,16 @@ void start_as(const OwnedRows& owned) {
   });
   if (target.reset_value == nullptr) return;
   const Wide<T> value = element(static_cast<const T*>(target.reset_value), 0);
-  for_each_updated_row<T>(owned, [=, reset = owned.scatter.reset](Wide<T>* totals, int64_t n, int) {
-    for (int64_t k = 0; k < n; ++k) totals[k] = reduce(reset, totals[k], value);
+  change_updated_rows<T>(owned, [=, reset = owned.scatter.reset](Wide<T> total, int count) {
+    return blend(count > 0, reduce(reset, total, value), total);
   });
 }
 
 template <class T>
 void finish_as(const OwnedRows& owned) {
   if (owned.scatter.divides) {
-    for_each_updated_row<T>(owned, [](Wide<T>* totals, int64_t n, int count) {
-      const Wide<T> divisor = counted<T>(count);
-      for (int64_t k = 0; k < n; ++k) totals[k] = round_to<T>(totals[k]) / divisor;
-    });
+    change_updated_rows<T>(
+        owned, [](Wide<T> total, int count) { return round_to<T>(total) / counted<T>(count); });
   }
   if constexpr (kNarrow<T>) {
     auto* out = static_cast<BitsOf<T>*>(owned.target.data);
