@@ -15,7 +15,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from ortweld.checking.oracle import Oracle
 from ortweld.errors import ModelError, OptionError, first_cause
-from ortweld.torch_translations import TRANSLATIONS, optimize
+from ortweld.torch_translations import aten_translations, optimize
 
 try:
     import torch
@@ -73,7 +73,7 @@ def export(
 
     examples = tuple(x.detach().contiguous().clone() for x in inputs.values())
     traced = _trace(call, examples, axes)
-    table = {attrgetter(name)(aten): each for name, each in TRANSLATIONS.items()}
+    table = {attrgetter(name)(aten): each for name, each in aten_translations().items()}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*The axis name")  # that two axes share a name

@@ -1,4 +1,4 @@
-"""What PyTorch's exporter lacks for a backward pass, in onnxscript. None of it needs PyTorch."""
+"""What PyTorch's exporter lacks for a backward pass, in onnxscript."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import opset18, optimizer, rewriter
-from onnxscript.function_libs.torch_lib.ops import core
 from onnxscript.rewriter import pattern
 from onnxscript.rewriter.rules import common as rules
 
@@ -18,12 +17,6 @@ _ALL = (0, sys.maxsize, 1)
 
 def _is_whole(start: Any = None, end: Any = None, step: Any = 1) -> bool:
     return all(isinstance(each, int) for each in (start, end, step)) and (start, end, step) == _ALL
-
-
-def slice_scatter(data: Any, source: Any, dim: int = 0, *span: Any) -> Any:
-    if _is_whole(*span):
-        return op.Identity(source)
-    return core.aten_slice_scatter(data, source, dim, *span)
 
 
 def slice_backward(grad: Any, sizes: Any, dim: int, start: Any, end: Any, step: int) -> Any:
@@ -56,43 +49,50 @@ def index_add(data: Any, dim: int, index: Any, source: Any, alpha: float = 1) ->
     return op.ScatterElements(data, index, source, axis=dim, reduction="add")
 
 
-def arange(start: Any, end: Any, step: Any = 1, dtype: int = -1, **_: Any) -> Any:
-    """onnxscript's would count in float32."""
-    if dtype == ir.DataType.DOUBLE:
-        return op.Range(*(op.Cast(_exact(each), to=dtype) for each in (start, end, step)))
-    return core.aten_arange_start_step(start, end, step, dtype)
-
-
 def _exact(argument: Any) -> Any:
     if isinstance(argument, float):
         return op.Constant(value=ir.tensor(argument, dtype=ir.DataType.DOUBLE))
     return argument
 
 
-def _exactly(translation: Callable[..., Any]) -> Callable[..., Any]:
+def exactly(translation: Callable[..., Any]) -> Callable[..., Any]:
     """onnxscript would round the translation's numbers to float32, and then cast them."""
     return lambda *args, **kwargs: translation(*map(_exact, args), **kwargs)
 
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {
-    "slice_backward.default": slice_backward,
-    "slice_scatter.default": slice_scatter,
-    "select_backward.default": select_backward,
-    "index_add.default": index_add,
-    "arange.start": arange,
-    "arange.start_step": arange,
-    "clamp.default": _exactly(core.aten_clamp),
-    "clamp_max.default": _exactly(core.aten_clamp_max),
-    "clamp_min.default": _exactly(core.aten_clamp_min),
-    "fill.Scalar": _exactly(core.aten_fill),
-    "full.default": _exactly(core.aten_full),
-    "full_like.default": _exactly(core.aten_full_like),
-    "linspace.default": _exactly(core.aten_linspace),
-    "masked_fill.Scalar": _exactly(core.aten_masked_fill),
-    "new_full.default": _exactly(core.aten_new_full),
-    "scalar_tensor.default": _exactly(core.aten_scalar_tensor),
-}
-"""By their names in torch.ops.aten."""
+def aten_translations() -> dict[str, Callable[..., Any]]:
+    """By their names in torch.ops.aten. Only this function needs PyTorch."""
+    from onnxscript.function_libs.torch_lib.ops import core
+
+    def slice_scatter(data: Any, source: Any, dim: int = 0, *span: Any) -> Any:
+        if _is_whole(*span):
+            return op.Identity(source)
+        return core.aten_slice_scatter(data, source, dim, *span)
+
+    def arange(start: Any, end: Any, step: Any = 1, dtype: int = -1, **_: Any) -> Any:
+        """onnxscript's would count in float32."""
+        if dtype == ir.DataType.DOUBLE:
+            return op.Range(*(op.Cast(_exact(each), to=dtype) for each in (start, end, step)))
+        return core.aten_arange_start_step(start, end, step, dtype)
+
+    return {
+        "slice_backward.default": slice_backward,
+        "slice_scatter.default": slice_scatter,
+        "select_backward.default": select_backward,
+        "index_add.default": index_add,
+        "arange.start": arange,
+        "arange.start_step": arange,
+        "clamp.default": exactly(core.aten_clamp),
+        "clamp_max.default": exactly(core.aten_clamp_max),
+        "clamp_min.default": exactly(core.aten_clamp_min),
+        "fill.Scalar": exactly(core.aten_fill),
+        "full.default": exactly(core.aten_full),
+        "full_like.default": exactly(core.aten_full_like),
+        "linspace.default": exactly(core.aten_linspace),
+        "masked_fill.Scalar": exactly(core.aten_masked_fill),
+        "new_full.default": exactly(core.aten_new_full),
+        "scalar_tensor.default": exactly(core.aten_scalar_tensor),
+    }
 
 
 def _no_op(op_type: str, neutral: int) -> rewriter.RewriteRule:

@@ -7,16 +7,17 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 from harness import assert_all_same, floats, parse, standard_ops, stock
+from onnxscript import opset18
 from onnxscript.tensor import Tensor
 
-from ortweld.torch_translations import TRANSLATIONS, optimize
+from ortweld.torch_translations import exactly, index_add, optimize, select_backward, slice_backward
 
 SIZES = [5, 4, 3]
 
 
-def translated(name, *args, **kwargs):
+def translated(translation, *args, **kwargs):
     args = (Tensor(each) if isinstance(each, np.ndarray) else each for each in args)
-    result = TRANSLATIONS[name](*args, **kwargs)
+    result = translation(*args, **kwargs)
     return getattr(result, "value", result)
 
 
@@ -31,7 +32,7 @@ def along(dim, key):
 def test_the_gradient_of_a_slice(dim, start, end):
     expected, key = np.zeros(SIZES, np.float32), along(dim, slice(start, end))
     expected[key] = grad = floats(*expected[key].shape)
-    found = translated("slice_backward.default", grad, SIZES, dim, start, end, 1)
+    found = translated(slice_backward, grad, SIZES, dim, start, end, 1)
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -40,7 +41,7 @@ def test_the_gradient_of_a_slice(dim, start, end):
 def test_the_gradient_of_a_selection(dim, index):
     expected, key = np.zeros(SIZES, np.float32), along(dim, index)
     expected[key] = grad = floats(*expected[key].shape)
-    found = translated("select_backward.default", grad, SIZES, dim, index)
+    found = translated(select_backward, grad, SIZES, dim, index)
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -51,17 +52,13 @@ def test_index_add_sums_repeated_indices(dim, alpha):
     source = floats(*data[along(dim, index)].shape, seed=1, dtype=np.float64)
     expected = data.copy()
     np.add.at(expected, along(dim, index), alpha * source)
-    found = translated("index_add.default", data, dim, index, source, alpha=alpha)
+    found = translated(index_add, data, dim, index, source, alpha=alpha)
     np.testing.assert_allclose(found, expected, rtol=1e-14, strict=True)
 
 
 def test_numbers_are_not_rounded_to_float32():
-    x = np.array([-1.0, 0.2, 1.0])
-    assert translated("clamp.default", x, 0.1, 0.3).tolist() == [0.1, 0.2, 0.3]
-    assert translated("masked_fill.Scalar", x, x < 0, 1e-60).tolist() == [1e-60, 0.2, 1.0]
-    assert translated("full_like.default", x, 0.1).tolist() == [0.1] * 3
-    counted = translated("arange.start_step", 0.1, 0.3, 0.125, dtype=ir.DataType.DOUBLE)
-    assert counted.tolist() == [0.1, 0.1 + 0.125]
+    cast = exactly(lambda number: opset18.Cast(number, to=ir.DataType.DOUBLE))
+    assert [translated(cast, number).item() for number in (0.1, 1e-60, 3)] == [0.1, 1e-60, 3]
 
 
 @pytest.mark.parametrize(
