@@ -11,6 +11,8 @@ from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands
 _KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 MAX_WIDTH = 256
 """Of the rows around a product in a kernel. On CUDA they lie in the registers of four lanes."""
+THIN = 32
+"""A product this shallow costs less than loading its result."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Product:
     @property
     def result(self) -> ir.Value:
         return self.node.outputs[0]
+
+    @property
+    def is_thin(self) -> bool:
+        return self.depth <= THIN
 
 
 def as_product(facts: Facts, node: ir.Node | None) -> Product | None:
@@ -51,11 +57,11 @@ def is_quantized(node: ir.Node) -> bool:
     return any(made_by(value, "DequantizeLinear") for value in operands(node))
 
 
-def fits_kernel(facts: Facts, product: Product) -> bool:
+def fits_kernel(facts: Facts, product: Product, any_width: bool = False) -> bool:
     """Whether a row kernel can hold it. A wider one is better off in the BLAS."""
     return (
         facts[product.rows].dtype in _KERNEL_TYPES
-        and product.width <= MAX_WIDTH
+        and (any_width or product.width <= MAX_WIDTH)
         and product.depth <= 2 * MAX_WIDTH
         and product.depth * product.width <= _native.MAX_MATRIX_SIZE
     )

@@ -24,7 +24,7 @@ from ortweld.rewriter.analysis.graphs import (
     operands,
     producer_of,
 )
-from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product, fits_kernel
+from ortweld.rewriter.analysis.products import MAX_WIDTH, THIN, Product, as_product, fits_kernel
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing import weights
 from ortweld.rewriter.editing.editor import Editor
@@ -32,8 +32,6 @@ from ortweld.rewriter.narrow_types import WIDE_FLOATS
 from ortweld.rewriter.rules.rule import Finding
 
 _OPSET_OF_AXES_INPUTS = 13
-# A product this shallow costs less than loading its result.
-_THIN = 32
 _LEAST_PIECE, _CHUNK = 16, 128
 _MAX_DEPTH = 8
 
@@ -108,7 +106,7 @@ class _Cutter:
         product = as_product(self._facts, node)
         if product is None or not self._facts[product.matrix].foldable:
             return None
-        is_thin = product.depth <= _THIN and product.width > MAX_WIDTH
+        is_thin = product.is_thin and product.width > MAX_WIDTH
         return product if is_thin or node in self._taken_apart else None
 
     def _scattered_products(self, source: ir.Value) -> list[ir.Node]:
@@ -154,7 +152,7 @@ class _Cutter:
         if node.op_type == "ReduceSum":
             return (facts[node.inputs[0]].rank or 0) - 1 in rowwise.reduced_axes(facts, node)
         product = as_product(facts, node)
-        if product is None or product.width > _THIN or not facts[product.matrix].foldable:
+        if product is None or product.width > THIN or not facts[product.matrix].foldable:
             return False
         return self._editor.options.fast_math or conditioning.rounds_anyway(facts, product)
 
