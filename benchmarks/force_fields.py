@@ -1,7 +1,8 @@
-"""Force fields with their forces, beside stock and torch.compile, with TF32 off.
+"""Force fields with their forces, beside stock and torch.compile.
 
 force_field_models.py saves the models first. The CPU's targets are for one thread: set
-OMP_NUM_THREADS=1. The GPU gets eight times as many atoms.
+OMP_NUM_THREADS=1. The GPU gets eight times as many atoms. It is timed with TF32 on, as it is by
+default, and its errors are taken with TF32 off.
 """
 
 import itertools
@@ -39,6 +40,7 @@ EQUIVARIANT = NAMES[:2]
 LEAST_GAINS = {"cpu": (1.3, 2), "cuda": (1.1, 1.5)}
 START_UP_SECONDS = 8  # on a host with 16 cores
 ERROR = 1e-5
+TOLERANCES = {"cpu": 1e-4, "cuda": 2e-2}  # each rounds to TF32 in its own places
 
 
 def traced(name: str, device: str) -> torch.nn.Module:
@@ -52,8 +54,17 @@ def traced(name: str, device: str) -> torch.nn.Module:
     return network
 
 
-def in_float32(model: onnx.ModelProto, feed: Feed, device: str) -> Contender:
-    return on_ort(model, feed, device, **({"use_tf32": 0} if device == "cuda" else {}))
+def errors_of(
+    forms: dict[str, onnx.ModelProto], eager: Contender, feed: Feed, device: str
+) -> dict[str, float]:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    expected = eager.result()
+    torch.backends.cuda.matmul.allow_tf32 = True
+    options = {"use_tf32": 0} if device == "cuda" else {}
+    found = {key: on_ort(form, feed, device, **options).result() for key, form in forms.items()}
+    return {
+        key: np.linalg.norm(y - expected) / np.linalg.norm(expected) for key, y in found.items()
+    }
 
 
 def first_run(model: onnx.ModelProto, feed: Feed) -> float:
@@ -85,13 +96,13 @@ def changing_sizes(name: str, model: onnx.ModelProto, feed: Feed, table: Table) 
         {**feed, "edge_index": feed["edge_index"][:, :-k].copy(), "shifts": feed["shifts"][:-k]}
         for k in range(1, 60, 8)
     ]
-    session = open_session(model, "cuda", use_tf32=0)
+    session = open_session(model, "cuda")
     peer = torch.compile(traced(name, "cuda"), dynamic=True)
     contenders = {
         "default": in_turns([on_torch(peer, each, "cuda") for each in feeds]),
         "ortweld": in_turns([bound(session, each, each["pos"]) for each in feeds]),
     }
-    times = race(contenders)
+    times = race(contenders, TOLERANCES["cuda"])
     table.add(f"{name}, changing", times, {"faster": times["ortweld"] < times["default"]})
 
 
@@ -100,19 +111,13 @@ def measure(name: str, device: str, compiles: bool, table: Table) -> None:
     feed = large if device == "cuda" else small
     original, network = onnx.load(FOLDER / f"{name}.onnx"), traced(name, device)
     welded = rewritten(original, device)
-    contenders = {
-        "eager": on_torch(network, feed, device),
-        "stock": in_float32(original, feed, device),
-        "ortweld": in_float32(welded, feed, device),
-    }
+    forms, eager = {"stock": original, "ortweld": welded}, on_torch(network, feed, device)
+    errors = errors_of(forms, eager, feed, device)
+    contenders = {"eager": eager} | {key: on_ort(form, feed, device) for key, form in forms.items()}
     if compiles:
         contenders["default"] = on_torch(compile_for(device, network), feed, device)
-    expected = contenders["eager"].result()
-    errors = {
-        key: np.linalg.norm(each.result() - expected) / np.linalg.norm(expected)
-        for key, each in contenders.items()
-    }
-    times = race(contenders)
+        contenders["default"].run()
+    times = race(contenders, TOLERANCES[device])
     targets = {f"error <= {ERROR:g}": errors["ortweld"] <= ERROR}
     if compiles:
         least, _ = LEAST_GAINS[device]
@@ -132,7 +137,6 @@ def measure(name: str, device: str, compiles: bool, table: Table) -> None:
 
 if __name__ == "__main__":
     settings = arguments(__doc__, *NAMES)
-    torch.backends.cuda.matmul.allow_tf32 = False
     table = Table(settings.save)
     for name in settings.cases:
         measure(name, settings.device, not settings.no_compile, table)

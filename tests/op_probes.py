@@ -30,7 +30,7 @@ UNARY = """Abs Neg Sign Reciprocal Sqrt Floor Ceil Round IsNaN IsInf Exp Log Sin
     Erf Relu LeakyRelu Elu Selu Celu Sigmoid Softplus Softsign Gelu HardSigmoid HardSwish Mish
     Swish ThresholdedRelu Softmax LogSoftmax Identity Transpose Flatten Shape Size Squeeze Trilu
     ArgMax ArgMin NonZero Dropout ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1
-    ReduceL2 ReduceSumSquare ReduceLogSumExp Expm1 Log1p"""
+    ReduceL2 ReduceSumSquare ReduceLogSumExp Expm1 Log1p Asin Acos Sinh Cosh Asinh Acosh Atanh"""
 BINARY = """Add Sub Mul Div Pow Max Min Sum Mean PRelu Equal Less LessOrEqual Greater
     GreaterOrEqual"""
 

@@ -45,7 +45,8 @@ struct Survey {
   bool stores_first = false;  // an earlier kernel must store a part of it
   bool repeats_rows = false;
   bool has_large_rows = false;
-  bool has_vectors = false;  // some row has several elements
+  bool has_long_rows = false;  // they fit, but leave few positions to share among threads
+  bool has_vectors = false;    // some row has several elements
 };
 
 Survey survey(const ir::Program& program, int root, const ir::Size& positions,
@@ -62,6 +63,7 @@ Survey survey(const ir::Program& program, int root, const ir::Size& positions,
     const int axes = leading_axes(type, tiling.rows).value();
     const ir::Size row = ir::product(std::span(type.sizes).subspan(axes));
     found.has_large_rows |= !row.is_number() || row.factor > kMaxRowSize;
+    found.has_long_rows |= row.is_number() && row.factor > kMaxRowSize / 2;
     found.has_vectors |= row != 1;
     if (is_stored(id)) continue;
     const std::optional<std::vector<RowOperand>> operands = row_operands(program, id, tiling);
@@ -146,7 +148,8 @@ bool fits_rows(const ir::Program& program, int id, const ir::Size& positions,
                const IsStored& is_stored) {
   if (!leading_axes(program[id].type, positions)) return false;
   const Survey found = survey(program, id, positions, is_stored);
-  return !found.stores_first && !found.has_large_rows && !found.repeats_rows;
+  return !found.stores_first && !found.has_large_rows && !found.has_long_rows &&
+         !found.repeats_rows;
 }
 
 // The layout with the fewest faults. Among equals, more positions and shorter rows are better.
@@ -158,13 +161,13 @@ ir::Size choose_positions(const ir::Program& program, int id, const IsStored& is
     return ir::product(program[instruction.operands[1]].type.sizes);
   }
   ir::Size best = 1;
-  std::optional<std::array<bool, 4>> fewest;
+  std::optional<std::array<bool, 5>> fewest;
   for (int axes = type.rank(); axes > 0; --axes) {
     const ir::Size rows = leading_count(type, axes);
     if (!row_operands(program, id, Tiling::of(rows))) continue;
     const Survey found = survey(program, id, rows, is_stored);
-    const std::array faults{found.stores_first, found.has_large_rows, !found.has_vectors,
-                            found.repeats_rows};
+    const std::array faults{found.has_long_rows, found.stores_first, found.has_large_rows,
+                            !found.has_vectors, found.repeats_rows};
     if (!fewest || faults < *fewest) {
       fewest = faults;
       best = rows;

@@ -32,6 +32,8 @@ _NARROWER, _MOST_NARROW = 4, 31
 _LONG_NARROW_WORK = 32
 # A shallower product runs on the plain arithmetic units.
 _LEAST_DEPTH = 8
+# On CUDA, the elements that a kernel with products may compute for each row.
+_MOST_BESIDE_PRODUCTS = 2000
 _MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
 
 
@@ -123,6 +125,13 @@ class Storing:
         """What it takes to compute the value in a kernel."""
         node, size = step.node, self.size(value)
         product = as_product(self._facts, node)
+        is_dense = (
+            product
+            and product.depth >= _LEAST_DEPTH
+            and not sparse.is_spelled_out(self._facts, product)
+        )
+        if is_dense and self._editor.target.is_device:
+            return math.inf  # it would crowd a second kernel, or take launches for its tables
         if step.gather or (product and self._is_hoisted(product)):
             width = self.width(value)
             return size / width * (_INDEX + _GATHER * max(width, _CACHE_LINE))
@@ -246,9 +255,19 @@ class Storing:
         passing = {product.rows for product in products}
         computed = (x for x in widths if region.maker(x) and x not in passing)
         widest = max((widths[x] for x in computed), default=0)
-        if max(widest, sum(widths[x] for x in region.results)) <= MAX_WIDTH:
-            return []
-        return [product.result for product in products]
+        operands = [self._before_moves(product.rows) for product in products]
+        if widest <= MAX_WIDTH:
+            arithmetic = (
+                n
+                for n in region.steps
+                if n not in self.free and n.op_type not in (*_MOVES, "MatMul", "Gemm")
+            )
+            work = sum(widths.get(node.outputs[0], 0) for node in arithmetic)
+            return operands if work > _MOST_BESIDE_PRODUCTS else []
+        # If the wide rows are still there without the results, they are on the operands' side.
+        results = [product.result for product in products if product.result not in self._stored]
+        is_on_edges = any(step.gather or step.scatter for step in region.steps.values())
+        return results or (operands if is_on_edges or widest > 4 * MAX_WIDTH else [])
 
     def size(self, value: ir.Value) -> float:
         """A guess at its number of elements."""

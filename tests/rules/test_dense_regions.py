@@ -184,8 +184,9 @@ def test_short_chains_and_stock_s_own_patterns_are_left(provider, body):
     assert not ortweld.rewrite(model_of(body), provider).report.changed
 
 
-def test_a_lone_function_that_cuda_lacks_stays_on_the_device(provider):
-    model = model_of("y = Atan(x)")
+@pytest.mark.parametrize("function", ["Atan", "Asinh", "Cosh"])
+def test_a_lone_function_that_cuda_lacks_stays_on_the_device(provider, function):
+    model = model_of(f"y = {function}(x)")
     assert not ortweld.rewrite(model, "cpu").report.changed
     assert not ortweld.rewrite(model_of("y = Tanh(x)"), "cuda").report.changed
     feed = {"x": floats(2, 9, C)}
