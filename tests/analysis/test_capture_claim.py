@@ -97,20 +97,20 @@ def test_every_op_that_is_said_to_be_capturable_is(cuda, part):
 SLICED = """s = Shape(x) d = Gather(s, one) t = Slice(s, {}, three) top = ReduceMax<keepdims = 0>(x)
     y = Expand(top, t)"""
 SCALED = "s = Shape(x) d = Gather(s, one) f = Cast<to = 1>(d) y = Div(x, f)"
-FUNCTIONS = """<domain: "local", opset_import: ["" : 20]> F (a) => (b) { b = Acos(a) }
+FUNCTIONS = """<domain: "local", opset_import: ["" : 20]> F (a) => (b) { b = Hardmax(a) }
     <domain: "local", opset_import: ["" : 20, "local" : 1]> G (a) => (b) { b = local.F(a) }
     <domain: "local", opset_import: ["" : 20]> H (a) => (b) { b = Neg(a) }"""
 CLAIMS = [
     ("N", "y = Neg(x)", []),
-    ("N", "n = Neg(x) y = Acos(n)", ["y (Acos): it has no kernel"]),
+    ("N", "n = Neg(x) y = Hardmax(n)", ["y (Hardmax): it has no kernel"]),
     ("N", "y = Hardmax(x)", ["y (Hardmax): it has no kernel"]),
     ("N", SLICED.format("one"), []),
     ("N", SLICED.format("d"), ["t (Slice): a computed size"]),
     ("4", SLICED.format("d"), []),
     ("N", SCALED, ["y (Div): an operand is copied"]),
     ("4", SCALED, []),
-    ("N", "unread = Acos(x) y = Neg(x)", ["unread (Acos): it has no kernel"]),
-    ("N", "n = Neg(x) y = local.G(n)", ["b (Acos): it has no kernel"]),
+    ("N", "unread = Hardmax(x) y = Neg(x)", ["unread (Hardmax): it has no kernel"]),
+    ("N", "n = Neg(x) y = local.G(n)", ["b (Hardmax): it has no kernel"]),
     ("N", "y = local.H(x)", None),
 ]
 

@@ -380,7 +380,7 @@ def test_norms_and_softmax_are_row_programs(node):
 
 
 def test_fast_math_rounds_only_what_is_stored():
-    feed, w = {"x": whole(9, 300) * 11, "r": whole(9, 20)}, whole(300, 20)
+    feed, w = {"x": whole(9, 300) * BF16(11), "r": whole(9, 20)}, whole(300, 20)
     model = model_of(feed, "p = MatMul(x, w) s = Add(p, r) y = Sub(s, p)", 2, w=w)
     welded = weld(model, "cpu", {"Compute": 1}, fast_math=True)
     assert text_attribute(welded, "Compute", "program").count("cast bf16") == 1

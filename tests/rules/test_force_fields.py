@@ -30,6 +30,8 @@ both_types = pytest.mark.parametrize("dtype", TOLERANCES)
 
 def model_of(graph, dtype=np.float32, **weights):
     model = parse(graph.replace("float", type_name(dtype)))
+    for node in model.graph.node:  # ONNX Runtime 1.20 cannot merge Slices without names
+        node.name = node.output[0]
     for name, array in weights.items():
         array = array.astype(dtype) if array.dtype.kind == "f" else array
         model.graph.initializer.append(numpy_helper.from_array(array, name))

@@ -75,7 +75,7 @@ def test_options_of_the_drop_in_class_keep_the_kernels():
 class StandInRuntime:
     """Every function succeeds and notes its slot. The table ends with `slots` of them."""
 
-    ADD_DOMAIN = 28
+    ADD_DOMAIN, BUILD_INFO = 28, 254
     alive: ClassVar = []  # the library knows a runtime by its table's address
 
     def __init__(self, release, slots=512):
@@ -85,8 +85,9 @@ class StandInRuntime:
         create_status = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)
         self.functions = [plain(lambda k=k: self.calls.append(k)) for k in range(slots)]
         self.functions[0] = create_status(lambda code, text: self.messages.append(text.decode()))
-        self.table = addresses(self.functions)
         self.release = ctypes.create_string_buffer(release.encode())
+        self.functions[self.BUILD_INFO] = plain(lambda: ctypes.addressof(self.release))
+        self.table = addresses(self.functions)
         self.base = [
             ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint32)(self.get_api),
             plain(lambda: ctypes.addressof(self.release)),
