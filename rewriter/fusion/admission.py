@@ -91,9 +91,7 @@ def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
             return Step(node, operands(node)[:1])
     if product := as_product(facts, node):
         is_imitated = facts[product.rows].dtype in editor.imitated
-        fits = fits_kernel(
-            facts, product, any_width=not editor.target.is_device and product.is_thin
-        )
+        fits = fits_kernel(facts, product, any_width=product.is_thin)
         if is_imitated or not (fits or is_spelled_out(facts, product)):
             return None
     return _row_step(editor, node)

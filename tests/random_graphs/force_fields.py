@@ -185,3 +185,11 @@ def sum_of_scatters(s):
         m, index = operand(s, x.dtype, "E", 4), scatters.edge_index(s, "N", ["E"])
         terms.append(rows.scattered(s, x, m, index, "add", s.choice(0, 0, 0, 1)))
     s.keep(reduce(lambda a, b: binary(s, "Add", *[a, b][:: s.choice(1, -1)]), terms or [x]))
+
+
+def stacked(s):
+    dtype = s.data(types=WIDE).dtype
+    s.keep(binary(s, "Mul", *both_ends(s, dtype, 4)))
+    s.keep(
+        summed(s, operand(s, dtype, s.choice(2, 3, 5), s.choice("N", "E"), 4), 0, s.choice(0, 1))
+    )

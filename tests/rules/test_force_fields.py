@@ -188,6 +188,20 @@ def test_the_gradient_of_joined_rows_is_scattered_in_pieces(provider):
     assert not any("64]" in program for program in programs(welded))
 
 
+def test_a_matrix_for_each_edge_is_made_in_the_kernel_that_uses_it(provider):
+    model = model_of(
+        """(float[N,1,40] x, float[E,16] hidden, int64[E] src, int64[E] dst) => (float[E,1,8] y)
+        <int64[3] matrices = {-1, 40, 8}> {
+            a = Gather(x, src) b = Gather(x, dst) d = Sub(a, b) flat = Gemm(hidden, w, bias)
+            m = Reshape(flat, matrices) y = MatMul(d, m) }""",
+        w=floats(16, 320),
+        bias=floats(320),
+    )
+    feed = feed_of(np.float32, x=[1, 40], hidden=[16])
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=1e-3)
+    assert standard_ops(welded).keys().isdisjoint({"Gemm", "MatMul"})
+
+
 CONTRACTION = """(float[N,1,16,16] x, float[E,20,16,1] weights, int64[E] src, int64[E] dst)
     => (float[E,16,20] y, float[E,1,16,16] back)
     <int64[2] flat = {-1, 320}, int64[4] square = {-1, 16, 20, 16}, int64[3] left = {-1, 1, 16},

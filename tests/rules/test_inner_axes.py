@@ -9,6 +9,7 @@ from harness import (
     floats,
     indices,
     parse,
+    run_kernels,
     session,
     standard_ops,
     stock,
@@ -107,3 +108,19 @@ def test_a_batch_can_be_captured(cuda):
     for seed in range(3):
         feed["dst"] = indices(ROWS, EDGES, seed=seed)
         assert_all_same(run(feed), stock(model, feed), 1e-4)
+
+
+@pytest.mark.parametrize(("op", "keeps"), [("ReduceMean", 0), ("ReduceSum", 1)])
+def test_a_few_stacked_layers_are_added_up_on_cuda(provider, op, keeps):
+    model = parse(
+        f"""(float[3,N,8] x, float[N,8] h, int64[E] src, int64[E] dst) => (float[] y, float[E,8] m)
+        <int64[1] first = {{0}}> {{
+            a = Gather(h, src) b = Gather(h, dst) m = Mul(a, b)
+            y = {op}<keepdims = {keeps}>(x, first) }}"""
+    )
+    feed = {"x": floats(3, ROWS, 8), "h": floats(ROWS, 8)}
+    feed |= {"src": indices(ROWS, EDGES), "dst": indices(ROWS, EDGES, seed=2)}
+    welded = weld(model, "cuda")
+    assert op not in standard_ops(welded)
+    assert op in standard_ops(weld(model, "cpu"))
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-6)
