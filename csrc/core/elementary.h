@@ -112,7 +112,8 @@ ORTWELD_INLINE F sigmoid(F x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(sum));
   return 0x1p-64f * inverse;
 #else
-  return 0x1p-64f / sum;
+  // A quotient that underflows to 0 is as slow as a subnormal one.
+  return if_less(F(104.0f), x, F(0.0f), F(0x1p-64f)) / sum;
 #endif
 }
 

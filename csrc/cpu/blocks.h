@@ -104,8 +104,9 @@ struct MatMulLoops {
   Microkernel in_float32;
   FewRowsLoop dots;    // where b's columns are dense
   FewRowsLoop stream;  // where its rows are
-  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache.
-  void (*small)(float* out, const float* a, const float* b, int m, int k, int n);
+  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache. `scratch` is as
+  // large as `a`.
+  void (*small)(float* out, const float* a, const float* b, int m, int k, int n, float* scratch);
 };
 
 struct BlockLoops {

@@ -111,6 +111,18 @@ def test_infinities_and_nan_stay_in_their_rows(provider):
     check(p, provider)
 
 
+@pytest.mark.parametrize(
+    ("rows", "matrix"), [(-140, 0), (-140, 100), (-70, -70), (100, 0), (0, 100), (0, 0)]
+)
+def test_subnormal_and_huge_products_are_exact_on_the_cpu(rows, matrix):
+    p = Program(E)
+    factors = np.ldexp(whole_numbers(E, 20), rows)
+    factors[0] = 2.0**-145  # so that the rows after it are lifted
+    p.store(p.load(factors) @ np.ldexp(whole_numbers(20, 40), matrix))
+    assert p.expected[0].any()
+    check(p, "cpu")
+
+
 def test_more_matrices_than_shared_memory_holds(provider):
     p = Program(40)
     rows = p.load(whole_numbers(40, 256))

@@ -14,6 +14,7 @@ class BufferAllocator {
     for (int id : code_.uniform_steps) {
       Value& value = graph_[id];
       value.buffer = acquire(value.row_bytes() * (value.fills_tile ? code_.tile : 1));
+      value.scratch = acquire(scratch_bytes(value));
     }
     assign(code_.steps, graph_.results);
     code_.workspace_bytes += Shuffle::kWindowBytes;
@@ -36,7 +37,8 @@ class BufferAllocator {
   }
 
   int64_t scratch_bytes(const Value& value) const {
-    if (const MatMul* product = value.as<MatMul>(); product && product->microkernel) {
+    if (const MatMul* product = value.as<MatMul>()) {
+      if (!product->microkernel) return graph_[value.operands[0]].row_bytes() * code_.tile;
       const int64_t sums = MatMul::kBlockRows * product->sums_stride() * sizeof(float);
       return 2 * product->factor_bytes() + sums;
     }

@@ -190,7 +190,8 @@ const char* Interpreter::execute(const MatMul& product, const Value& value, int 
   const char* right = operand(value, 1);
   auto* results = reinterpret_cast<float*>(out);
   if (!product.microkernel) {
-    simd_.matmul.small(results, left, reinterpret_cast<const float*>(right), count, depth, columns);
+    simd_.matmul.small(results, left, reinterpret_cast<const float*>(right), count, depth, columns,
+                       reinterpret_cast<float*>(workspace_ + value.scratch));
     return out;
   }
 

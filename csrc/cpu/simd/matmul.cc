@@ -312,7 +312,7 @@ constexpr bool kHasFma = false;
 
 // kColumns columns of a product's rows, straight from `b`. Each sum is made in the order of k.
 template <int kRows, int kColumns>
-void small_columns(float* out, const float* a, const float* b, int m, int k, int n) {
+void small_columns(float* out, const float* a, const float* b, int m, int k, int n, float scale) {
   constexpr int kLength = lesser(kColumns, kLanes), kCount = kColumns / kLength;
   using Part = typename PartOf<kLength>::Type;
   // One or two rows alone have too few sums to keep the units busy, so 7 and 8 are cut in halves.
@@ -343,30 +343,63 @@ void small_columns(float* out, const float* a, const float* b, int m, int k, int
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-      for (int j = 0; j < kCount; ++j) reinterpret_cast<Part*>(out + r * n)[j] = sums[r][j];
+      for (int j = 0; j < kCount; ++j) reinterpret_cast<Part*>(out + r * n)[j] = sums[r][j] * scale;
     }
   }
   if constexpr (kRows > 1) {
     if (m > 0)
-      small_columns<kIsWide ? kRows - 1 : ceil_div(kRows, 3), kColumns>(out, a, b, m, k, n);
+      small_columns<kIsWide ? kRows - 1 : ceil_div(kRows, 3), kColumns>(out, a, b, m, k, n, scale);
   }
 }
 
 // Only AVX-512 has the registers for four vectors a row.
 template <int kColumns = (kLanes == 16 ? 4 : 2) * kLanes>
-void small_from(int first, float* out, const float* a, const float* b, int m, int k, int n) {
+void small_from(int first, float* out, const float* a, const float* b, int m, int k, int n,
+                float scale) {
   for (; first + kColumns <= n; first += kColumns)
-    small_columns<kProductRows, kColumns>(out + first, a, b + first, m, k, n);
+    small_columns<kProductRows, kColumns>(out + first, a, b + first, m, k, n, scale);
   if constexpr (kColumns > 1) {
     // One vector that overlaps the last takes less time than several short ones.
     const bool overlaps = kColumns <= kLanes && n - first > kColumns / 2 && n >= kColumns;
-    if (overlaps) return small_from<kColumns>(n - kColumns, out, a, b, m, k, n);
-    if (first < n) small_from<kColumns / 2>(first, out, a, b, m, k, n);
+    if (overlaps) return small_from<kColumns>(n - kColumns, out, a, b, m, k, n, scale);
+    if (first < n) small_from<kColumns / 2>(first, out, a, b, m, k, n, scale);
   }
 }
 
-void small(float* out, const float* a, const float* b, int m, int k, int n) {
-  small_from(0, out, a, b, m, k, n);
+bool are_finite(const float* x, int count) {
+  uint32_t most = 0;
+  for (int j = 0; j < count; ++j) most = greater(most, bit_cast<uint32_t>(x[j]) << 1);
+  return most < 0xff000000;
+}
+
+// Whether the arithmetic since the last call read or made a subnormal number, where that is slow.
+bool met_subnormals() {
+#ifdef __AVX2__
+  constexpr unsigned kFlags = _MM_EXCEPT_DENORM | _MM_EXCEPT_UNDERFLOW;
+  const unsigned status = _mm_getcsr();
+  if (status & kFlags) _mm_setcsr(status & ~kFlags);
+  return status & kFlags;
+#else
+  return false;
+#endif
+}
+
+// On Intel's processors a subnormal factor or sum takes a hundred times as long, and radial bases
+// and saturated gates are full of them. If the first rows have any, a power of two lifts the rest.
+void small(float* out, const float* a, const float* b, int m, int k, int n, float* lifted) {
+  constexpr float kLift = 0x1p64f;
+  const int first = m >= 2 * kProductRows ? kProductRows : m;
+  met_subnormals();
+  small_from(0, out, a, b, first, k, n, 1);
+  a += first * k;
+  out += first * n;
+  m -= first;
+  if (met_subnormals()) {
+    for (int j = 0; j < m * k; ++j) lifted[j] = a[j] * kLift;
+    small_from(0, out, lifted, b, m, k, n, 1 / kLift);
+    if (are_finite(out, m * n)) return;
+  }
+  small_from(0, out, a, b, m, k, n, 1);
 }
 
 #define ORTWELD_BY_TYPE(loop)                                                  \
