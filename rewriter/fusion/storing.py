@@ -251,10 +251,9 @@ class Storing:
 
     def _crowded_products(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
         """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""
-        # A product with very wide results is thin, and storing them would cost the most.
-        products = [
-            x for x in self.products(region) if x.depth >= _LEAST_DEPTH and x.width <= MAX_WIDTH
-        ]
+        products = [each for each in self.products(region) if each.depth >= _LEAST_DEPTH]
+        if any(product.width > MAX_WIDTH for product in products):
+            return []  # it is thin, and storing its result would cost the most
         passing = {product.rows for product in products}
         computed = (x for x in widths if region.maker(x) and x not in passing)
         widest = max((widths[x] for x in computed), default=0)
