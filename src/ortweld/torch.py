@@ -15,7 +15,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from ortweld.checking.oracle import Oracle
 from ortweld.errors import ModelError, OptionError, first_cause
-from ortweld.torch_translations import aten_translations, optimize
+from ortweld.torch_translations import aten_translations, optimize, product
 
 try:
     import torch
@@ -74,6 +74,7 @@ def export(
     examples = tuple(x.detach().contiguous().clone() for x in inputs.values())
     traced = _trace(call, examples, axes)
     table = {attrgetter(name)(aten): each for name, each in aten_translations().items()}
+    table[torch.ops.prims.prod.default] = product
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*The axis name")  # that two axes share a name

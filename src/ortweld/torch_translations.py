@@ -49,6 +49,11 @@ def index_add(data: Any, dim: int, index: Any, source: Any, alpha: float = 1) ->
     return op.ScatterElements(data, index, source, axis=dim, reduction="add")
 
 
+def product(data: Any, dims: Sequence[int], output_dtype: Any = None) -> Any:
+    """For the primitive that the gradient of a product decomposes into."""
+    return op.ReduceProd(data, list(dims), keepdims=False)
+
+
 def _exact(argument: Any) -> Any:
     if isinstance(argument, float):
         return op.Constant(value=ir.tensor(argument, dtype=ir.DataType.DOUBLE))

@@ -104,6 +104,11 @@ def test_an_epsilon_is_kept():
     assert_agrees(model, function, {"x": rows()["x"] * 1e-5}, 1e-6)
 
 
+def test_the_gradient_of_a_product():
+    function = gradient_of(lambda x: x.prod(-1))
+    assert_agrees(export(function, rows(), ROWS), function, rows(50), 1e-5)
+
+
 def test_float64_keeps_every_number():
     def numbers(x):
         return (

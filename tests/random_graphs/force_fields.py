@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from random_graphs import rows, scatters
-from random_graphs.builder import F32, F64, I64, broadcast
+from random_graphs.builder import F32, F64, I64, Tensor, broadcast
 
 WIDE = (F32, F64)
 
@@ -193,3 +193,19 @@ def stacked(s):
     s.keep(
         summed(s, operand(s, dtype, s.choice(2, 3, 5), s.choice("N", "E"), 4), 0, s.choice(0, 1))
     )
+
+
+def norm_with_statistics(s):
+    """A backward pass reads the mean and the inverse deviation."""
+    if s.opset < 17:
+        return
+    m = binary(s, "Mul", *both_ends(s, F32, 4))
+    m = binary(s, "Add", m, s.constant([0, 20, 40, 60], F32))  # so that no row is flat
+    shapes, bounds = (m.shape, ("E", 1), ("E", 1)), (4, m.bound, 1)
+    results = [
+        Tensor(s.model.name(), F32, *pair, exact=False) for pair in zip(shapes, bounds, strict=True)
+    ]
+    s.node("LayerNormalization", [m, s.constant([1, 2, -1, 1], F32)], results)
+    for result in results:
+        if s.chance(0.7):
+            s.keep(result)

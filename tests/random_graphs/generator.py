@@ -63,6 +63,7 @@ PATTERNS = {
     force_fields.assigned: 1,
     force_fields.sum_of_scatters: 1.5,
     force_fields.stacked: 0.5,
+    force_fields.norm_with_statistics: 0.5,
     force_fields.contraction: 0.5,
     networks.edge_network: 6,
     networks.neighbours: 3,
