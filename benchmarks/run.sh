@@ -1,15 +1,17 @@
 #!/usr/bin/env bash
 # Measures this machine into results/DEVICE.json, and rewrites the manual's tables from that.
-# usage: benchmarks/run.sh cpu|cuda [FORCE_FIELD.onnx...]
+# usage: benchmarks/run.sh cpu|cuda
 set -euo pipefail
 device=$1
-mapfile -t force_fields < <(for path in "${@:2}"; do realpath "$path"; done)
 cd "$(dirname "$0")"
 results=results/$device.json
 mkdir -p results
 rm -f "$results"
 
-published=(gcn sage gat minilm piper "${force_fields[@]}")
+if [[ -d ../build/force_fields ]]; then
+  OMP_NUM_THREADS=1 python force_fields.py "$device" --save "$results"
+fi
+published=(gcn sage gat minilm piper)
 if [[ $device == cpu ]]; then published+=(smollm); fi
 python published.py "$device" "${published[@]}" --save "$results"
 python rows.py "$device" gatv2 graph_transformer interaction edge_conv particle_net egnn \

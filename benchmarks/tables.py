@@ -26,11 +26,15 @@ ROWS = {
         "gcn": "PyG's GCN",
         "sage": "PyG's GraphSAGE",
         "gat": "PyG's GAT",
-        "sevennet": "SevenNet-0",
-        "chgnet": "CHGNet",
         "smollm": "SmolLM2-135M in bf16, one token",
         "minilm": "all-MiniLM-L6-v2",
         "piper": "Piper",
+    },
+    "force_fields": {
+        "sevennet": "SevenNet-0",
+        "mace": "MACE",
+        "chgnet": "CHGNet",
+        "painn": "PaiNN",
     },
     "rows": {
         "gatv2": "GATv2",
