@@ -13,6 +13,7 @@ from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion import gain
+from ortweld.rewriter.fusion.crowding import Crowding
 from ortweld.rewriter.fusion.levels import Levels
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.fusion.storing import Storing
@@ -68,11 +69,12 @@ class Fuser:
             pending += self._levels.components(nodes[:-count])
 
     def _split(self) -> bool:
-        is_split = False
+        """Stores the values that would slow a kernel down, and says if there were any."""
+        storing, count = self._storing, len(self._storing.stored)
         for nodes in self._levels.components(self._steps):
-            region = self._region(nodes, self._storing.recomputed, looks_ahead=True)
-            is_split |= self._storing.split(region)
-        return is_split
+            region = self._region(nodes, storing.recomputed, looks_ahead=True)
+            storing.stored.update(Crowding(self._editor, storing, region).values())
+        return len(storing.stored) > count
 
     def _last_piece(self, nodes: Sequence[ir.Node], gains: gain.Test) -> tuple[int, Finding | None]:
         """How many of a component's last nodes it settles, and how. They cannot make a cycle."""

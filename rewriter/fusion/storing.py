@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, graphs, opcodes, rowwise, sparse
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.gathered import as_gathered
-from ortweld.rewriter.analysis.products import MAX_WIDTH, Product, as_product
+from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.gain import is_smaller
 from ortweld.rewriter.fusion.steps import Region, Step
@@ -27,14 +27,9 @@ _CACHE_LINE = 16
 _USUAL_ROWS, _USUAL_WIDTH = 4096, 64
 # Work of up to this many additions is simply repeated for each element that it is broadcast to.
 _CHEAP = 8
-# Work on rows this many times narrower than a kernel's widest would leave most of its lanes idle.
-_NARROWER, _MOST_NARROW = 4, 31
-_LONG_NARROW_WORK = 32
 # A shallower product runs on the plain arithmetic units.
-_LEAST_DEPTH = 8
-# On CUDA, the elements that a kernel with products may compute for each row.
-_MOST_BESIDE_PRODUCTS = 2000
-_MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
+LEAST_DEPTH = 8
+MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
 
 
 class Storing:
@@ -50,7 +45,7 @@ class Storing:
         self.free: set[ir.Node] = set()
         """The steps that only change where a kernel loads from."""
         self.recomputed: set[ir.Node] = set()
-        self._stored: set[ir.Value] = set()
+        self.stored: set[ir.Value] = set()
         self._depth: dict[ir.Node, int] = {}
         self._after_reduction: set[ir.Node] = set()
         self._in_memory = self._find_live(graph)
@@ -94,7 +89,7 @@ class Storing:
         """An outer product that is flattened has other positions than its factors."""
         for node, step in self.steps.items():
             if rowwise.flattens_a_broadcast(self._facts, node):
-                self._stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
+                self.stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
 
     def choose(self) -> None:
         """Settles what is computed again, given what is stored so far."""
@@ -107,7 +102,7 @@ class Storing:
                 prices[node.outputs[0]] = math.inf
                 continue
             inner = [x for x in step.sources if self.joins(x, step)]
-            is_move = node.op_type in _MOVES and all(x.producer() in self.free for x in inner)
+            is_move = node.op_type in MOVES and all(x.producer() in self.free for x in inner)
             # Stock would expand this one's index, so it is work even if it stands alone.
             is_slow = node.op_type == "GatherElements" and node.outputs[0] in in_memory
             if (step.gather and not is_slow) or is_move:
@@ -127,7 +122,7 @@ class Storing:
         product = as_product(self._facts, node)
         is_dense = (
             product
-            and product.depth >= _LEAST_DEPTH
+            and product.depth >= LEAST_DEPTH
             and not sparse.is_spelled_out(self._facts, product)
         )
         if is_dense and self._editor.target.is_device:
@@ -138,7 +133,7 @@ class Storing:
         if product:
             terms = sparse.count_terms(self._facts, product)
             return of_sources + _MULTIPLY_ADD * terms / product.width * size
-        if node.op_type in _MOVES:
+        if node.op_type in MOVES:
             return of_sources * min(1, size / self.size(step.sources[0]))
         if node.op_type in (*rowwise.NORMS, "Softmax"):
             return of_sources + _NORM * size
@@ -164,7 +159,7 @@ class Storing:
         """Whether one kernel may compute both the value and its reader."""
         producer, fact = value.producer(), self._facts[value]
         step = None if producer is None else self.steps.get(producer)
-        if step is None or value not in reader.sources or value in self._stored:
+        if step is None or value not in reader.sources or value in self.stored:
             return False
         if value in reader.loads:
             return False
@@ -200,76 +195,6 @@ class Storing:
         inner = {x for x in step.sources if self.joins(x, step) and x.producer() not in self.free}
         made = 0 if step.scatter else sum(map(self.size, step.node.outputs))
         return self._has_rows and made < max(map(self.size, inner), default=0)
-
-    def split(self, region: Region) -> bool:
-        """Stores values that would slow the region's kernel down, and says if there were any."""
-        count = len(self._stored)
-        if self._has_rows:
-            widths = self._widths(region)
-            self._stored.update(self._narrow_work(region, widths))
-            self._stored.update(self._stored_updates(region))
-            if self._editor.target.is_device:
-                self._stored.update(self._crowded_products(region, widths))
-        return len(self._stored) > count
-
-    def _widths(self, region: Region) -> dict[ir.Value, float]:
-        values = (x for node, step in region.steps.items() for x in (*node.outputs, *step.sources))
-        return {x: self.width(x) for x in values if not self._facts[x].foldable}
-
-    def _narrow_work(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
-        """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
-        limit = min(max(widths.values(), default=0) / _NARROWER, _MOST_NARROW)
-        narrow: set[ir.Value] = set()
-        handed_over: list[ir.Value] = []
-        for node, step in region.steps.items():
-            given = (x for x in step.sources if region.maker(x) or widths.get(x, 0) > limit)
-            is_narrow = all(widths.get(x, 0) <= limit for x in node.outputs)
-            if is_narrow and narrow.issuperset(given):
-                narrow.update(node.outputs)
-            else:
-                handed_over += (x for x in step.sources if x in narrow)
-        work = {x.producer() for x in narrow} - self.free
-        is_long = len(work) > _LONG_NARROW_WORK
-        values = [x for x in region.results if x in narrow] + handed_over * is_long
-        return [self._before_moves(value) for value in values]
-
-    def _before_moves(self, value: ir.Value) -> ir.Value:
-        """One value that is stored serves all of its slices and views."""
-        while (node := value.producer()) in self.steps and node.op_type in _MOVES:
-            step = self.steps[node]
-            if step.gather or not self.joins(step.sources[0], step):
-                break
-            value = step.sources[0]
-        return value
-
-    def _stored_updates(self, region: Region) -> list[ir.Value]:
-        """What is stored anyway is best made once and in order, and then scattered."""
-        scatters = [step.scatter for step in region.scatters() if step.scatter and not step.gather]
-        if self._editor.target.is_device and len(scatters) == 1:
-            return []
-        return [each.updates for each in scatters if each.updates in region.results]
-
-    def _crowded_products(self, region: Region, widths: dict[ir.Value, float]) -> list[ir.Value]:
-        """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""
-        products = [each for each in self.products(region) if each.depth >= _LEAST_DEPTH]
-        if any(product.width > MAX_WIDTH for product in products):
-            return []  # it is thin, and storing its result would cost the most
-        passing = {product.rows for product in products}
-        computed = (x for x in widths if region.maker(x) and x not in passing)
-        widest = max((widths[x] for x in computed), default=0)
-        operands = [self._before_moves(product.rows) for product in products]
-        if widest <= MAX_WIDTH:
-            arithmetic = (
-                n
-                for n in region.steps
-                if n not in self.free and n.op_type not in (*_MOVES, "MatMul", "Gemm")
-            )
-            work = sum(widths.get(node.outputs[0], 0) for node in arithmetic)
-            return operands if work > _MOST_BESIDE_PRODUCTS else []
-        # If the wide rows are still there without the results, they are on the operands' side.
-        results = [product.result for product in products if product.result not in self._stored]
-        is_on_edges = any(step.gather or step.scatter for step in region.steps.values())
-        return results or (operands if is_on_edges or widest > 4 * MAX_WIDTH else [])
 
     def size(self, value: ir.Value) -> float:
         """A guess at its number of elements."""

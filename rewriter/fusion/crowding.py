@@ -1,0 +1,87 @@
+"""Finds the values that would slow a region's kernel down, and so should go through memory."""
+
+import onnx_ir as ir
+
+from ortweld.rewriter.analysis.products import MAX_WIDTH
+from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.fusion.steps import Region
+from ortweld.rewriter.fusion.storing import LEAST_DEPTH, MOVES, Storing
+
+# Work on rows this many times narrower than a kernel's widest would leave most of its lanes idle.
+_NARROWER, _MOST_NARROW = 4, 31
+_LONG_NARROW_WORK = 32
+# On CUDA, the elements that a kernel with products may compute for each row.
+_MOST_BESIDE_PRODUCTS = 2000
+
+
+class Crowding:
+    def __init__(self, editor: Editor, storing: Storing, region: Region) -> None:
+        self._is_device = editor.target.is_device
+        self._storing = storing
+        self._region = region
+        values = (x for node, step in region.steps.items() for x in (*node.outputs, *step.sources))
+        self._widths = {x: storing.width(x) for x in values if not editor.facts[x].foldable}
+
+    def values(self) -> list[ir.Value]:
+        around_products = self._around_products() if self._is_device else []
+        return [*self._narrow_work(), *self._stored_updates(), *around_products]
+
+    def _narrow_work(self) -> list[ir.Value]:
+        """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
+        region, widths = self._region, self._widths
+        limit = min(max(widths.values(), default=0) / _NARROWER, _MOST_NARROW)
+        narrow: set[ir.Value] = set()
+        handed_over: list[ir.Value] = []
+        for node, step in region.steps.items():
+            given = (x for x in step.sources if region.maker(x) or widths.get(x, 0) > limit)
+            is_narrow = all(widths.get(x, 0) <= limit for x in node.outputs)
+            if is_narrow and narrow.issuperset(given):
+                narrow.update(node.outputs)
+            else:
+                handed_over += (x for x in step.sources if x in narrow)
+        values = [x for x in region.results if x in narrow]
+        if len({x.producer() for x in narrow} - self._storing.free) > _LONG_NARROW_WORK:
+            values += handed_over
+        return [self._before_moves(value) for value in values]
+
+    def _stored_updates(self) -> list[ir.Value]:
+        """What is stored anyway is best made once and in order, and then scattered."""
+        region = self._region
+        scatters = [step.scatter for step in region.scatters() if step.scatter and not step.gather]
+        if self._is_device and len(scatters) == 1:
+            return []
+        return [each.updates for each in scatters if each.updates in region.results]
+
+    def _around_products(self) -> list[ir.Value]:
+        """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""
+        region, storing = self._region, self._storing
+        products = [each for each in storing.products(region) if each.depth >= LEAST_DEPTH]
+        if any(product.width > MAX_WIDTH for product in products):
+            return []  # it is thin, and storing its result would cost the most
+        passing = {product.rows for product in products}
+        computed = (x for x in self._widths if region.maker(x) and x not in passing)
+        widest = max((self._widths[x] for x in computed), default=0)
+        operands = [self._before_moves(product.rows) for product in products]
+        if widest <= MAX_WIDTH:
+            return operands if self._arithmetic() > _MOST_BESIDE_PRODUCTS else []
+        if results := [each.result for each in products if each.result not in storing.stored]:
+            return results
+        # The wide rows are still there without the results, so they are on the operands' side.
+        is_on_edges = any(step.gather or step.scatter for step in region.steps.values())
+        return operands if is_on_edges or widest > 4 * MAX_WIDTH else []
+
+    def _arithmetic(self) -> float:
+        """The elements that it computes for each row, apart from its products."""
+        work = (node for node in self._region.steps if node not in self._storing.free)
+        plain = (node for node in work if node.op_type not in (*MOVES, "MatMul", "Gemm"))
+        return sum(self._widths.get(node.outputs[0], 0) for node in plain)
+
+    def _before_moves(self, value: ir.Value) -> ir.Value:
+        """One value that is stored serves all of its slices and views."""
+        storing = self._storing
+        while (node := value.producer()) in storing.steps and node.op_type in MOVES:
+            step = storing.steps[node]
+            if step.gather or not storing.joins(step.sources[0], step):
+                break
+            value = step.sources[0]
+        return value
