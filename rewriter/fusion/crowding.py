@@ -24,7 +24,10 @@ class Crowding:
 
     def values(self) -> list[ir.Value]:
         around_products = self._around_products() if self._is_device else []
-        return [*self._narrow_work(), *self._stored_updates(), *around_products]
+        found = (*self._narrow_work(), *self._stored_updates(), *around_products)
+        # Loading a copy of gathered rows is no easier than gathering them.
+        gathered = {step.node.outputs[0] for step in self._region.steps.values() if step.gather}
+        return [value for value in found if value not in gathered]
 
     def _narrow_work(self) -> list[ir.Value]:
         """What is long or stored anyway, and narrow throughout, does better in its own kernel."""

@@ -202,6 +202,19 @@ def test_a_matrix_for_each_edge_is_made_in_the_kernel_that_uses_it(provider):
     assert standard_ops(welded).keys().isdisjoint({"Gemm", "MatMul"})
 
 
+def test_long_work_on_narrow_rows_gets_a_kernel_of_its_own(provider):
+    steps = " ".join(f"n{k + 1} = Sin(n{k})" for k in range(40))
+    model = model_of(
+        f"""(float[N,4] x, float[N,4] xs, float[N,64] xw, int64[E] src, int64[E] dst)
+        => (float[E,64] y) {{
+            n0 = Gather(x, src) {steps} a = Gather(xs, dst) b = Gather(xw, src)
+            narrow = Concat<axis = 1>(n40, a, a, a, a, a, a, a, a, a, a, a, a, a, a, a)
+            y = Mul(narrow, b) }}"""
+    )
+    feed = feed_of(np.float32, x=[4], xs=[4], xw=[64])
+    assert not standard_ops(check_parity(model, feed, provider, {"Compute": 2}, tolerance=1e-5))
+
+
 CONTRACTION = """(float[N,1,16,16] x, float[E,20,16,1] weights, int64[E] src, int64[E] dst)
     => (float[E,16,20] y, float[E,1,16,16] back)
     <int64[2] flat = {-1, 320}, int64[4] square = {-1, 16, 20, 16}, int64[3] left = {-1, 1, 16},
