@@ -59,14 +59,14 @@ class Crowding:
         """Beside a product, CUDA holds rows in few lanes. Its operand only passes through them."""
         region, storing = self._region, self._storing
         products = [each for each in storing.products(region) if each.depth >= LEAST_DEPTH]
-        if any(product.width > MAX_WIDTH for product in products):
-            return []  # it is thin, and storing its result would cost the most
         passing = {product.rows for product in products}
         computed = (x for x in self._widths if region.maker(x) and x not in passing)
         widest = max((self._widths[x] for x in computed), default=0)
         operands = [self._before_moves(product.rows) for product in products]
         if widest <= MAX_WIDTH:
             return operands if self._arithmetic() > _MOST_BESIDE_PRODUCTS else []
+        if any(product.width >= widest for product in products):
+            return []  # it is thin, and storing its result would cost the most
         if results := [each.result for each in products if each.result not in storing.stored]:
             return results
         # The wide rows are still there without the results, so they are on the operands' side.
