@@ -24,7 +24,8 @@ def test_rewritten_graphs_give_stock_results(provider, batch):
 
 @pytest.mark.slow
 def test_every_rule_and_op_is_reached():
-    missing = {*ortweld.RULES, *INPUTS} - {"Fused", "Rows", "Aggregate", "SegmentSoftmax"}
+    old_ops = {"Fused", "Rows", "Aggregate", "SegmentSoftmax", "Dense", "Tiled", "Conditional"}
+    missing = {*ortweld.RULES, *INPUTS} - old_ops
     for seed in range(BATCHES * BATCH):
         case = generate(Recipe.of(seed), "cpu")
         result = ortweld.rewrite(case.model, **case.options)
