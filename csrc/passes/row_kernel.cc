@@ -1,7 +1,6 @@
 #include "passes/row_kernel.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "passes/flat_kernel.h"
 
@@ -61,11 +60,12 @@ int RowKernelBuilder::lower(int root, const Tiling& root_tiling) {
       continue;
     }
     const size_t waiting = pending.size();
-    for (const RowOperand& operand : *operands | std::views::reverse) {
+    for (const RowOperand& operand : *operands) {
       if (operand.tiling && !steps_.contains({operand.id, *operand.tiling})) {
         pending.emplace_back(operand.id, *operand.tiling);
       }
     }
+    std::reverse(pending.begin() + waiting, pending.end());
     if (pending.size() == waiting) steps_[{id, tiling}] = compute(id, tiling, *operands);
   }
   return steps_.at({root, root_tiling});
