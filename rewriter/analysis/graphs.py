@@ -1,5 +1,6 @@
 """Walking graphs and reading nodes."""
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -202,5 +203,6 @@ def describe(node: ir.Node) -> str:
 
 def is_read_once(value: ir.Value) -> bool:
     """Whether one node of its own graph is all that needs its elements."""
-    readers = [node for node in value.consumers() if op_of(node) != "Shape"]
+    others = (node for node in value.consumers() if op_of(node) != "Shape")
+    readers = list(itertools.islice(others, 2))
     return len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output()

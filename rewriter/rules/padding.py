@@ -57,7 +57,12 @@ def _as_padded(facts: Facts, value: ir.Value, depth: int = _MAX_DEPTH) -> _Padde
         return None
 
     def inner(operand: ir.Value) -> _Padded | None:
-        return _as_padded(facts, operand, depth - 1) if is_read_once(operand) else None
+        is_candidate = made_by(operand, "Identity", "Pad", "Add", "Transpose") is not None
+        return (
+            _as_padded(facts, operand, depth - 1)
+            if is_candidate and is_read_once(operand)
+            else None
+        )
 
     match op_of(node):
         case "Identity":
@@ -65,7 +70,10 @@ def _as_padded(facts: Facts, value: ir.Value, depth: int = _MAX_DEPTH) -> _Padde
         case "Pad":
             return _pad(facts, node)
         case "Add" if len({facts[x].shape for x in node.inputs}) == 1:
-            first, second = map(inner, operands(node))
+            # The term comes before the running total, so a long plain sum is turned down at once.
+            term, total = sorted(operands(node), key=lambda x: made_by(x, "Add") is not None)
+            second = inner(term)
+            first = second and inner(total)
             if first and second and first.axis == second.axis:
                 return _sum(first, second)
         case "Transpose" if scatter := made_by(node.inputs[0], "ScatterND"):
