@@ -50,9 +50,11 @@ class Conversion:
     def input(self, name: str, given: Any) -> Any:
         """As stock's `run` takes it."""
         real = self.imitated.get(name, self.foreign.get(name))
-        if real is None or isinstance(given, import_onnxruntime().OrtValue) or given is None:
+        if real is None or given is None:
             return given
         is_array = isinstance(given, np.ndarray | np.generic)
+        if not is_array and isinstance(given, import_onnxruntime().OrtValue):
+            return given
         array = np.asarray(given, None if is_array else real.numpy())
         stored = storage_of(real) if name in self.imitated else real
         if array.dtype not in (real.numpy(), stored.numpy()):
@@ -62,8 +64,8 @@ class Conversion:
         return to_ort_value(array) if name in self.foreign else array
 
     def value(self, name: str, given: Any) -> OrtValue:
-        """An input as an OrtValue. As in stock's `run`, a list takes the declared type."""
-        if isinstance(given, import_onnxruntime().OrtValue):
+        """What `input` gave, as an OrtValue. As in stock's `run`, a list takes its input's type."""
+        if name in self.foreign or isinstance(given, import_onnxruntime().OrtValue):
             return given
         declared = re.fullmatch(
             r"(?:optional\()?(seq\()?tensor\((\w+)\)+", self._declared.get(name, "")

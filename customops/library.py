@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 from dataclasses import dataclass
@@ -68,18 +69,19 @@ def import_onnxruntime() -> ModuleType:
             "running a model needs ONNX Runtime: pip install onnxruntime (ortweld's cpu extra) "
             "or onnxruntime-gpu (its gpu extra)"
         ) from error
-    if _release_of(module) < OLDEST_ONNXRUNTIME:
+    if _release_of(module.__version__) < OLDEST_ONNXRUNTIME:
         raise SetupError(f"ortweld needs ONNX Runtime 1.20 or newer, not {module.__version__}")
     return module
 
 
 def onnxruntime_release() -> tuple[int, ...]:
     """The major and minor number of the ONNX Runtime in use."""
-    return _release_of(import_onnxruntime())
+    return _release_of(import_onnxruntime().__version__)
 
 
-def _release_of(onnxruntime: ModuleType) -> tuple[int, ...]:
-    return tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+@functools.cache
+def _release_of(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
 
 
 def require_cuda() -> None:

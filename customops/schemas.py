@@ -8,6 +8,8 @@ from ortweld import _native
 DOMAIN = _native.DOMAIN
 OPSET_VERSION = _native.OPSET_VERSION
 
+# These carry a program, and run on both devices.
+COMPUTE_OPS = ("Compute", "ComputeInPlace")
 # Each op's inputs by name. Some have just one, which stands for any number.
 INPUTS = {op: tuple(each.name for each in inputs) for op, inputs in _native.SIGNATURES.items()}
 # The positions that are read on the host.
@@ -16,9 +18,11 @@ HOST_INPUTS = {
     for op, inputs in _native.SIGNATURES.items()
 }
 
-# Without this session setting, a DeviceIf needs its definition, which runs in its place on the CPU.
+# The ops that carry nested models.
+NESTING_OPS = ("DeviceIf", "DeviceLoop")
+# Without this session setting, they need their definitions, which run in their place on the CPU.
 KERNELS_ONLY_KEY = "ortweld.kernels_only"
-# The name of each tensor that holds one of a DeviceIf's branches.
+# The name of each tensor that holds a nested model.
 NESTED_MODEL = "ortweld_nested_model"
 
 # The names of types in programs and attributes.
@@ -32,4 +36,4 @@ IMITATED_KEY = "ortweld.imitated"
 
 def is_needed(function: FunctionProto) -> bool:
     """Whether a model needs this function even with the library."""
-    return function.domain != DOMAIN or function.name == "DeviceIf"
+    return function.domain != DOMAIN or function.name in NESTING_OPS

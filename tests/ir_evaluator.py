@@ -107,6 +107,9 @@ def compute(step, operands, shape):
             return scatter(step.scatter, *operands)
         case "reduce":
             return reduce(operands[0], step.fold, step.axes)
+        case "dot" if len(operands) == 3:
+            rows, matrices = (x.astype(np.float64) for x in operands[:2])
+            return (rows[..., None, :] @ matrices[operands[2]])[..., 0, :]
         case "dot":
             return operands[0].astype(np.float64) @ operands[1].astype(np.float64)
         case "crop":
@@ -136,6 +139,38 @@ def evaluate(program, inputs, shapes):
             result = compute(step, [values[k] for k in step.operands], shape)
             values.append(np.asarray(result).astype(numpy_type(step)))
             assert shape is None or values[-1].shape == tuple(shape)
+    return [values[k] for k in program.outputs]
+
+
+def evaluate_scan(program, inputs, count, shapes):
+    """For at least one iteration. `shapes` has those of reshapes and broadcasts, by number."""
+    steps, states, stacks = program.instructions, {}, {}
+    for iteration in range(count):
+        if not all(states[k] for k in states if "while" in steps[k].flags):
+            break
+        given, values = iter(inputs), []
+        for number, step in enumerate(steps):
+            operands = [values[k] for k in step.operands]
+            match step.name:
+                case "input":
+                    result = next(given)
+                case "sizes" | "scan":
+                    result = iteration
+                case "state":
+                    result = states.get(number, operands[1])
+                case "item":
+                    skipped, stride = step.numbers
+                    entry = skipped + iteration * abs(stride)
+                    result = operands[1].take(~entry if stride < 0 else entry, *step.axes)
+                case "last":
+                    result = states[step.operands[0]] = operands[1]
+                case "stack":
+                    entries = stacks.setdefault(number, [])
+                    entries.insert(0 if "reverse" in step.flags else iteration, operands[1])
+                    result = np.stack(entries, *step.axes)
+                case _:
+                    result = compute(step, operands, shapes.get(number))
+            values.append(np.asarray(result).astype(numpy_type(step)))
     return [values[k] for k in program.outputs]
 
 

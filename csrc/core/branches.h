@@ -1,4 +1,4 @@
-// An If whose branches are nested models.
+// The nested models of a node: an If's branches, or a loop's body.
 #pragma once
 
 #include "core/session.h"
@@ -7,6 +7,7 @@ namespace ortweld {
 
 class Context;
 class Device;
+struct LoopForm;
 
 // Gives the tensor for an output of this shape.
 using Allocate = std::function<Tensor(size_t output, const Shape&)>;
@@ -24,19 +25,21 @@ struct Branch {
 
 struct Branches {
   std::shared_ptr<const Runtime> runtime;
-  Branch sides[2];                // then and else
+  std::vector<Branch> sides;      // then and else, or the body
   std::vector<bool> is_constant;  // for each of the node's inputs
   // Equal shapes of the inputs give a side's results equal shapes, whatever the data.
   bool shapes_follow_inputs = false;
 
-  const Branch& side(bool taken) const { return sides[!taken]; }
+  static size_t side_if(bool condition) { return condition ? 0 : 1; }
 };
 
-class IfExecutable {
+class NestedExecutable {
  public:
-  virtual ~IfExecutable() = default;
+  virtual ~NestedExecutable() = default;
   // The first input is the condition.
-  virtual void run(Context&, std::span<const Tensor> inputs, const Allocate&) = 0;
+  virtual void run_if(Context&, std::span<const Tensor> inputs, const Allocate&) = 0;
+  virtual void run_loop(Context&, const LoopForm&, std::span<const Tensor> inputs,
+                        const Allocate&) = 0;
 };
 
 void copy_to_output(Context&, Device&, const Tensor& source, size_t output, const Allocate&);

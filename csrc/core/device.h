@@ -13,6 +13,8 @@
 
 namespace ortweld {
 
+class Mover;
+
 // The resources of one run of one node.
 class Context {
  public:
@@ -86,6 +88,10 @@ struct StageJob {
   int64_t rows;                 // of the targets that the plan serves
   std::span<const IndexRange> unchecked;  // what no earlier stage has checked
   IndexPolicy policy;
+  std::span<const Images> images;  // parallel to the body's
+  bool computes_indices = false;
+  int64_t iterations = 1;
+  std::span<const Motion> motions = {};  // in a scan: of each source, and then of each target
 };
 
 // For an index [B,E] of the middle axis of [B,N,C]: which of the B*N rows each entry names.
@@ -101,6 +107,9 @@ struct NumberingJob {
     return within < 0 ? INT32_MAX : int32_t(batch * length + within);
   }
 };
+
+struct Selection;
+class SelectionExecutable;
 
 class StageExecutable {
  public:
@@ -118,6 +127,8 @@ struct MatMulJob {
   float* output;
   void* workspace;  // as large as Device::prepare_matmul asks
 };
+
+struct GroupedProduct;
 
 struct BranchJob {
   const Bool* predicate;
@@ -150,12 +161,14 @@ class Device {
                      int32_t* order) = 0;
   virtual void scatter(Context&, const ScatterJob&) = 0;
   virtual void number_rows(Context&, const NumberingJob&) = 0;
+  virtual const Mover& mover() = 0;
 
   // What one more launch of a program costs, in additions.
   virtual int64_t launch_cost() const = 0;
   virtual std::shared_ptr<const Executable> compile(const Program&) = 0;
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
-  virtual std::unique_ptr<IfExecutable> compile(Branches) = 0;
+  virtual std::unique_ptr<const SelectionExecutable> compile(const Selection&) = 0;
+  virtual std::unique_ptr<NestedExecutable> compile(Branches) = 0;
 
   // A device multiplies either by `compute` or by `matmul`.
   virtual bool computes_terms() const { return false; }
@@ -164,6 +177,7 @@ class Device {
   // Sets up what matmul needs, and gives the size of its workspace in bytes.
   virtual int64_t prepare_matmul() { return 0; }
   virtual void matmul(Context&, const MatMulJob&) {}
+  virtual void multiply_groups(Context&, const GroupedProduct&) = 0;
 
   // Copies between the host and the device, either way, and waits for it.
   virtual void transfer(Context&, const void* source, void* target, int64_t bytes) = 0;

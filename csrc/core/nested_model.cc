@@ -128,8 +128,11 @@ class Inspection {
         {kName, kReal, kInteger, kText, kTensor, kReals, kIntegers, kTexts, kType});
     for (Bytes each : attribute.all(kTensor)) tensor(each);
     const Bytes name = attribute.last(kName);
-    if (name != "then_model" && name != "else_model") return;
-    model(tensor(attribute.only(kTensor)), depth + 1);
+    const bool is_body = name == "body_model";
+    if (!is_body && name != "then_model" && name != "else_model") return;
+    // A CUDA graph holds a loop's body twice, so it counts twice.
+    for (int copy = 0; copy < 1 + is_body; ++copy)
+      model(tensor(attribute.only(kTensor)), depth + 1);
   }
 
   // Gives its data, which must be raw, and so not in a file.

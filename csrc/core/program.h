@@ -34,6 +34,7 @@ enum class Kind {
   concat,
   matmul,   // along the last axis of a row
   segment,  // a scatter, gathered by the same index
+  sample,   // of an image, at the coordinates x and y
 };
 
 // How a select treats its two sides.

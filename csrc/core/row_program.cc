@@ -5,6 +5,7 @@ namespace ortweld {
 int64_t cost_of(const RowProgram& program, int id) {
   constexpr int kProductsPerAddition = 4;  // they stay in registers
   const RowInstruction& row = program[id];
+  if (row.kind == Kind::sample) return 8 * row.size() + 30 * program[row.operands[0]].size();
   if (row.kind != Kind::matmul) return int64_t(row.size()) * greater(row.cost(), 1);
   return row.size() * ceil_div(program[row.operands[1]].shape[0], kProductsPerAddition);
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/program.h"
+#include "core/sampling.h"
 #include "core/scatter_job.h"
 #include "core/tensor.h"
 
@@ -13,10 +14,12 @@ namespace ortweld {
 
 inline constexpr int kMaxRowInstructions = 4096;
 inline constexpr int kMaxRowSize = 1 << 14;
+inline constexpr int kMaxScanRowSize = 1 << 17;
 inline constexpr int kMaxMatrixSize = 1 << 15;
 inline constexpr int kMaxRowRank = 8;
 inline constexpr int kMaxLoads = 64;  // indices count too
 inline constexpr int kMaxSegments = 8;
+inline constexpr int kMaxImages = 8;
 
 // Which row of a tensor a position reads or writes.
 enum class Access {
@@ -25,7 +28,8 @@ enum class Access {
   cyclic,    // after the last row comes the first again
   shared,
   indexed,
-  matrix,  // shared, and read only by matmul
+  matrix,    // shared, and read only by matmul
+  computed,  // one for each element of the load's operand, which the kernel checks
 
   // Only in stages that follow a plan:
   owner,  // the row that the plan lists the position under
@@ -55,7 +59,17 @@ struct Scatter {
   bool needs_owner() const { return is_narrow(type) || divides || reset_value; }
 };
 
-// `number` is the input of an index or a load.
+// Images that a kernel reads where they lie. The first two are numbers of its inputs.
+struct ImageSource {
+  int input;
+  int shape;               // one that has their shape, [N,C,H,W]
+  std::vector<int> order;  // of the input's axes, if they are a reshape of its transpose
+  int64_t points;          // that a position samples
+
+  bool operator==(const ImageSource&) const = default;
+};
+
+// `number` is the input of an index or a load, or which of the images a sample is of.
 struct RowInstruction : Instruction {
   Shape shape = {};
   Addressing at = {};    // load, segment
@@ -63,6 +77,7 @@ struct RowInstruction : Instruction {
   Strides strides = {};  // view
   int axis = 0;          // fold, concat
   Scatter scatter = {};  // segment
+  SampleMode sampling = {};
 
   int size() const { return int(shape.count()); }
   bool is_matrix() const { return at.access == Access::matrix; }
@@ -101,9 +116,15 @@ bool repeats_each_element(const RowInstruction& view, int size);
 struct RowProgram {
   std::vector<RowInstruction> instructions;
   std::vector<Store> stores;
+  std::vector<ImageSource> images = {};
 
   const RowInstruction& operator[](int id) const { return instructions[id]; }
   int size() const { return int(instructions.size()); }
+
+  // Of the rows in a load's source.
+  int source_width(const RowInstruction& load) const {
+    return load.size() / (load.operands.empty() ? 1 : instructions[load.operands[0]].size());
+  }
 };
 
 }  // namespace ortweld

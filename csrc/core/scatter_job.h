@@ -107,7 +107,8 @@ struct Messages {
 struct IndexPolicy {
   bool check = true;  // on CUDA, wait to learn of a bad index
   bool deterministic = false;
-  bool skips_bad = false;  // in grouping one index on the CPU, as CUDA does without `check`
+  bool skips_bad = false;      // in grouping one index on the CPU, as CUDA does without `check`
+  bool skips_padding = false;  // on CUDA, an index comes from a padded compact
 };
 
 inline constexpr std::string_view kReductionNames[] = {"none", "add", "mul", "max", "min", "mean"};

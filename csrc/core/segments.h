@@ -89,6 +89,17 @@ struct RowSource {
   int64_t repeats = 1;  // how many positions there are to a row
 };
 
+// How a scan moves a source or a target from one iteration to the next.
+struct Motion {
+  int64_t stride = 0;  // in bytes
+  int64_t mask = -1;   // 1 for a state, which goes back and forth between two buffers
+
+  template <class T>
+  ORTWELD_INLINE T* at(T* first, int64_t iteration) const {
+    return (T*)((char*)first + (iteration & mask) * stride);
+  }
+};
+
 // What it stores to. The last three are for scatters.
 struct RowTarget {
   void* data = nullptr;

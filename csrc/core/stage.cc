@@ -125,6 +125,7 @@ class StageBuilder {
 
   Stage build(const Draft& draft) {
     stage_.walk = draft.walk;
+    stage_.body.images = program_.images;
     for (int id : draft.values) {
       const RowInstruction& row = program_[id];
       if (draft.fetched.contains(id)) {
@@ -166,8 +167,9 @@ class StageBuilder {
   }
 
   int append_load(int id, DType type, Addressing at) {
-    const Instruction load{.kind = Kind::load, .type = type, .number = int(stage_.sources.size())};
+    Instruction load{.kind = Kind::load, .type = type, .number = int(stage_.sources.size())};
     stage_.sources.push_back(id);
+    if (at.access == Access::computed) load.operands = {new_ids_.at(program_[id].operands[0])};
     return append({load, program_[id].shape, resolve(at, id)});
   }
 

@@ -40,6 +40,10 @@ struct Stage {
   int walk = kInOrder;
   std::vector<int> indices;           // instructions of the whole program
   std::vector<int> sources, targets;  // tensors of the whole program
+  bool is_scan = false;  // each position runs it again and again, as passes/scan.h explains
+  // A scan's source that is false once no iteration changes anything any more. The kernel may then
+  // skip an even number of them, which leaves each state in the right buffer.
+  std::optional<int> condition = {};
 };
 
 std::vector<Stage> split_into_stages(const RowProgram& program, const Walks& walks);

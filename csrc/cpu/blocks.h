@@ -33,13 +33,22 @@ struct Block {
 struct Prefetcher {
   const char* data = nullptr;
   int64_t runs = 0, bytes = 0, stride = 0, done = 0;
+  const Prefetcher* then = nullptr;  // which has some runs
 
   ORTWELD_INLINE int lines_per_step(int64_t steps) const {
-    return int(ceil_div(runs * ceil_div(bytes, 64), steps));
+    int64_t lines = 0;
+    for (const Prefetcher* each = this; each; each = each->then)
+      lines += each->runs * ceil_div(each->bytes, 64);
+    return int(ceil_div(lines, steps));
   }
   ORTWELD_INLINE Prefetcher share(int64_t k, int64_t shares) const {
     const int64_t first = runs * k / shares;
     return {data + first * stride, runs * (k + 1) / shares - first, bytes, stride};
+  }
+  // `next` must outlive the result.
+  ORTWELD_INLINE Prefetcher before(const Prefetcher& next) const {
+    if (runs == 0) return next;
+    return {data, runs, bytes, stride, done, next.runs > 0 ? &next : nullptr};
   }
   ORTWELD_INLINE void fetch(int lines) {
     for (; lines > 0 && runs > 0; --lines) {
@@ -48,7 +57,7 @@ struct Prefetcher {
       if (done < bytes) continue;
       done = 0;
       data += stride;
-      --runs;
+      if (--runs == 0 && then) *this = *then;
     }
   }
 };
@@ -61,6 +70,7 @@ struct PackedProduct {
   int64_t out_stride;
   bool accumulates;
   Prefetcher prefetcher;
+  int64_t left_stride = 0;  // if the left factor is read in place, in bytes
 };
 
 // One way to multiply many rows. Both factors are packed a block at a time, into a thread's cache,
@@ -69,14 +79,18 @@ struct Microkernel {
   const char* name;
   int row_unit, column_unit, depth_unit;
   int max_depth;    // of a block. Those for pairs take more, but are tuned for this
-  int l1_columns;   // of the right factor that fit in L1 at that depth, packed
   int dotted_rows;  // up to which `dots` beats packing the right factor
   int element_bytes;
   int left_row_bytes;  // what a row of a block takes at most, packed
+  // Whether the left factor needs no packing if its rows are dense and its sizes are whole units.
+  bool reads_left_in_place;
   void (*pack_left)(const Block&, char* out);
   void (*pack_right)(const Block&, char* out);
   void (*multiply)(const PackedProduct&);
-  // Around any calls of `multiply`.
+  // For a right factor that is used once. It passes through `panel`, which stays in L1 and has room
+  // for one unit of columns.
+  void (*multiply_unpacked)(const Block& right, const PackedProduct&, char* panel);
+  // Around any calls of those two.
   void (*begin)();
   void (*end)();
 };
@@ -112,6 +126,9 @@ struct MatMulLoops {
 struct BlockLoops {
   void (*copy)(const Block& from, char* to, int64_t row_stride);
   void (*softmax)(float* row, int64_t n);
+  // Every node of a bf16 model ends in one of these. The first gives float32, and the second bf16.
+  void (*round_to_bf16)(void* out, const void* floats, const void*, const void*, int n);
+  void (*narrow_to_bf16)(void* out, const void* floats, const void*, const void*, int n);
 };
 
 }  // namespace ortweld::cpu

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
-#include "cpu/if_executable.h"
+#include "cpu/grouped_products.h"
 #include "cpu/indices.h"
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/interpreter/row_schedule.h"
+#include "cpu/moves.h"
+#include "cpu/nested_executable.h"
 #include "cpu/scatter.h"
+#include "cpu/selection.h"
 #include "cpu/strided.h"
 #include "cpu/terms.h"
 
@@ -55,6 +58,8 @@ class CpuDevice final : public Device {
     });
   }
 
+  const Mover& mover() override { return cpu::mover(); }
+
   const void* zeros() override {
     static constexpr uint64_t kZeros = 0;
     return &kZeros;
@@ -69,7 +74,11 @@ class CpuDevice final : public Device {
     return cpu::compile(stage, bf16_);
   }
 
-  std::unique_ptr<IfExecutable> compile(Branches branches) override {
+  std::unique_ptr<const SelectionExecutable> compile(const Selection& selection) override {
+    return cpu::compile(selection);
+  }
+
+  std::unique_ptr<NestedExecutable> compile(Branches branches) override {
     return cpu::compile(std::move(branches), *this);
   }
 
@@ -77,6 +86,10 @@ class CpuDevice final : public Device {
   void compute(Context& context, MatrixTerm term, int64_t batches,
                const Placement& target) override {
     cpu::compute(context, std::move(term), batches, target, bf16_);
+  }
+
+  void multiply_groups(Context& context, const GroupedProduct& product) override {
+    cpu::multiply_groups(context, *this, product, bf16_);
   }
 
   void transfer(Context&, const void* source, void* target, int64_t bytes) override {

@@ -3,20 +3,22 @@
 #include <cstdlib>
 
 #include "core/lines.h"
+#include "cpu/choosing.h"
 
 namespace ortweld::cpu {
 
-#define ORTWELD_DECLARE_ISA(isa)                                                   \
-  namespace isa {                                                                  \
-  extern const ElementwiseLoops kElementwise;                                      \
-  extern const ScatterLoops kScatters;                                             \
-  extern const TileLoops kTiles;                                                   \
-  extern const MatMulLoops kMatMul;                                                \
-  extern const Bf16Microkernels kPairs;                                            \
-  extern const BlockLoops kBlocks;                                                 \
-  extern const FormulaLoops kFormulas;                                             \
-  constexpr Simd kSimd{                                                            \
-      #isa, kElementwise, kScatters, kTiles, kMatMul, kPairs, kBlocks, kFormulas}; \
+#define ORTWELD_DECLARE_ISA(isa)                                           \
+  namespace isa {                                                          \
+  extern const ElementwiseLoops kElementwise;                              \
+  extern const ScatterLoops kScatters;                                     \
+  extern const TileLoops kTiles;                                           \
+  extern const MatMulLoops kMatMul;                                        \
+  extern const Bf16Microkernels kPairs;                                    \
+  extern const BlockLoops kBlocks;                                         \
+  extern const FormulaLoops kFormulas;                                     \
+  extern const ChoosingLoops kChoosing;                                    \
+  constexpr Simd kSimd{#isa,   kElementwise, kScatters, kTiles,   kMatMul, \
+                       kPairs, kBlocks,      kFormulas, kChoosing};        \
   }
 
 ORTWELD_DECLARE_ISA(portable)

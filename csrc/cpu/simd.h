@@ -226,6 +226,8 @@ struct ScatterLoops {
   void (*finish)(const OwnedRows&);
 };
 
+struct ChoosingLoops;
+
 struct Simd {
   const char* name;
   const ElementwiseLoops& elementwise;
@@ -235,6 +237,7 @@ struct Simd {
   const Bf16Microkernels& pairs;
   const BlockLoops& blocks;
   const FormulaLoops& formulas;
+  const ChoosingLoops& choosing;
 };
 
 // The best set that the processor has, or the one that ORTWELD_CPU_ISA names if that is lower.

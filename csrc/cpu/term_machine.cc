@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/interpreter/block_schedule.h"
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/windows.h"
 
@@ -12,6 +13,9 @@ namespace {
 using TermKind = MatrixTerm::Kind;
 
 constexpr int64_t kMaxKeptElements = 4 << 20;
+constexpr int64_t kShallowDepth = 128;
+// Rows of weights that are this long are streamed for as many rows as transposed ones are.
+constexpr int64_t kLongRow = 512;
 // A thread gives back more than this when a run needs far less.
 constexpr int64_t kIdleBytes = 16 << 20;
 
@@ -29,26 +33,32 @@ Block dense(const char* data, DType type, Range rows, Range columns) {
   return {data, type, rows.size(), columns.size(), columns.size(), 1};
 }
 
-int64_t panel_bytes(const Microkernel& microkernel, int64_t depth) {
-  return kPanelColumns * microkernel.element_bytes *
-         round_up(lesser<int64_t>(depth, microkernel.max_depth), microkernel.depth_unit);
+Prefetcher prefetcher_of(Block block) {
+  if (block.column_stride != 1) block = block.flipped();
+  if (block.column_stride != 1 || block.rows <= 0 || block.columns <= 0) return {};
+  const int64_t size = size_of(block.type), skew = reinterpret_cast<uintptr_t>(block.data) % 64;
+  return {block.data - skew, block.rows, block.columns * size + skew, block.row_stride * size};
 }
 
-// The block that is packed after this one.
-Prefetcher after(const MatrixTerm& right, int64_t batch, Range depths, Range columns,
-                 int64_t max_depth) {
-  if (right.kind != TermKind::memory) return {};
-  const bool goes_down = depths.end < right.rows;
-  const int64_t depth = goes_down ? depths.end : 0,
-                column = goes_down ? columns.begin : columns.end;
-  if (column == right.columns) return {};
-  Block next = whole(right, batch)
-                   .part({depth, lesser(right.rows, depth + max_depth)},
-                         {column, lesser(right.columns, column + kPanelColumns)});
-  if (next.column_stride != 1) next = next.flipped();
-  if (next.column_stride != 1) return {};
-  const int64_t size = size_of(next.type), skew = reinterpret_cast<uintptr_t>(next.data) % 64;
-  return {next.data - skew, next.rows, next.columns * size + skew, next.row_stride * size};
+// The `count` or fewer that come after a range, up to an end.
+Range after(Range range, int64_t count, int64_t end) {
+  return {range.end, lesser(end, range.end + count)};
+}
+
+// For what a tile with these columns reads of a factor after these depths, or else the next tile
+// does first.
+Prefetcher next_block(const Block& factor, Range depths, Range columns, int64_t step) {
+  if (depths.end == factor.rows) {
+    depths = {0, 0};
+    columns = after(columns, columns.size(), factor.columns);
+  }
+  return prefetcher_of(factor.part(after(depths, step, factor.rows), columns));
+}
+
+bool is_read_in_place(const Microkernel& microkernel, const MatrixTerm& left, Range rows) {
+  return microkernel.reads_left_in_place && left.kind == TermKind::memory &&
+         left.place.column_stride == 1 && left.place.row_stride != 0 &&
+         rows.size() % microkernel.row_unit == 0 && left.columns % microkernel.depth_unit == 0;
 }
 
 }  // namespace
@@ -63,9 +73,10 @@ const Microkernel* TermPlanner::microkernel_of(const MatrixTerm& product) const 
   const bool has_lines = right.kind != TermKind::memory || right.place.row_stride == 1 ||
                          right.place.column_stride == 1;
   const Microkernel& microkernel = choice_.for_type(product.arithmetic);
-  const bool takes_dots = right.kind == TermKind::memory && right.place.row_stride == 1;
-  const int few_rows = takes_dots ? microkernel.dotted_rows : kStreamedRows;
-  return product.rows <= few_rows && has_lines ? nullptr : &microkernel;
+  const bool has_long_lines = right.place.row_stride == 1 || right.columns >= kLongRow;
+  const bool is_stored = right.kind == TermKind::memory;
+  const int few_rows = is_stored && has_long_lines ? microkernel.dotted_rows : kStreamedRows;
+  return product.operands[0].rows <= few_rows && has_lines ? nullptr : &microkernel;
 }
 
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {
@@ -99,29 +110,45 @@ TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns
 void TermPlanner::plan_product(TermPlan& product, int64_t rows, int64_t columns) {
   const MatrixTerm &term = *product.term, &right = term.operands[1];
   const int64_t depth = right.rows;
+  if (is_flipped(term)) std::swap(rows, columns);
   product.microkernel = microkernel_of(term);
   product.operands.reserve(2);
   product.operands.push_back(plan(term.operands[0], rows, depth));
-  if (product.microkernel == nullptr) {
+  if (product.microkernel) {
+    plan_packing(product, rows, columns);
+  } else {
     product.operands.push_back(plan(right, depth, columns));
     product.left = reserve(rows * depth, sizeof(float));
     product.buffer = reserve(rows * columns, sizeof(float));
-  } else {
-    const Microkernel& microkernel = *product.microkernel;
-    const int64_t blocks = ceil_div(depth, microkernel.max_depth);
-    const int64_t padded_rows = round_up(rows, microkernel.row_unit);
-    product.operands.push_back(
-        plan(right, lesser<int64_t>(depth, microkernel.max_depth), lesser(columns, kPanelColumns)));
-    product.keeps_right = columns == term.columns && right.kind != TermKind::windows &&
-                          depth * columns <= kMaxKeptElements && (rows < term.rows || batches_ > 1);
-    const int64_t panels = product.keeps_right ? blocks * ceil_div(columns, kPanelColumns) : 1;
-    product.left = reserve(blocks * padded_rows, microkernel.left_row_bytes);
-    product.right = reserve(panels, panel_bytes(microkernel, depth));
-    product.buffer =
-        reserve(padded_rows * round_up(columns, microkernel.column_unit), sizeof(float));
   }
   product.operands[1].is_right_factor = true;
   work += lesser<int64_t>(depth * columns, 1 << 30) * (2 + lesser<int64_t>(rows, 1 << 10) / 8);
+}
+
+void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns) {
+  const Microkernel& microkernel = *product.microkernel;
+  const MatrixTerm &left = product.term->operands[0], &right = product.term->operands[1];
+  const bool is_stored = right.kind == TermKind::memory;
+  const int64_t depth = right.rows;
+
+  int64_t deepest = microkernel.max_depth;
+  if (is_stored && right.place.column_stride == 1 && left.rows <= kShallowRows)
+    deepest = kShallowDepth;
+  const int64_t step = round_up(ceil_div(depth, ceil_div(depth, deepest)), microkernel.depth_unit);
+  product.depth_step = step;
+  product.operands.push_back(plan(right, lesser(depth, step), lesser(columns, kPanelColumns)));
+
+  const bool serves_all_batches = left.kind == TermKind::memory && left.place.batch.empty();
+  product.keeps_left = columns < right.columns || (batches_ > 1 && serves_all_batches);
+  product.keeps_right = columns == right.columns && right.kind != TermKind::windows &&
+                        depth * columns <= kMaxKeptElements && (rows < left.rows || batches_ > 1);
+  const int64_t blocks = ceil_div(depth, step);
+  rows = round_up(rows, microkernel.row_unit);
+  columns = round_up(columns, microkernel.column_unit);
+  product.left = reserve((product.keeps_left ? blocks : 1) * rows, microkernel.left_row_bytes);
+  const int64_t packed_columns = product.keeps_right ? blocks * columns : microkernel.column_unit;
+  product.right = reserve(packed_columns * step, microkernel.element_bytes);
+  product.buffer = reserve(rows * columns, sizeof(float));
 }
 
 TermMachine::TermMachine(const TermPlanner& planner, uint64_t run) {
@@ -134,7 +161,8 @@ TermMachine::TermMachine(const TermPlanner& planner, uint64_t run) {
     std::unique_ptr<Line[]> lines;
     std::vector<Memo> memos;
   } kept;
-  if (kept.run != run) {
+  is_first_ = kept.run != run;
+  if (is_first_) {
     if (kept.bytes < planner.bytes || kept.bytes > kIdleBytes + 4 * planner.bytes) {
       kept.bytes = 0;
       kept.lines.reset();
@@ -178,25 +206,39 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
     case TermKind::product:
       break;
   }
-  return plan.microkernel ? product(plan, batch, rows, columns)
-                          : few_rows(plan, batch, rows, columns);
+  const bool flips = is_flipped(term);
+  if (flips) std::swap(rows, columns);
+  const Block result =
+      plan.microkernel ? product(plan, batch, rows, columns) : few_rows(plan, batch, rows, columns);
+  return flips ? result.flipped() : result;
+}
+
+std::vector<Block> TermMachine::operands(const TermPlan& plan, int64_t batch, Range rows,
+                                         Range columns) {
+  std::vector<Block> blocks;
+  blocks.reserve(plan.operands.size());
+  for (const TermPlan& operand : plan.operands)
+    blocks.push_back(block(operand, batch, rows, columns));
+  return blocks;
+}
+
+void TermMachine::write(const TermPlan& plan, int64_t batch, Range rows, Range columns, char* out,
+                        int64_t out_stride) {
+  const std::vector<Block> inputs = operands(plan, batch, rows, columns);
+  run_on_blocks(*plan.code, inputs, out, out_stride, rows.size(), columns.size());
 }
 
 Block TermMachine::program(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
-  std::vector<Block> inputs;
-  inputs.reserve(plan.operands.size());
+  std::vector<Block> inputs = operands(plan, batch, rows, columns);
   // A product takes its right factor either way round, so transposed keys stay as they lie.
-  bool flips = plan.is_right_factor;
-  for (const TermPlan& operand : plan.operands) {
-    inputs.push_back(block(operand, batch, rows, columns));
-    flips &= inputs.back().column_stride != 1;
-  }
+  const auto is_strided = [](const Block& input) { return input.column_stride != 1; };
+  const bool flips = plan.is_right_factor && std::ranges::all_of(inputs, is_strided);
   char* out = memory_ + plan.buffer;
   if (flips) {
     std::ranges::transform(inputs, inputs.begin(), &Block::flipped);
     std::swap(rows, columns);
   }
-  run_on_blocks(*plan.code, inputs, rows.size(), columns.size(), out);
+  run_on_blocks(*plan.code, inputs, out, columns.size(), rows.size(), columns.size());
   const Block result = dense(out, plan.term->type, rows, columns);
   return flips ? result.flipped() : result;
 }
@@ -240,47 +282,58 @@ Block TermMachine::few_rows(const TermPlan& plan, int64_t batch, Range rows, Ran
   return dense(out, DType::f32, rows, columns);
 }
 
+// Goes through blocks of depths. A right factor that has to be computed comes in panels.
 Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
   const Microkernel& microkernel = *plan.microkernel;
   const TermPlan &left = plan.operands[0], &right = plan.operands[1];
-  const int64_t depth = right.term->rows, step = microkernel.max_depth;
-  const int64_t left_bytes =
-      round_up(rows.size(), microkernel.row_unit) * microkernel.left_row_bytes;
-  if (!is_remembered(plan.memo, left, batch, rows, {0, depth})) {
-    const Block all = block(left, batch, rows, {0, depth});
-    for (int64_t d = 0; d < depth; d += step) {
-      microkernel.pack_left(all.part({0, all.rows}, {d, lesser(depth, d + step)}),
-                            memory_ + plan.left + d / step * left_bytes);
-    }
-  }
-  const bool is_packed =
+  const int64_t depth = right.term->rows, step = plan.depth_step, size = microkernel.element_bytes;
+  const bool has_left = plan.keeps_left && is_remembered(plan.memo, left, batch, rows, {0, depth});
+  const bool has_right =
       plan.keeps_right && is_remembered(plan.memo + 1, right, batch, {0, depth}, columns);
-  const int64_t stride = round_up(columns.size(), microkernel.column_unit);
-  float* out = reinterpret_cast<float*>(memory_ + plan.buffer);
-  char* panel = memory_ + plan.right;
+  const bool is_in_place = is_read_in_place(microkernel, *left.term, rows);
+  const bool fetches_left = !has_left && left.term->kind == TermKind::memory;
+  const bool fetches_right = !has_right && right.term->kind == TermKind::memory;
+  const Block lefts = has_left && !is_in_place ? Block{} : block(left, batch, rows, {0, depth});
+  const int64_t width = has_right || fetches_right ? columns.size() : kPanelColumns;
+  char* packed_left = memory_ + plan.left;
+  char* packed_right = memory_ + plan.right;
+  PackedProduct part{.rows = int(rows.size()),
+                     .out_stride = round_up(columns.size(), microkernel.column_unit),
+                     .left_stride = is_in_place ? lefts.row_stride * size : 0};
   // The right factor holds no product, so nothing else uses the unit meanwhile.
   microkernel.begin();
-  for (int64_t column = columns.begin; column < columns.end; column += kPanelColumns) {
-    for (int64_t d = 0; d < depth; d += step) {
-      const Range depths{d, lesser(depth, d + step)};
-      const Range some{column, lesser(columns.end, column + kPanelColumns)};
-      const Block source = is_packed ? Block{} : block(right, batch, depths, some);
-      const Prefetcher next =
-          is_packed ? Prefetcher{} : after(*right.term, batch, depths, some, step);
-      const int64_t width = microkernel.l1_columns, strips = ceil_div(some.size(), width);
-      for (int64_t k = 0; k < strips; ++k) {
-        const Range strip{k * width, lesser(some.size(), (k + 1) * width)};
-        if (!is_packed) microkernel.pack_right(source.part({0, source.rows}, strip), panel);
-        microkernel.multiply({memory_ + plan.left + d / step * left_bytes, panel, int(rows.size()),
-                              int(depths.size()), int(strip.size()),
-                              out + (column - columns.begin) + strip.begin, stride, d > 0,
-                              next.share(k, strips)});
-        if (plan.keeps_right) panel += panel_bytes(microkernel, depth) / kPanelColumns * width;
+  for (Range depths{0, 0}; depths.end < depth;) {
+    depths = after(depths, step, depth);
+    if (!has_left && !is_in_place)
+      microkernel.pack_left(lefts.part({0, lefts.rows}, depths), packed_left);
+    part.left = is_in_place ? lefts.data + depths.begin * size : packed_left;
+    part.depth = int(depths.size());
+    part.accumulates = depths.begin > 0;
+    Prefetcher next_left, next_right;
+    if (fetches_left && (depths.end < depth || !plan.keeps_left))
+      next_left = next_block(whole(*left.term, batch).flipped(), depths, rows, step);
+    if (fetches_right) next_right = next_block(whole(*right.term, batch), depths, columns, step);
+    part.prefetcher = next_right.before(next_left);
+    for (Range panel{columns.begin, columns.begin}; panel.end < columns.end;) {
+      panel = after(panel, width, columns.end);
+      part.right = packed_right;
+      part.columns = int(panel.size());
+      part.out = reinterpret_cast<float*>(memory_ + plan.buffer) + (panel.begin - columns.begin);
+      if (plan.keeps_right) {
+        if (!has_right) microkernel.pack_right(block(right, batch, depths, panel), packed_right);
+        microkernel.multiply(part);
+        packed_right += round_up(part.depth, microkernel.depth_unit) *
+                        round_up(part.columns, microkernel.column_unit) * size;
+      } else {
+        microkernel.multiply_unpacked(block(right, batch, depths, panel), part, packed_right);
       }
+      part.prefetcher = {};
     }
+    if (plan.keeps_left)
+      packed_left += round_up(part.rows, microkernel.row_unit) * microkernel.left_row_bytes;
   }
   microkernel.end();
-  return {memory_ + plan.buffer, DType::f32, rows.size(), columns.size(), stride, 1};
+  return {memory_ + plan.buffer, DType::f32, rows.size(), columns.size(), part.out_stride, 1};
 }
 
 }  // namespace ortweld::cpu

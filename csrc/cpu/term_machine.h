@@ -5,8 +5,18 @@
 
 namespace ortweld::cpu {
 
-// The right factor is packed this many columns at a time.
+// A right factor that is not in memory is computed this many columns at a time.
 inline constexpr int64_t kPanelColumns = 64;
+
+// Up to this many rows, reading the weights takes a good part of the time. Memory delivers long
+// runs fastest, so their blocks are shallow and wide.
+inline constexpr int64_t kShallowRows = 64;
+
+// Such a product multiplies the transposes of its factors, which are its operands, the other way
+// round. A square one never is.
+inline bool is_flipped(const MatrixTerm& product) {
+  return product.rows != product.operands[0].rows;
+}
 
 // A term with its loops, and its places in a thread's memory.
 struct TermPlan {
@@ -17,8 +27,9 @@ struct TermPlan {
   const Placement* varies_with = nullptr;   // if batches that lie in one place there are equal
   const Bytecode* code = nullptr;
   const Microkernel* microkernel = nullptr;  // none for few rows
+  int64_t depth_step = 0;                    // of a product's blocks
   bool is_right_factor = false;
-  bool keeps_right = false;  // all of it stays packed for the next tile
+  bool keeps_left = false, keeps_right = false;  // all of it stays packed for the next tile
 };
 
 class TermPlanner {
@@ -35,6 +46,7 @@ class TermPlanner {
 
  private:
   void plan_product(TermPlan& plan, int64_t rows, int64_t columns);
+  void plan_packing(TermPlan& plan, int64_t rows, int64_t columns);
   int64_t reserve(int64_t count, int64_t size);
 
   int64_t batches_;
@@ -49,6 +61,13 @@ class TermMachine {
   // It is valid until the term is asked for another.
   Block block(const TermPlan& plan, int64_t batch, Range rows, Range columns);
 
+  // Computes a block of a program into memory whose rows are dense.
+  void write(const TermPlan& plan, int64_t batch, Range rows, Range columns, char* out,
+             int64_t out_stride);
+
+  // Whether this is the thread's first task of the run.
+  bool is_first() const { return is_first_; }
+
   struct Memo {
     int64_t batch = -1;
     Range rows = {}, columns = {};
@@ -57,6 +76,7 @@ class TermMachine {
 
  private:
   bool is_remembered(int memo, const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  std::vector<Block> operands(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block program(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block softmax(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);
@@ -65,6 +85,7 @@ class TermMachine {
 
   char* memory_;
   Memo* memos_;
+  bool is_first_;
 };
 
 }  // namespace ortweld::cpu

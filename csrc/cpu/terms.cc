@@ -10,12 +10,32 @@ namespace {
 
 using TermKind = MatrixTerm::Kind;
 
-// Each of these keeps a tile's buffers in L2.
-constexpr int64_t kMaxRows = 256, kLeftElements = 1 << 20, kSmallMatrix = 64 << 10;
-constexpr int64_t kScoreElements = 32 << 10, kTileElements = 8 << 10;
+// These keep a tile's buffers in L2.
+constexpr int64_t kMaxRows = 256;
+constexpr int64_t kMaxColumns = 128;
+constexpr int64_t kMaxShallowColumns = 512;
+constexpr int64_t kLeftElements = 1 << 20;
+constexpr int64_t kSmallMatrix = 64 << 10;
+constexpr int64_t kScoreElements = 32 << 10;
+constexpr int64_t kTileElements = 8 << 10;
+
+// With so few columns, a packed row is used only once or twice, and should not leave L1.
+constexpr int64_t kThinColumns = 32;
+constexpr int64_t kThinTileRows = 48;
+// A thread that is slowed down can then be helped out.
+constexpr int64_t kTilesPerThread = 2;
+// Beyond this many rows, transposing the weights costs less than transposing the result.
+constexpr int64_t kMaxFlippedRows = 128;
+// The shortest sums that fill a vector of `dots`, and that make light of adding up its lanes.
+constexpr int64_t kLeastDottedDepth = 16;
+constexpr int64_t kLongDepth = 512;
 constexpr int64_t kWorkPerTask = 50'000;
 // A smaller one is in cache, and too shallow to be cut into enough tasks by its rows.
 constexpr int64_t kLargeMatrix = 1 << 20;
+
+// ONNX Runtime does not say how many threads it has. This is the most that a term has been seen to
+// get. It shapes the tiles, on which no result depends.
+std::atomic<int64_t> most_threads = 1;
 
 struct Tile {
   int64_t rows, columns;
@@ -45,35 +65,91 @@ int64_t even_rows(int64_t rows, int64_t most, int64_t unit) {
   return lesser(rows, ceil_div(rows, parts * unit) * unit);
 }
 
-Tile choose_tile(const MatrixTerm& term, const TermPlanner& planner) {
+// Wide tiles read long runs of weights and write long runs of results. Each thread should get the
+// same number of them.
+int64_t even_columns(int64_t rows, int64_t columns, int64_t bands) {
+  const int64_t most = rows <= kShallowRows ? kMaxShallowColumns : kMaxColumns;
+  const int64_t threads = most_threads;
+  const int64_t least =
+      greater(bands * ceil_div(columns, most), threads > 1 ? kTilesPerThread * threads : 1);
+  const int64_t across = ceil_div(round_up(least, threads), bands);
+  return lesser(columns, greater(kPanelColumns, round_up(ceil_div(columns, across), 32)));
+}
+
+// In the terms of the product's operands.
+Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkernel* microkernel) {
+  const MatrixTerm& right = product.operands[1];
+  const int64_t rows = product.operands[0].rows;
+  if (microkernel == nullptr) {
+    if (rows > kStreamedRows && right.place.row_stride != 1)
+      return {rows, even_columns(rows, right.columns, batches)};
+    const int64_t panels = ceil_div(weights_per_task(rows), right.rows * kPanelColumns);
+    return {rows, lesser(right.columns, panels * kPanelColumns)};
+  }
+  const int64_t unit = microkernel->row_unit;
+  const bool is_thin = right.columns <= kThinColumns && right.rows >= kPanelColumns &&
+                       right.kind == TermKind::memory;
+  if (is_thin || is_flipped(product))
+    return {lesser(rows, round_up(kThinTileRows, unit)), right.columns};
+  const bool is_small =
+      right.kind != TermKind::windows && right.rows * right.columns <= kSmallMatrix;
+  if (is_small && rows > kMaxRows) {
+    return {even_rows(rows, 2 * kTileElements / right.columns, unit), right.columns};
+  }
+  const int64_t band = even_rows(rows, kLeftElements / right.rows, unit);
+  if (right.kind != TermKind::memory) return {band, lesser(right.columns, kPanelColumns)};
+  return {band, even_columns(rows, right.columns, batches * ceil_div(rows, band))};
+}
+
+Tile choose_tile(const MatrixTerm& term, int64_t batches, const TermPlanner& planner) {
   const MatrixTerm* product = find(term, TermKind::product);
   const Microkernel* microkernel = product ? planner.microkernel_of(*product) : nullptr;
-  const int64_t unit = microkernel ? microkernel->row_unit : product ? term.rows : 1;
   if (const int64_t row = whole_row(term)) {
+    const int64_t unit = microkernel ? microkernel->row_unit : product ? term.rows : 1;
     return {even_rows(term.rows, kScoreElements / greater(row, term.columns), unit), term.columns};
   }
   if (product == nullptr) {
     const int64_t columns = lesser(term.columns, kTileElements);
     return {lesser(term.rows, kTileElements / columns), columns};
   }
-  const MatrixTerm& right = product->operands[1];
-  if (microkernel == nullptr) {
-    const int64_t panels = ceil_div(weights_per_task(term.rows), right.rows * kPanelColumns);
-    return {term.rows, lesser(term.columns, panels * kPanelColumns)};
+  Tile tile = tile_of_product(*product, batches, microkernel);
+  if (is_flipped(*product)) std::swap(tile.rows, tile.columns);
+  return {lesser(tile.rows, term.rows), lesser(tile.columns, term.columns)};
+}
+
+// Few columns are few rows once a product is flipped. And weights that are stored transposed are
+// then the left factor, whose packing needs no transposition.
+bool gains_by_flipping(const MatrixTerm& product, const TermPlanner& planner) {
+  const MatrixTerm &left = product.operands[0], &right = product.operands[1];
+  if (left.kind != TermKind::memory || right.kind != TermKind::memory) return false;
+  const Microkernel* microkernel = planner.microkernel_of(product);
+  if (product.columns < product.rows) {
+    const bool widens = microkernel == &simd().matmul.in_float32 && left.place.column_stride == 1;
+    const int64_t few = widens && right.rows >= kLongDepth ? kStreamedRows : kMemoryBoundRows;
+    const bool has_lines = left.place.row_stride == 1 || left.place.column_stride == 1;
+    return product.columns <= few && has_lines && right.rows >= kLeastDottedDepth;
   }
-  const bool is_small =
-      right.kind != TermKind::windows && right.rows * term.columns <= kSmallMatrix;
-  if (is_small && term.rows > kMaxRows) {
-    return {even_rows(term.rows, 2 * kTileElements / term.columns, unit), term.columns};
+  if (microkernel == nullptr || right.place.row_stride != 1) return false;
+  const bool fills_vectors =
+      8 * round_up(product.rows, microkernel->column_unit) <= 9 * product.rows;
+  return fills_vectors && product.rows <= kMaxFlippedRows && 2 * product.rows < product.columns;
+}
+
+void flip_products(MatrixTerm& term, const TermPlanner& planner) {
+  for (MatrixTerm& operand : term.operands) flip_products(operand, planner);
+  if (term.kind != TermKind::product || !gains_by_flipping(term, planner)) return;
+  std::swap(term.operands[0], term.operands[1]);
+  for (MatrixTerm& factor : term.operands) {
+    std::swap(factor.rows, factor.columns);
+    std::swap(factor.place.row_stride, factor.place.column_stride);
   }
-  return {even_rows(term.rows, kLeftElements / right.rows, unit),
-          lesser(term.columns, kPanelColumns)};
 }
 
 // Memory delivers whole rows of weights fastest, so a few rows' product is not cut into columns.
 void stream_weights(Context& context, MatrixTerm& term, const TermPlanner& planner) {
   for (MatrixTerm& operand : term.operands) stream_weights(context, operand, planner);
-  if (term.kind != TermKind::product || planner.microkernel_of(term)) return;
+  if (term.kind != TermKind::product || term.rows > kStreamedRows || planner.microkernel_of(term))
+    return;
   Block factors[2];
   for (int k : {0, 1}) {
     const MatrixTerm& factor = term.operands[k];
@@ -107,7 +183,8 @@ void compute(Context& context, MatrixTerm term, int64_t batches, const Placement
   const uint64_t run = ++runs;
   TermPlanner planner(batches, choice);
   if (batches == 1) stream_weights(context, term, planner);
-  const Tile tile = choose_tile(term, planner);
+  if (whole_row(term) == 0) flip_products(term, planner);
+  const Tile tile = choose_tile(term, batches, planner);
   const TermPlan plan = planner.plan(term, tile.rows, tile.columns);
   const int64_t down = ceil_div(term.rows, tile.rows),
                 across = ceil_div(term.columns, tile.columns);
@@ -115,19 +192,27 @@ void compute(Context& context, MatrixTerm term, int64_t batches, const Placement
   // same for all batches.
   const bool batches_are_inner = find(term, TermKind::windows) != nullptr;
   const int64_t grain = ceil_div(kWorkPerTask, planner.work + 2000);
+  std::atomic<int64_t> threads = 0;
   parallel_ranges(context, batches * down * across, grain, [&](Range tiles) {
     TermMachine machine(planner, run);
+    if (machine.is_first()) ++threads;
     for (int64_t k = tiles.begin; k < tiles.end; ++k) {
       const int64_t band = k / across, column = k % across * tile.columns;
       const int64_t batch = batches_are_inner ? band % batches : band / down;
       const int64_t row = (batches_are_inner ? band / batches : band % down) * tile.rows;
-      const Block block = machine.block(plan, batch, {row, lesser(term.rows, row + tile.rows)},
-                                        {column, lesser(term.columns, column + tile.columns)});
+      const Range rows{row, lesser(term.rows, row + tile.rows)};
+      const Range columns{column, lesser(term.columns, column + tile.columns)};
       const int64_t first =
           target.offset_of(batch) + row * target.row_stride + column * target.column_stride;
-      store(block, target.data + first * size_of(term.type), target);
+      char* to = target.data + first * size_of(term.type);
+      if (term.kind == TermKind::program && target.column_stride == 1) {
+        machine.write(plan, batch, rows, columns, to, target.row_stride);
+      } else {
+        store(machine.block(plan, batch, rows, columns), to, target);
+      }
     }
   });
+  if (threads > most_threads) most_threads = threads.load();
 }
 
 }  // namespace ortweld::cpu

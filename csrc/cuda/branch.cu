@@ -52,34 +52,35 @@ void end_capture(cudaStream_t stream) {
   check(cudaStreamEndCapture(stream, &graph));
 }
 
-void capture_side(Context& context, const BranchJob& job, bool taken, cudaGraph_t body) {
-  const cudaStream_t stream = stream_of(context);
+void capture_side(cudaStream_t stream, cudaGraph_t body, const std::function<void()>& issue) {
   begin_capture(stream, {body, {}, {}});
   ++side_depth;
-  run_then([&] { job.run_side(context, taken); },
-           [&] {
-             --side_depth;
-             end_capture(stream);
-           });
+  run_then(issue, [&] {
+    --side_depth;
+    end_capture(stream);
+  });
 }
 
-}  // namespace
+void issue_condition(cudaStream_t stream, cudaGraphConditionalHandle handle, const Bool* flag) {
+  set_condition<<<1, 1, 0, stream>>>(handle, flag);
+  check(cudaGetLastError());
+}
 
-void capture_branch(Context& context, Context& sides, const BranchJob& job) {
+// Adds a node that starts from the flag's value. Its bodies are still empty.
+cudaConditionalNodeParams add_conditional(cudaStream_t stream, cudaGraphConditionalNodeType type,
+                                          const Bool* flag) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver));
   require(driver >= kOldestDriverWithIfElse,
-          "a CUDA graph cannot hold this If: it needs a driver for CUDA 12.8");
+          "a CUDA graph cannot hold an If or a loop without a driver for CUDA 12.8");
 
-  const cudaStream_t stream = stream_of(context);
   cudaGraphNodeParams parameters{};
   parameters.type = cudaGraphNodeTypeConditional;
   cudaConditionalNodeParams& conditional = parameters.conditional;
-  conditional.type = cudaGraphCondTypeIf;
-  conditional.size = 2;
+  conditional.type = type;
+  conditional.size = type == cudaGraphCondTypeIf ? 2 : 1;
   check(cudaGraphConditionalHandleCreate(&conditional.handle, frontier_of(stream).graph));
-  set_condition<<<1, 1, 0, stream>>>(conditional.handle, job.predicate);
-  check(cudaGetLastError());
+  issue_condition(stream, conditional.handle, flag);
 
   const Frontier frontier = frontier_of(stream);
   cudaGraphNode_t node;
@@ -87,9 +88,27 @@ void capture_branch(Context& context, Context& sides, const BranchJob& job) {
                          frontier.nodes.size(), &parameters));
   check(cudaStreamUpdateCaptureDependencies(stream, &node, nullptr, 1,
                                             cudaStreamSetCaptureDependencies));
-  outside_capture(stream, [&] {
-    capture_side(sides, job, true, conditional.phGraph_out[0]);
-    capture_side(sides, job, false, conditional.phGraph_out[1]);
+  return conditional;
+}
+
+}  // namespace
+
+void capture_branch(Context& context, Context& sides, const BranchJob& job) {
+  const auto node = add_conditional(stream_of(context), cudaGraphCondTypeIf, job.predicate);
+  outside_capture(stream_of(context), [&] {
+    capture_side(stream_of(sides), node.phGraph_out[0], [&] { job.run_side(sides, true); });
+    capture_side(stream_of(sides), node.phGraph_out[1], [&] { job.run_side(sides, false); });
+  });
+}
+
+void capture_while(Context& context, Context& inner, const Bool* flag,
+                   const std::function<void()>& body) {
+  const auto node = add_conditional(stream_of(context), cudaGraphCondTypeWhile, flag);
+  outside_capture(stream_of(context), [&] {
+    capture_side(stream_of(inner), node.phGraph_out[0], [&] {
+      body();
+      issue_condition(stream_of(inner), node.handle, flag);
+    });
   });
 }
 

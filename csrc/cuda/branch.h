@@ -1,5 +1,5 @@
-// Chooses between two sides on the device, with an IF/ELSE node in the CUDA graph that ONNX Runtime
-// is capturing.
+// Branches and repeats on the device, with an IF/ELSE or a WHILE node in the CUDA graph that ONNX
+// Runtime is capturing.
 //
 // While any stream is captured, no thread of the process may wait for the whole device, and loading
 // a model does. So this library captures only during a capture that the user asked for.
@@ -10,7 +10,7 @@
 namespace ortweld::cuda {
 
 // Sends a node's work to another stream.
-class StreamContext final : public Context {
+class StreamContext : public Context {
  public:
   StreamContext(Context& run, cudaStream_t stream) : run_(run), stream_(stream) {}
 
@@ -31,7 +31,11 @@ class StreamContext final : public Context {
 // which may be the same.
 void capture_branch(Context& context, Context& sides, const BranchJob& job);
 
-// Whether this thread is capturing a side of such a node.
+// Likewise, a node that repeats what `body` issues on the stream of `inner` while the flag is set.
+void capture_while(Context& context, Context& inner, const Bool* flag,
+                   const std::function<void()>& body);
+
+// Whether this thread is capturing the body of either node.
 bool is_capturing_side();
 
 // Suspends the stream's capture during `action`, which may then run work and load models. If it

@@ -3,9 +3,11 @@
 #include "cuda/blas.h"
 #include "cuda/branch.h"
 #include "cuda/executable.h"
-#include "cuda/if_executable.h"
+#include "cuda/grouped_products.h"
 #include "cuda/interpreter.h"
 #include "cuda/kernels.h"
+#include "cuda/nested_executable.h"
+#include "cuda/selection.h"
 #include "cuda/stage_executable.h"
 #include "nvrtc/nvrtc.h"
 #include "render/stage.h"
@@ -73,7 +75,7 @@ class CudaDevice final : public Device {
 
   void scatter(Context& context, const ScatterJob& job) override {
     if (job.needs_owner() || prefers_plan(job.workload())) return scatter_with_plan(context, job);
-    IndexCheck index_check(stream_of(context), job.policy.check);
+    IndexCheck index_check(stream_of(context), job.policy.check, job.policy.skips_padding);
     scatter_atomic(context, job, index_check);
     index_check.finish();
   }
@@ -82,6 +84,7 @@ class CudaDevice final : public Device {
     cuda::number_rows(stream_of(context), job);
   }
 
+  const Mover& mover() override { return cuda::mover(); }
   const void* zeros() override { return cuda::zeros(); }
 
   int64_t launch_cost() const override { return 1 << 28; }
@@ -96,12 +99,19 @@ class CudaDevice final : public Device {
     return cuda::compile(stage);
   }
 
-  std::unique_ptr<IfExecutable> compile(Branches branches) override {
+  std::unique_ptr<const SelectionExecutable> compile(const Selection& selection) override {
+    return cuda::compile(selection, *this);
+  }
+
+  std::unique_ptr<NestedExecutable> compile(Branches branches) override {
     return cuda::compile(std::move(branches), *this);
   }
 
   int64_t prepare_matmul() override { return cuda::prepare_matmul(); }
   void matmul(Context& context, const MatMulJob& job) override { cuda::matmul(context, job); }
+  void multiply_groups(Context& context, const GroupedProduct& product) override {
+    cuda::multiply_groups(context, *this, product);
+  }
 
   void transfer(Context& context, const void* source, void* target, int64_t bytes) override {
     const cudaStream_t stream = stream_of(context);

@@ -16,12 +16,19 @@ struct Findings {
   Posted flag;
 };
 
+// The index at a position that only pads a `compact` to the length of its mask. It is in no row of
+// any table, so kernels skip it. In a node that expects it, it is no error.
+inline constexpr int32_t kPadding = -0x7fff5a5b;
+
 // What kernels are given. Without findings it does nothing.
 struct Reporter {
   Findings* findings;
+  bool skips_padding = false;
+
+  ORTWELD_INLINE bool is_padding(int64_t index) const { return skips_padding && index == kPadding; }
 
   ORTWELD_INLINE void operator()(int64_t index, int64_t limit) const {
-    if (findings != nullptr) findings->bad = {index, limit + 1};
+    if (findings != nullptr && !is_padding(index)) findings->bad = {index, limit + 1};
   }
 };
 

@@ -88,7 +88,7 @@ void group(Context& context, const Destinations& destinations, int64_t rows, Ind
   cub::DoubleBuffer<int32_t> positions(order, context.scratch_array<int32_t>(count));
   // Each pass of 8 bits swaps the buffers, and ending in `order` saves a copy.
   positions.selector = int(ceil_div(bits, 8) % 2);
-  IndexCheck index_check(stream, policy.check && count > 0);
+  IndexCheck index_check(stream, policy.check && count > 0, policy.skips_padding);
   launch(find_keys, lesser<int64_t>(count, kMaxKeyThreads), stream, destinations, uint32_t(rows),
          keys.Current(), positions.Current(), index_check.reporter());
   const bool waits_first = was_sorted;

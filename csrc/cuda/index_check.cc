@@ -64,7 +64,8 @@ bool read_flag(cudaStream_t stream, const Bool* flag) {
 IndexCheck::Suspension::Suspension() { ++suspensions; }
 IndexCheck::Suspension::~Suspension() { --suspensions; }
 
-IndexCheck::IndexCheck(cudaStream_t stream, bool wanted) : stream_(stream) {
+IndexCheck::IndexCheck(cudaStream_t stream, bool wanted, bool skips_padding)
+    : stream_(stream), skips_padding_(skips_padding) {
   if (wanted && suspensions == 0 && !is_capturing(stream)) findings_ = pool().take();
 }
 

@@ -20,11 +20,11 @@ class IndexCheck {
   };
 
   // Inactive if not wanted, or while ORT captures a graph, whose replays the host does not see.
-  IndexCheck(cudaStream_t stream, bool wanted);
+  IndexCheck(cudaStream_t stream, bool wanted, bool skips_padding = false);
   IndexCheck(const IndexCheck&) = delete;
   ~IndexCheck();
 
-  Reporter reporter() const { return {findings_}; }
+  Reporter reporter() const { return {findings_, skips_padding_}; }
 
   // Says that no later kernel reports, so that finish need not wait for those.
   void mark_end();
@@ -36,6 +36,7 @@ class IndexCheck {
 
  private:
   cudaStream_t stream_;
+  bool skips_padding_;
   Findings* findings_ = nullptr;
   OwnedEvent end_;
   bool finished_ = false;

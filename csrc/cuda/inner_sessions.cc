@@ -18,6 +18,7 @@ constexpr int64_t kRunsBetweenWaits = 64;
 
 // Those of the session that this thread is opening.
 thread_local const ProviderOptions* opening_options = nullptr;
+thread_local int rehearsals = 0;
 
 // Without a workspace, cuBLAS records allocations, which a conditional node's body cannot hold.
 void give_workspace(void* handle, void* workspace) {
@@ -93,6 +94,23 @@ std::vector<Tensor> with_zeros(Context& context, const NestedModel& model,
   return result;
 }
 
+class OwnStreamContext final : public StreamContext {
+ public:
+  OwnStreamContext(Context& node, InnerSessions& sessions)
+      : StreamContext(node, sessions.stream()), node_(node), sessions_(sessions) {}
+
+  // Work on the node's stream may still use the memory.
+  void* scratch(int64_t bytes) override {
+    void* memory = node_.scratch(bytes);
+    sessions_.follow(node_);
+    return memory;
+  }
+
+ private:
+  Context& node_;
+  InnerSessions& sessions_;
+};
+
 }  // namespace
 
 ShapeKey shape_key(std::span<const Tensor> inputs) {
@@ -119,6 +137,8 @@ std::shared_ptr<InnerSessions> InnerSessions::of(const std::shared_ptr<const Run
 ProviderOptions InnerSessions::expected_options() {
   return opening_options != nullptr ? *opening_options : ProviderOptions();
 }
+
+bool InnerSessions::is_rehearsing() { return rehearsals > 0; }
 
 std::shared_ptr<InnerSessions::Body> InnerSessions::shared(const Key& key,
                                                            const std::function<void(Body&)>& fill) {
@@ -174,14 +194,16 @@ std::shared_ptr<InnerSessions::Body> InnerSessions::recordable(
     // A first run settles its memory and cuDNN's choices, and shows the shapes of its results.
     const std::vector<Tensor> zeros = with_zeros(context, model, inputs, is_constant);
     std::vector<Tensor> outputs(model.sources.size());
-    order(stream_of(context), stream_.get());
-    on_own_stream(context, [&](Context&) {
+    follow(context);
+    const auto rehearse = [&](Context&) {
       const IndexCheck::Suspension unchecked;
       body.session->run(zeros, true, [&](size_t k, const Tensor& result) {
         body.shapes[k] = result.shape;
         outputs[k] = {context.scratch(result.bytes()), result.type, result.shape};
       });
-    });
+    };
+    ++rehearsals;
+    run_then([&] { on_own_stream(context, rehearse); }, [] { --rehearsals; });
     const bool reads_host = try_recording(*body.session, zeros, outputs);
     if (!reads_host) return;
     // Kernels' arguments in pinned memory stay there, as no later run waits. A tensor would not.
@@ -205,7 +227,7 @@ bool InnerSessions::try_recording(Session& session, std::span<const Tensor> inpu
 }
 
 void InnerSessions::on_own_stream(Context& context, const std::function<void(Context&)>& work) {
-  StreamContext inner(context, stream_.get());
+  OwnStreamContext inner(context, *this);
   // Even after a failure, what was issued still reads the inputs.
   run_then([&] { work(inner); }, [&] { order(stream_.get(), stream_of(context)); });
 }

@@ -1,4 +1,4 @@
-// The sessions that run the branches of one session's DeviceIf nodes. Weights are inputs, so equal
+// The sessions that run the nested models of one session's nodes. Weights are inputs, so equal
 // layers share them. They all run on one stream, which keeps their uses of memory in order.
 #pragma once
 
@@ -33,6 +33,9 @@ class InnerSessions : public std::enable_shared_from_this<InnerSessions> {
   // For a node that is loading: those of the inner session that it is part of, or the defaults.
   static ProviderOptions expected_options();
 
+  // Whether this thread is running a model on made-up data, to ready it for recording.
+  static bool is_rehearsing();
+
   cudaStream_t stream() const { return stream_.get(); }
 
   // All that follows needs this.
@@ -44,6 +47,8 @@ class InnerSessions : public std::enable_shared_from_this<InnerSessions> {
                                    const ProviderOptions& options, std::span<const Tensor> inputs,
                                    const std::vector<bool>& is_constant);
 
+  // Has the sessions' stream wait for what the node's stream holds so far.
+  void follow(Context& context) { order(stream_of(context), stream_.get()); }
   // Gives `work` a context with the sessions' stream, for which the node's stream then waits.
   void on_own_stream(Context& context, const std::function<void(Context&)>& work);
 

@@ -107,7 +107,8 @@ class InterpretedStage : public StageExecutable {
     const int64_t width = body_[store.value].size(), elements = Shape{job.count, width}.count();
     void* rows =
         store.scatters() ? context.scratch(elements * size_of(store.type)) : job.targets[0].data;
-    IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
+    IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty(),
+                           job.policy.skips_padding);
     visit_reducible(store.type, [&](auto tag) {
       using T = decltype(tag);
       if constexpr (kFloating<Wide<T>>) {
@@ -167,7 +168,7 @@ class InterpretedStage : public StageExecutable {
 }  // namespace
 
 std::unique_ptr<const StageExecutable> interpret(const Stage& stage, Device& device) {
-  if (!is_simple(stage.body)) return nullptr;
+  if (stage.is_scan || !is_simple(stage.body)) return nullptr;
   return std::make_unique<InterpretedStage>(stage, device);
 }
 

@@ -21,6 +21,9 @@ void group(Context&, const Destinations&, int64_t rows, IndexPolicy, std::atomic
 // The row that each slot of a plan belongs to, or -1.
 const int32_t* find_owners(Context&, const Plan&);
 
+// moves.cu
+const Mover& mover();
+
 // scatter_planned.cu: one owner per output row. The same inputs give the same bits.
 void scatter_planned(Context&, const ScatterJob&);
 

@@ -34,9 +34,10 @@ struct Runs {
   int32_t* last_rows;  // the latter row, or -1
 };
 
-// In the kernel's arguments, the stage's indices, sources and targets follow, at least one of each.
+// In the kernel's arguments, the stage's indices, sources, targets, images and motions follow, at
+// least one of each.
 struct StageHeader {
-  int64_t count;
+  int64_t count, iterations;
   Reporter report;
   int32_t positions_per_warp;  // without a plan
   int32_t blocks;              // of work; a stage with products launches fewer

@@ -5,6 +5,7 @@
 // if there are more than 32, a group of warps.
 #pragma once
 
+#include "core/sampling.h"
 #include "cuda/atomics.cuh"
 #include "cuda/products.cuh"
 
@@ -24,6 +25,8 @@ struct Arguments {
   RowIndex indices[greater(kIndices, 1)];
   RowSource sources[greater(kSources, 1)];
   RowTarget targets[kTargets];
+  Images images[greater(kImages, 1)];
+  Motion motions[kIsScan ? kSources + kTargets : 1];
 };
 
 // Where a position reads and writes. All are -1 if the sub-warp has no position, and a row is -1 if
@@ -34,12 +37,25 @@ struct Place {
   Row rows[greater(kLookups, 1)];
 };
 
+// For an index that the kernel has computed. A sub-warp without a position computes nonsense.
+ORTWELD_INLINE int64_t checked_row(int64_t index, int64_t position, int64_t rows, Reporter report) {
+  const int64_t row = normalize(index, rows);
+  if (row < 0 && position >= 0) report(index, rows);
+  return row;
+}
+
 ORTWELD_INLINE int32_t find_row(const RowIndex& index, int64_t position, int64_t rows,
                                 Reporter report) {
   if (position < 0) return -1;
   const int64_t given = index[position], row = normalize(given, rows);
   if (row < 0) report(given, rows);
   return int32_t(row);
+}
+
+// Nothing reads what is computed at such a position, or at none.
+ORTWELD_INLINE bool is_padding(const Arguments& a, int64_t position) {
+  if (kIndices == 0 || !a.header.report.skips_padding) return false;
+  return position < 0 || a.indices[0][position] == kPadding;
 }
 
 // Row -1 is read from the first and written to the second, so that no access needs a branch.
@@ -58,11 +74,17 @@ ORTWELD_INLINE T* row_of(const RowTarget& target, Number row) {
   return row < 0 ? reinterpret_cast<T*>(spare_row) : found;
 }
 
-// No launch writes what it loads, so the assembler may move a load up past a store.
+// Only a scan writes what it loads. In any other launch the assembler may move a load up past a
+// store.
 template <int kLength, class T>
 ORTWELD_INLINE Pack<T, kLength> load_pack(const T* first) {
   using P = Pack<T, kLength>;
-  return bit_cast<P>(__ldg(reinterpret_cast<const BitsOf<P>*>(first)));
+  const auto* bits = reinterpret_cast<const BitsOf<P>*>(first);
+  return bit_cast<P>(kIsScan ? *bits : __ldg(bits));
+}
+
+ORTWELD_INLINE void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 template <int kWidth, class T>
@@ -71,7 +93,7 @@ ORTWELD_INLINE void prefetch_row(const T* row, int lane) {
 #pragma unroll
   for (int k = 0; k < kWidth; k += kLanes * kCacheLine) {
     const int column = lesser(k + lane * kCacheLine, kWidth - 1);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    prefetch_line(row + column);
   }
 }
 
@@ -83,8 +105,19 @@ ORTWELD_INLINE void store_pack(T* first, Pack<Wide<T>, kLength> values) {
   stored.store(first, 0);
 }
 
+// Gives each thread's value to all. It is for a scan whose position has the whole block.
+template <class T>
+ORTWELD_INLINE const T* exchange(T value) {
+  __shared__ T values[kThreads];
+  __syncthreads();
+  values[threadIdx.x] = value;
+  __syncthreads();
+  return values;
+}
+
 template <class T>
 ORTWELD_INLINE T shuffle(T value, int lane, int lanes) {
+  if constexpr (kIsScan && kWarps > 1) return exchange(value)[unsigned(lane) % kLanes];
   return T(__shfl_sync(kWholeWarp, value, lane, lanes));
 }
 
@@ -92,8 +125,14 @@ ORTWELD_INLINE T shuffle(T value, int lane, int lanes) {
 template <Reduction kReduction, int kGroup, class T>
 ORTWELD_INLINE T fold_lanes(T value) {
 #pragma unroll
-  for (int distance = 1; distance < kGroup; distance *= 2)
+  for (int distance = 1; distance < lesser(kGroup, kWarp); distance *= 2)
     value = reduce(kReduction, value, T(__shfl_xor_sync(kWholeWarp, value, distance)));
+  if constexpr (kGroup > kWarp) {
+    // Each warp takes the totals of its group's warps, and folds those in turn.
+    constexpr int kParts = kGroup / kWarp;
+    const int first = threadIdx.x / kGroup * kGroup;
+    return fold_lanes<kReduction, kParts>(exchange(value)[first + threadIdx.x % kParts * kWarp]);
+  }
   return value;
 }
 
@@ -189,6 +228,7 @@ ORTWELD_INLINE void walk_in_order(const Arguments& a, const Thread& thread) {
   const int lane = threadIdx.x % kWarp;
   Place own{-1, Int(lane < found ? first + lane : -1)};
   body.look_up(own);
+  if (__all_sync(kWholeWarp, is_padding(a, own.position))) return;
 #pragma unroll 1
   for (int done = 0; done < found; done += kPositions * kSubWarps) {
     Place places[kPositions];
@@ -217,6 +257,11 @@ ORTWELD_INLINE void walk_by_plan(const Arguments& a, const Thread& thread) {
   const int32_t run = thread.run();
   const int32_t first = int32_t(lesser<int64_t>(int64_t(run) * header.runs.length, header.count));
   const int32_t length = lesser(header.runs.length, header.plan.count - first);
+  const Place start = place_at(header, length > 0 ? first : -1);
+  if (__all_sync(kWholeWarp, start.owner < 0 && is_padding(a, start.position))) {
+    if (length > 0 && thread.lane == 0) header.runs.last_rows[run] = -1;
+    return;
+  }
   Body body{a, thread.lane};
   int32_t row = place_at(header, first - 1).owner, count = 0;
   Partial which = Partial::continued;
@@ -264,9 +309,44 @@ ORTWELD_INLINE void walk_by_plan(const Arguments& a, const Thread& thread) {
   if (thread.lane == 0) header.runs.last_rows[run] = which == Partial::continued ? -1 : row;
 }
 
+// A position's lanes stay with it through all the iterations. Its state passes through the cache.
+template <class Body>
+ORTWELD_INLINE void scan(const Arguments& first) {
+  constexpr int kAhead = 8, kCacheLine = 128;
+  const Thread thread(blockIdx.x);
+  const int64_t position = thread.group * kSubWarps + thread.sub_warp;
+  const int64_t own_line = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kCacheLine;
+  Place place{-1, Int(position < first.header.count ? position : -1)};
+  Arguments a = first;
+#pragma unroll 1
+  for (int64_t iteration = 0; iteration < first.header.iterations; ++iteration) {
+#pragma unroll
+    for (int k = 0; k < kSources; ++k) {
+      const Motion motion = first.motions[k];
+      const char* data = static_cast<const char*>(first.sources[k].data);
+      a.sources[k].data = motion.at(data, iteration);
+      // The threads fetch later items together, since no other work hides the wait for memory.
+      const bool has_line = motion.mask < 0 && own_line < greater(motion.stride, -motion.stride);
+      if (has_line && iteration + kAhead < first.header.iterations)
+        prefetch_line(motion.at(data, iteration + kAhead) + own_line);
+    }
+#pragma unroll
+    for (int k = 0; k < kTargets; ++k)
+      a.targets[k].data = first.motions[kSources + k].at(first.targets[k].data, iteration);
+    if (kHasCondition && (first.header.iterations - iteration) % 2 == 0) {
+      if (!__any_sync(kWholeWarp, *row_of<Bool, 1>(a.sources[kCondition], place.position))) break;
+    }
+    Body body{a, thread.lane};
+    body.look_up(place);
+    body.run(&place, [](const Place&) {});
+    kWarps > 1 ? __syncthreads() : __syncwarp();
+  }
+}
+
 // With products, a block first copies the matrices, and so stays for the work of many.
 template <class Body>
 ORTWELD_INLINE void walk(const Arguments& a) {
+  if constexpr (kIsScan) return scan<Body>(a);
   if (kHasProducts) __syncthreads();
   unsigned block = blockIdx.x;
   do {

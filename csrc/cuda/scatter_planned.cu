@@ -271,7 +271,8 @@ struct Launcher {
 void scatter_planned(Context& context, const ScatterJob& job) {
   if (job.width == 0) return;
   // A launch of its own, so that the host need not wait for the sums.
-  IndexCheck index_check(stream_of(context), job.policy.check && job.messages.index.data);
+  IndexCheck index_check(stream_of(context), job.policy.check && job.messages.index.data,
+                         job.policy.skips_padding);
   if (index_check.reporter().findings != nullptr) {
     launch(check_sources, job.plan.count, stream_of(context), job.messages, job.plan.count,
            index_check.reporter());

@@ -49,8 +49,11 @@ class Kernels {
   }
 
   void run(Context& context, const StageJob& job) const {
-    IndexCheck index_check(stream_of(context), job.policy.check && !job.unchecked.empty());
-    StageHeader header{job.count, index_check.reporter(), 0, 0, int32_t(job.rows), job.plan};
+    const bool has_indices = !job.unchecked.empty() || job.computes_indices;
+    IndexCheck index_check(stream_of(context), job.policy.check && has_indices,
+                           job.policy.skips_padding);
+    StageHeader header{job.count,         job.iterations, index_check.reporter(), 0, 0,
+                       int32_t(job.rows), job.plan};
     if (pack_ != nullptr) {
       header.overflow = context.scratch_array<char>(rendered_.overflow_bytes);
       launch(context, pack_, ceil_div(rendered_.overflow_bytes, kPackedBytesPerWarp), header, job);
@@ -64,6 +67,8 @@ class Kernels {
       launch(context, walk_, groups, header, job);
       index_check.mark_end();
       launch(context, join_, groups + ceil_div(job.rows, kWarp), header, job);
+    } else if (!job.motions.empty()) {
+      launch(context, walk_, ceil_div(job.count, sub_warps_), header, job);
     } else {
       const int64_t positions = int64_t(std::bit_floor(uint64_t(share)));
       header.positions_per_warp =
@@ -111,6 +116,8 @@ class Kernels {
     append(words, job.indices);
     append(words, job.sources);
     append(words, job.targets);
+    append(words, job.images);
+    append(words, job.motions);
     void* arguments[] = {words.data()};
     const dim3 grid(unsigned(blocks), kernel == join_ ? rendered_.totals : 1);
     check(cudaLaunchKernel(kernel, grid, dim3(rendered_.threads), arguments,

@@ -111,6 +111,16 @@ int Builder::broadcast_with(int value, int other) {
 }
 
 int Builder::transpose(int value, std::vector<int> axes) {
+  const auto undoes = [&](const std::vector<int>& earlier) {
+    for (size_t k = 0; k < axes.size(); ++k) {
+      if (axes[earlier[k]] != int(k)) return false;
+    }
+    return true;
+  };
+  if (type(value).rank() == std::ssize(axes) && program_[value].kind == Kind::transpose &&
+      undoes(program_[value].axes)) {
+    return program_[value].operands[0];
+  }
   Instruction instruction = moving(Kind::transpose, {value});
   instruction.axes = std::move(axes);
   return add(std::move(instruction));
@@ -151,9 +161,37 @@ int Builder::reduce(int value, Fold fold, std::optional<int> axis) {
 
 int Builder::dot(int rows, int matrix) { return add({Kind::dot, {DType::f32}, {rows, matrix}}); }
 
+int Builder::grouped_dot(int rows, int matrices, int groups) {
+  return add({Kind::dot, {DType::f32}, {rows, matrices, groups}});
+}
+
+int Builder::scan(int extent, int axis) {
+  return add({Kind::scan, {DType::i64}, {extent}, {axis}});
+}
+
+// Two states that start alike are still two.
+int Builder::state(int scan, int initial, Type type, bool is_condition) {
+  Instruction instruction{Kind::state, std::move(type), {scan, initial}};
+  if (is_condition) instruction.flags = {"while"};
+  return append(std::move(instruction));
+}
+
+int Builder::item(int scan, int tensor, int axis, int64_t skipped, int64_t step) {
+  return add({Kind::item, {type(tensor).element}, {scan, tensor}, {axis}, {skipped, step}});
+}
+
+int Builder::last(int state, int next) { return add(moving(Kind::last, {state, next})); }
+
+int Builder::stack(int scan, int value, int axis, bool is_reversed) {
+  Instruction instruction{Kind::stack, {type(value).element}, {scan, value}, {axis}};
+  if (is_reversed) instruction.flags = {"reverse"};
+  return add(std::move(instruction));
+}
+
 int Builder::emit(Kind kind, std::vector<int> operands, std::vector<int64_t> numbers) {
   Instruction instruction = moving(kind, std::move(operands));
   if (instruction.is_product()) instruction.type.element = DType::f32;
+  if (kind == Kind::argtopk || kind == Kind::nonzero) instruction.type.element = DType::i64;
   instruction.numbers = std::move(numbers);
   return add(std::move(instruction));
 }

@@ -45,6 +45,12 @@ class Builder {
   int scatter(std::vector<int> operands, ScatterMode mode, int axis = 0);
   int reduce(int value, Fold fold, std::optional<int> axis);
   int dot(int rows, int matrix);
+  int grouped_dot(int rows, int matrices, int groups);
+  int scan(int extent, int axis);
+  int state(int scan, int initial, Type type, bool is_condition);
+  int item(int scan, int tensor, int axis, int64_t skipped, int64_t step);
+  int last(int state, int next);
+  int stack(int scan, int value, int axis, bool is_reversed);
   // For the kinds whose attributes are `numbers`, or that have none.
   int emit(Kind kind, std::vector<int> operands, std::vector<int64_t> numbers);
 

@@ -93,7 +93,15 @@ void parse_attributes(Words& words, int defined, Instruction& instruction) {
     case Kind::unsqueeze:
     case Kind::crop:
     case Kind::conv:
+    case Kind::sample:
+    case Kind::topk:
+    case Kind::argtopk:
       while (!words.empty()) instruction.numbers.push_back(parse_number<int64_t>(words.next()));
+      break;
+    case Kind::dot:
+      if (instruction.operands.size() == 2 && words.accept("by")) {
+        instruction.operands.push_back(words.value(defined));
+      }
       break;
     case Kind::scatter:
       parse_scatter_mode(words, defined, instruction);
@@ -103,9 +111,31 @@ void parse_attributes(Words& words, int defined, Instruction& instruction) {
       instruction.fold = Fold(parse_choice(words.next(), kFoldNames, "reduction"));
       if (!words.empty()) parse_axis();
       break;
+    case Kind::take:
+    case Kind::window:
+    case Kind::compact:
+      parse_axis();
+      if (instruction.kind == Kind::window)
+        instruction.numbers = {parse_number<int64_t>(words.next())};
+      break;
+    case Kind::state:
+      if (words.accept("while")) instruction.flags = {"while"};
+      break;
+    case Kind::scan:
+      parse_axis();
+      break;
+    case Kind::item:
+      parse_axis();
+      while (!words.empty()) instruction.numbers.push_back(parse_number<int64_t>(words.next()));
+      break;
+    case Kind::stack:
+      parse_axis();
+      if (words.accept("reverse")) instruction.flags = {"reverse"};
+      break;
     default:
       break;
   }
+  while (instruction.is_move() && !words.empty()) instruction.flags.emplace(words.next());
 }
 
 }  // namespace

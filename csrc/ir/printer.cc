@@ -42,6 +42,10 @@ std::string show_scatter(const Instruction& scatter) {
 std::string show_arguments(const Instruction& instruction) {
   if (instruction.kind == Kind::constant) return concat(" ", show_constant(instruction));
   if (instruction.kind == Kind::scatter) return show_scatter(instruction);
+  if (instruction.is_grouped_dot()) {
+    const std::span<const int> operands = instruction.operands;
+    return concat(show_values(operands.first(2)), " by %", operands[2]);
+  }
   std::string text = show_values(instruction.operands);
   if (instruction.saturate) text += " saturate";
   if (instruction.strategy != Strategy::automatic) {
@@ -50,6 +54,7 @@ std::string show_arguments(const Instruction& instruction) {
   if (instruction.kind == Kind::reduce) text += concat(" ", kFoldNames[int(instruction.fold)]);
   for (int axis : instruction.axes) text += concat(" ", axis);
   for (int64_t number : instruction.numbers) text += concat(" ", number);
+  for (const std::string& flag : instruction.flags) text += concat(" ", flag);
   if (instruction.kind == Kind::slice) {
     const auto [start, count, step] = instruction.range;
     text += concat(" ", start, " ", count);

@@ -28,6 +28,8 @@
 // run that fits it only reads N and E, and launches.
 #pragma once
 
+#include <algorithm>
+#include <set>
 #include <string>
 
 #include "core/program.h"
@@ -71,13 +73,31 @@ enum class Kind {
   crop,  // of the last axis, with bounds that are clamped
   softmax,
   conv,
+  sample,
+  topk,
+  argtopk,
+  nonzero,
+  compact,  // these five are moves: see runtime/move_runner.h
+  masked_scatter,
+  window,
+  take,
+  update_slice,
+
+  // A loop, as passes/scan.h explains:
+  scan,   // the number of the iteration
+  state,  // what an iteration is handed
+  item,   // one entry of an input's axis for each iteration
+  last,   // gives a state its next value, and is its last
+  stack,  // a value of each iteration, along a new axis
 };
 
 // An `apply` goes by the name of its opcode.
 inline constexpr std::string_view kKindNames[] = {
-    "input",   "sizes",     "const",     "",      "cast",    "select", "if",
-    "reshape", "broadcast", "transpose", "slice", "concat",  "gather", "scatter",
-    "reduce",  "dot",       "unsqueeze", "crop",  "softmax", "conv"};
+    "input",        "sizes",     "const",     "",        "cast",           "select", "if",
+    "reshape",      "broadcast", "transpose", "slice",   "concat",         "gather", "scatter",
+    "reduce",       "dot",       "unsqueeze", "crop",    "softmax",        "conv",   "sample",
+    "topk",         "argtopk",   "nonzero",   "compact", "masked_scatter", "window", "take",
+    "update_slice", "scan",      "state",     "item",    "last",           "stack"};
 
 struct SliceRange {
   int64_t start = 0, count = 0, step = 1;
@@ -103,15 +123,17 @@ struct Instruction {
   std::vector<int> operands = {};  // earlier instructions
 
   std::vector<int> axes = {};  // transpose; one for slice; at most one for the others
-  // ONNX's attributes: of reshape, unsqueeze, crop and conv.
+  // ONNX's attributes: of reshape, unsqueeze, crop, conv, sample, topk and argtopk. An item's walk.
   std::vector<int64_t> numbers = {};
-  uint64_t bits = 0;                        // constant, in its wide type
-  Opcode opcode = {};                       // apply
-  bool saturate = false;                    // cast
+  uint64_t bits = 0;            // constant, in its wide type
+  Opcode opcode = {};           // apply
+  bool saturate = false;        // cast
+  bool computes_index = false;  // a gather in a scan's kernel. It is no part of the text
   Strategy strategy = Strategy::automatic;  // select
   SliceRange range = {};                    // slice
   ScatterMode scatter = {};                 // scatter
   Fold fold = {};                           // reduce
+  std::set<std::string> flags = {};         // moves
 
   int index_axis() const { return axes.empty() ? 0 : axes[0]; }  // of a gather or a scatter
   bool is_input() const { return kind == Kind::input || kind == Kind::sizes; }
@@ -123,7 +145,15 @@ struct Instruction {
     return kind == reshape || kind == broadcast || kind == transpose || kind == slice ||
            kind == unsqueeze || kind == crop;
   }
+  bool is_move() const { return kind >= Kind::compact && kind <= Kind::update_slice; }
+  bool is_condition() const { return kind == Kind::state && !flags.empty(); }
+  bool leaves_scan() const { return kind == Kind::last || kind == Kind::stack; }
   bool is_product() const { return kind == Kind::dot || kind == Kind::conv; }
+  // The third operand chooses a matrix for each row.
+  bool is_grouped_dot() const { return kind == Kind::dot && operands.size() == 3; }
+  bool is_selection() const {
+    return kind == Kind::topk || kind == Kind::argtopk || kind == Kind::nonzero;
+  }
   std::string_view name() const {
     return kind == Kind::apply ? info_of(opcode).name : kKindNames[int(kind)];
   }
@@ -137,6 +167,10 @@ struct Program {
 
   const Instruction& operator[](int id) const { return instructions[id]; }
   int size() const { return int(instructions.size()); }
+
+  bool has(Kind kind) const {
+    return std::ranges::count(instructions, kind, &Instruction::kind) > 0;
+  }
 
   // In the order in which a run is given them.
   std::vector<int> inputs() const {

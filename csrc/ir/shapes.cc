@@ -69,6 +69,13 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
     case Kind::condition:
       // Only the side that is taken counts.
       return {};
+    case Kind::compact:
+    case Kind::masked_scatter:
+    case Kind::window:
+    case Kind::take:
+    case Kind::update_slice:
+      // Their schedule has no key, and reads each run's shapes.
+      return {};
     case Kind::reshape: {
       if (!numbers.empty()) return reshape_as_onnx(operands[0], operands[1], numbers[0] != 0);
       if (operands.size() > 1) return reshape(operands[0], operands[1]);
@@ -97,6 +104,7 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
     case Kind::reduce:
       return reduce(operands[0], instruction.axes);
     case Kind::dot:
+      if (instruction.is_grouped_dot()) return grouped_dot(operands[0], operands[1], operands[2]);
       return dot(operands[0], operands[1]);
     case Kind::unsqueeze:
       return unsqueeze(operands[0], numbers[0]);
@@ -107,6 +115,23 @@ Type ShapeInference::derive(const Instruction& instruction, const Operands& oper
       return operands[0];
     case Kind::conv:
       return convolve(operands[0], operands[1], numbers);
+    case Kind::sample:
+      return sample(operands[0], operands[1]);
+    case Kind::topk:
+    case Kind::argtopk:
+    case Kind::nonzero:
+      return select(operands[0], numbers);
+    case Kind::scan:
+      if (!operands[0].is_open) require_axis(operands[0], axis);
+      return of_shape({});
+    case Kind::state:
+    case Kind::last:
+      // A state may change its shape from one iteration to the next.
+      return {};
+    case Kind::item:
+      return item(operands[1], axis);
+    case Kind::stack:
+      return stack(operands[1], axis);
   }
   __builtin_unreachable();
 }
@@ -322,6 +347,14 @@ Type ShapeInference::dot(const Type& left, const Type& right) {
   return result;
 }
 
+// The index broadcasts with all but the last axis of the rows.
+Type ShapeInference::grouped_dot(const Type& rows, const Type& matrices, Type groups) {
+  if (matrices.is_open) return {};
+  if (matrices.rank() != 3) fail("cannot choose among the matrices ", show(matrices));
+  groups.sizes.push_back(1);
+  return broadcast(dot(rows, of_shape({matrices.sizes[1], matrices.sizes[2]})), groups);
+}
+
 Type ShapeInference::convolve(const Type& image, const Type& kernel,
                               std::span<const int64_t> numbers) {
   if (image.is_open || kernel.is_open) return {};
@@ -343,6 +376,39 @@ Type ShapeInference::convolve(const Type& image, const Type& kernel,
     sizes.back() = (padded - 1 - (*taps - 1) * dilation) / stride + 1;
   }
   return of_shape(std::move(sizes));
+}
+
+Type ShapeInference::sample(const Type& image, Type grid) {
+  if (image.is_open || grid.is_open) return {};
+  if (image.rank() != 4 || grid.rank() != 4 || !solver_.equate(grid.sizes[3], 2) ||
+      !solver_.equate(image.sizes[0], grid.sizes[0])) {
+    fail("cannot sample ", show(image), " at ", show(grid));
+  }
+  grid.sizes[3] = image.sizes[1];
+  return grid;
+}
+
+// How many pairs a nonzero gives is known only once its kernel has run.
+Type ShapeInference::select(Type scores, std::span<const int64_t> numbers) {
+  if (scores.is_open) return {};
+  require_axis(scores, 1);
+  if (numbers.empty()) return of_shape({scores.rank(), Size::unknown()});
+  scores.sizes.back() = numbers[0];
+  return scores;
+}
+
+Type ShapeInference::item(Type tensor, int axis) {
+  if (tensor.is_open) return {};
+  require_axis(tensor, axis);
+  tensor.sizes.erase(tensor.sizes.begin() + axis);
+  return tensor;
+}
+
+Type ShapeInference::stack(Type item, int axis) {
+  if (item.is_open) return {};
+  if (axis > item.rank()) fail("cannot stack ", show(item), " along axis ", axis);
+  item.sizes.insert(item.sizes.begin() + axis, Size::unknown());
+  return item;
 }
 
 std::optional<Size> ShapeInference::meaning_of(const Size& claimed) const {

@@ -46,7 +46,12 @@ class ShapeInference {
   Type scatter_along(const ScatterMode& mode, const Operands& operands, int axis);
   Type reduce(Type source, std::span<const int> axes);
   Type dot(const Type& left, const Type& right);
+  Type grouped_dot(const Type& rows, const Type& matrices, Type groups);
+  Type item(Type tensor, int axis);
+  Type stack(Type item, int axis);
   Type convolve(const Type& image, const Type& kernel, std::span<const int64_t> numbers);
+  Type sample(const Type& image, Type grid);
+  Type select(Type scores, std::span<const int64_t> numbers);
 
   // Nothing if one of its names has no meaning yet.
   std::optional<Size> meaning_of(const Size& claimed) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/scatter_job.h"
+#include "core/selection.h"
 
 namespace ortweld::ir {
 namespace {
@@ -22,7 +23,11 @@ class Verifier {
 
   void verify() const {
     parse_type(name_of(type_));
-    for (int id : instruction_.operands) require_defined(id, program_);
+    for (int id : instruction_.operands) {
+      require_defined(id, program_);
+      require(!program_[id].is_selection(), "a '", program_[id].name(), "' can only be an output");
+      require(!program_[id].leaves_scan(), "%", id, " can only be an output");
+    }
     for (int axis : instruction_.axes) require(axis >= 0 && axis < kMaxRank, "bad axis ", axis);
     verify_kind();
   }
@@ -74,7 +79,84 @@ class Verifier {
       case Kind::conv:
         verify_window();
         return verify_product();
+      case Kind::sample:
+        require(type_ == DType::f32, "sample gives f32");
+        require_numbers({{0, 1}, {0, 2}, {0, 1}});
+        return require_operands({type_, type_});
+      case Kind::topk:
+      case Kind::argtopk:
+        require(type_ == (instruction_.kind == Kind::topk ? DType::f32 : DType::i64),
+                "topk gives f32, and argtopk i64");
+        require_numbers({{1, kMaxSelected}, {0, 1}});
+        return require_operands({DType::f32});
+      case Kind::nonzero:
+        require(type_ == DType::i64, "nonzero gives i64");
+        require_numbers({});
+        return require_operands({DType::boolean});
+      case Kind::compact:
+        require_flags({"clip", "number", "optional", "pad"}, 4);
+        if (!instruction_.flags.contains("number"))
+          return require_operands({type_, DType::boolean});
+        require(type_ == DType::i64, "positions are numbered in i64");
+        return require_operands({operand(0), DType::boolean});
+      case Kind::masked_scatter:
+        require_flags({"broadcast"}, 1);
+        return require_operands({type_, type_, DType::boolean});
+      case Kind::window:
+        require(instruction_.numbers.size() == 1 && instruction_.numbers[0] > 0, "bad width");
+        require_flags({"clamp", "wrap"}, 1);
+        return require_operands({type_, index_type(1)});
+      case Kind::take:
+        require_flags({}, 0);
+        require(count == 3 && program_[instruction_.operands[2]].kind == Kind::sizes,
+                "take needs a table, an index and sizes");
+        index_type(1);
+        return require_operand(0, type_);
+      case Kind::update_slice:
+        require_flags({"add", "mul", "max", "min"}, is_reducible(type_) && !is_narrow(type_));
+        return require_operands({type_, type_, DType::i64});
+      case Kind::scan:
+        require(!program_.has(Kind::scan), "a program has one scan at most");
+        require(count == 1 && program_[instruction_.operands[0]].is_input() && type_ == DType::i64,
+                "scan takes an input or sizes, and gives i64");
+        return;
+      case Kind::item:
+        require_numbers({{0, INT32_MAX}, {-INT16_MAX, INT16_MAX}});
+        require(instruction_.numbers[1] != 0, "an item's step cannot be 0");
+        [[fallthrough]];
+      case Kind::state:
+        require_operands({DType::i64, type_});
+        require_kind(0, Kind::scan);
+        return require_kind(1, Kind::input);
+      case Kind::last:
+        require_operands({type_, type_});
+        return require_kind(0, Kind::state);
+      case Kind::stack:
+        require_operands({DType::i64, type_});
+        return require_kind(0, Kind::scan);
     }
+  }
+
+  void require_numbers(const std::vector<std::pair<int, int>>& ranges) const {
+    const std::vector<int64_t>& numbers = instruction_.numbers;
+    require(numbers.size() == ranges.size(), instruction_.name(), " takes ", ranges.size(),
+            " settings");
+    for (size_t k = 0; k < ranges.size(); ++k) {
+      const auto [least, most] = ranges[k];
+      require(least <= numbers[k] && numbers[k] <= most, "setting ", k + 1, " of ",
+              instruction_.name(), " must be from ", least, " to ", most);
+    }
+  }
+
+  void require_flags(const std::set<std::string>& known, size_t most) const {
+    const std::set<std::string>& flags = instruction_.flags;
+    require(flags.size() <= most && std::ranges::includes(known, flags), "bad settings for ",
+            instruction_.name(), " of ", type_);
+  }
+
+  void require_kind(size_t k, Kind kind) const {
+    require(program_[instruction_.operands[k]].kind == kind, "operand ", k + 1, " of ",
+            instruction_.name(), " must be made by '", kKindNames[int(kind)], "'");
   }
 
   void verify_onnx_reshape() const {
@@ -138,7 +220,9 @@ class Verifier {
     const DType matrix = operand(1);
     require(matrix == f32 || matrix == f16 || matrix == bf16, "a matrix is f32, f16 or bf16");
     require(type_ == f32, instruction_.name(), " gives f32");
-    require_operands({operand(0) == f32 ? f32 : matrix, matrix});
+    std::vector types{operand(0) == f32 ? f32 : matrix, matrix};
+    if (instruction_.is_grouped_dot()) types.push_back(index_type(2));
+    require_operands(types);
   }
 
   DType operand(size_t k) const {
@@ -168,6 +252,24 @@ class Verifier {
   DType type_;
 };
 
+void verify_scan(const Program& program) {
+  for (int id : program.outputs) {
+    require(program[id].leaves_scan(), "an output of a scan must be made by 'last' or 'stack'");
+  }
+  std::vector<int> updates(program.size());
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind == Kind::last) ++updates[instruction.operands[0]];
+    require(!instruction.is_condition() || instruction.type.element == DType::boolean,
+            "a 'while' must be bool");
+  }
+  const auto conditions = std::ranges::count_if(program.instructions, &Instruction::is_condition);
+  require(conditions <= !program.has(Kind::stack),
+          "a scan has one 'while' at most, and then no stack");
+  for (int id = 0; id < program.size(); ++id) {
+    require(program[id].kind != Kind::state || updates[id] == 1, "%", id, " needs one 'last'");
+  }
+}
+
 }  // namespace
 
 void verify(const Instruction& instruction, const Program& program) {
@@ -180,6 +282,7 @@ void verify_outputs(const Program& program) {
     require_defined(id, program);
     require_elements(id, program);
   }
+  if (program.has(Kind::scan)) verify_scan(program);
 }
 
 }  // namespace ortweld::ir

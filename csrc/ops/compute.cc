@@ -95,6 +95,32 @@ NodeProgram read_program(const Node& node) {
   return read;
 }
 
+// ORT goes by an op's name in giving an output the memory of an input that nothing reads again.
+constexpr Input kInPlaceInputs[] = {kComputeInputs[0], {"inputs", Input::Kind::variadic, true}};
+
+// Any other reader of the start or of the scatter might find the start overwritten.
+NodeProgram read_in_place_program(const Node& node) {
+  NodeProgram read = read_program(node);
+  const ir::Program& program = read.program;
+  const auto readers = [&](int id) {
+    int64_t count = std::ranges::count(program.outputs, id);
+    for (const ir::Instruction& each : program.instructions)
+      count += std::ranges::count(each.operands, id);
+    return count;
+  };
+  const auto first =
+      std::ranges::find(program.instructions, ir::Kind::input, &ir::Instruction::kind);
+  const int start = int(first - program.instructions.begin()), result = program.outputs[0];
+  const ir::Kind kind = program[result].kind;
+  const bool scatters = kind == ir::Kind::scatter || kind == ir::Kind::masked_scatter ||
+                        kind == ir::Kind::update_slice;
+  const bool updates = scatters && program[result].operands[0] == start;
+  require(
+      updates && readers(start) == 1 && readers(result) == 1,
+      "the first output must be a scatter into the first input, and nothing else may read them");
+  return read;
+}
+
 // All its inputs are on the host, so each `sizes` has one of its own.
 NodeProgram read_cpu_program(const Node& node) {
   return with_inputs_in_order(ir::parse(node.required_text("program")), node);
@@ -108,6 +134,8 @@ std::unique_ptr<Kernel> create_from(const Node& node, Device& device) {
 }  // namespace
 
 const OpDefinition kCompute{"Compute", kComputeInputs, create_from<read_program>};
+const OpDefinition kComputeInPlace{"ComputeInPlace", kInPlaceInputs,
+                                   create_from<read_in_place_program>};
 const OpDefinition kCpuCompute{.name = "CpuCompute",
                                .inputs = kAnyInputs,
                                .create = create_from<read_cpu_program>,

@@ -104,13 +104,15 @@ struct OpDefinition {
   bool is_cpu_only = false;
 };
 
-extern const OpDefinition kCompute, kCpuCompute, kScatterElements, kScatterND, kGroup, kDeviceIf;
+extern const OpDefinition kCompute, kCpuCompute, kComputeInPlace;
+extern const OpDefinition kScatterElements, kScatterND, kGroup, kDeviceIf, kDeviceLoop;
 // These are no longer written. csrc/upgrade turns them into programs.
 extern const OpDefinition kFused, kRows, kAggregate, kSegmentSoftmax, kDense, kTiled, kConditional;
 
 inline constexpr const OpDefinition* kOps[] = {
-    &kCompute, &kCpuCompute, &kScatterElements, &kScatterND, &kGroup, &kDeviceIf,   &kFused,
-    &kRows,    &kAggregate,  &kSegmentSoftmax,  &kDense,     &kTiled, &kConditional};
+    &kCompute,   &kCpuCompute,     &kComputeInPlace, &kScatterElements, &kScatterND,
+    &kGroup,     &kDeviceIf,       &kDeviceLoop,     &kFused,           &kRows,
+    &kAggregate, &kSegmentSoftmax, &kDense,          &kTiled,           &kConditional};
 
 inline std::unique_ptr<Kernel> load_kernel(const OpDefinition& op, const Node& node,
                                            Device& device) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/scatter_kernel.h"
+#include "runtime/scatter_inputs.h"
 
 namespace ortweld {
 namespace {
@@ -39,8 +40,9 @@ class ScatterElements : public ScatterKernel {
     Layout layout{space, {broadcast_strides(indices.shape, space.rank())}};
     const int rank = rank_without_rows(call, shape, indices, layout, axis);
     job.width = shape.count(rank);
-    job.rows = Shape(shape.begin(), shape.begin() + rank).count();
-    job.destinations = destinations(shape, indices, layout, axis, rank);
+    const Shape rows(shape.begin(), shape.begin() + rank);
+    job.rows = rows.count();
+    job.destinations = destinations_along(rows, index_array(indices), layout, axis);
     if (space.count() == 0) job.destinations.count = 0;
     job.messages.source = cropped(call, updates, space);
     job.messages.source_stride = job.width;
@@ -50,13 +52,12 @@ class ScatterElements : public ScatterKernel {
 
  private:
   void check_shapes(const Shape& shape, const Shape& space, const Shape& updates, int axis) const {
-    bool matches = space.rank() == updates.rank(), fits = space.rank() == shape.rank();
+    bool matches = space.rank() == updates.rank();
     for (int d = 0; d < space.rank(); ++d) {
       matches = matches && (crop_ ? space[d] <= updates[d] : space[d] == updates[d]);
-      fits = fits && (d == axis || space[d] <= shape[d]);
     }
     require(matches, "indices have the shape ", space, ", but updates ", updates);
-    require(fits, "indices of shape ", space, " do not fit data of shape ", shape);
+    require_index_fits(space, shape, axis);
   }
 
   // Trailing dimensions that span the data, and along which the index is constant, move as rows.
@@ -72,25 +73,6 @@ class ScatterElements : public ScatterKernel {
     const bool repeats =
         device_.repeats_along_rows(call, index_array(indices), indices.shape.count() / run, run);
     return repeats ? spanning : rank;
-  }
-
-  static Destinations destinations(const Shape& shape, const Tensor& indices, Layout layout,
-                                   int axis, int rank) {
-    const Shape rows(shape.begin(), shape.begin() + rank);
-    layout.sizes.resize(rank);
-    layout.strides.push_back(broadcast_strides(rows, rank));
-    layout.strides[1][axis] = 0;
-    layout = layout.collapsed();
-    require(layout.sizes.rank() <= kMaxScatterRank, "more than ", kMaxScatterRank, " dimensions");
-
-    Destinations result{
-        .index = index_array(indices), .count = layout.sizes.count(), .rank = layout.sizes.rank()};
-    std::ranges::copy(layout.sizes, result.sizes);
-    std::ranges::copy(layout.strides[0], result.index_strides);
-    std::ranges::copy(layout.strides[1], result.row_strides);
-    result.limits[0] = shape[axis];
-    result.steps[0] = rows.count(axis + 1);
-    return result;
   }
 
   const void* cropped(Call& call, const Tensor& updates, const Shape& space) const {

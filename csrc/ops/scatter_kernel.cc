@@ -26,7 +26,9 @@ Shape expanded(Call& call, size_t position, const Shape& shape) {
 }
 
 IndexPolicy index_policy(const Node& node) {
-  return {node.integer("check").value_or(1) != 0, node.integer("deterministic").value_or(0) != 0};
+  return {.check = node.integer("check").value_or(1) != 0,
+          .deterministic = node.integer("deterministic").value_or(0) != 0,
+          .skips_padding = node.integer("padded").value_or(0) != 0};
 }
 
 ScatterKernel::ScatterKernel(const Node& node, Device& device, size_t output_count)

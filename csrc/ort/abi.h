@@ -98,7 +98,7 @@ struct CustomOp {
 
 using Status = OrtStatus*;
 using Info = const OrtKernelInfo*;
-using Run = const OrtKernelContext*;
+using Call = const OrtKernelContext*;
 using ShapeInfo = OrtTensorTypeAndShapeInfo;
 using Options = OrtSessionOptions*;
 using CudaOptions = OrtCUDAProviderOptionsV2;
@@ -126,8 +126,8 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(85,  KernelInfoGetAttribute_float,      Status, Info, const char*, float*)                    \
   X(86,  KernelInfoGetAttribute_int64,      Status, Info, const char*, int64_t*)                  \
   X(87,  KernelInfoGetAttribute_string,     Status, Info, const char*, char*, size_t*)            \
-  X(88,  KernelContext_GetInputCount,       Status, Run, size_t*)                                 \
-  X(90,  KernelContext_GetInput,            Status, Run, size_t, const OrtValue**)                \
+  X(88,  KernelContext_GetInputCount,       Status, Call, size_t*)                                \
+  X(90,  KernelContext_GetInput,            Status, Call, size_t, const OrtValue**)               \
   X(91,  KernelContext_GetOutput,           Status, OrtKernelContext*, size_t, const int64_t*,    \
                                             size_t, OrtValue**)                                   \
   X(93,  ReleaseStatus,                     void, OrtStatus*)                                     \
@@ -135,7 +135,7 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(99,  ReleaseTensorTypeAndShapeInfo,     void, ShapeInfo*)                                     \
   X(130, AddSessionConfigEntry,             Status, OrtSessionOptions*, const char*, const char*) \
   X(132, ReleaseAllocator,                  void, Allocator*)                                     \
-  X(193, KernelContext_GetGPUComputeStream, Status, Run, void**)                                  \
+  X(193, KernelContext_GetGPUComputeStream, Status, Call, void**)                                 \
   X(194, GetTensorMemoryInfo,               Status, const OrtValue*, const OrtMemoryInfo**)       \
   X(225, MemoryInfoGetDeviceType,           void, const OrtMemoryInfo*, int*)                     \
   X(230, KernelInfo_GetInputCount,          Status, Info, size_t*)                                \
@@ -145,17 +145,20 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(238, GetSessionConfigEntry,             Status, const OrtSessionOptions*, const char*, char*, \
                                             size_t*)                                              \
   X(244, KernelInfo_GetNodeName,            Status, Info, char*, size_t*)                         \
-  X(253, KernelContext_GetAllocator,        Status, Run, const OrtMemoryInfo*, Allocator**)       \
-  X(265, KernelContext_GetResource,         Status, Run, int, int, void**)                        \
-  X(274, KernelContext_ParallelFor,         Status, Run, void (*)(void*, size_t), size_t, size_t, \
-                                            void*)                                                \
-  X(277, KernelContext_GetScratchBuffer,    Status, Run, const OrtMemoryInfo*, size_t, void**)    \
+  X(253, KernelContext_GetAllocator,        Status, Call, const OrtMemoryInfo*, Allocator**)      \
+  X(265, KernelContext_GetResource,         Status, Call, int, int, void**)                       \
+  X(274, KernelContext_ParallelFor,         Status, Call, void (*)(void*, size_t), size_t,        \
+                                            size_t, void*)                                        \
+  X(277, KernelContext_GetScratchBuffer,    Status, Call, const OrtMemoryInfo*, size_t, void**)   \
   X(278, KernelInfoGetAllocator,            Status, Info, int, Allocator**)
 // For inner sessions. Version 20 has them all.
 #define ORTWELD_SESSION_FUNCTIONS(X)                                                              \
   X(3,   CreateEnv,                         Status, int, const char*, OrtEnv**)                   \
   X(8,   CreateSessionFromArray,            Status, const OrtEnv*, const void*, size_t,           \
                                             const OrtSessionOptions*, OrtSession**)               \
+  X(9,   Run,                               Status, OrtSession*, const OrtRunOptions*,            \
+                                            const char* const*, const OrtValue* const*, size_t,   \
+                                            const char* const*, size_t, OrtValue**)               \
   X(10,  CreateSessionOptions,              Status, Options*)                                     \
   X(12,  CloneSessionOptions,               Status, const OrtSessionOptions*, Options*)           \
   X(15,  DisableProfiling,                  Status, Options)                                      \
@@ -179,7 +182,6 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(134, CreateIoBinding,                   Status, OrtSession*, OrtIoBinding**)                  \
   X(135, ReleaseIoBinding,                  void, OrtIoBinding*)                                  \
   X(136, BindInput,                         Status, OrtIoBinding*, const char*, const OrtValue*)  \
-  X(137, BindOutput,                        Status, OrtIoBinding*, const char*, const OrtValue*)  \
   X(138, BindOutputToDevice,                Status, OrtIoBinding*, const char*,                   \
                                             const OrtMemoryInfo*)                                 \
   X(140, GetBoundOutputValues,              Status, const OrtIoBinding*, Allocator*,              \
@@ -202,7 +204,7 @@ using Log = void (*)(void*, int, const char*, const char*, const char*, const ch
   X(414, GetTensorElementTypeAndShapeDataReference,                                               \
                                             Status, const OrtValue*, int*, const int64_t**, size_t*)
 #define ORTWELD_API_28_FUNCTIONS(X)                                                               \
-  X(423, KernelContext_GetSyncStream,       Status, Run, OrtSyncStream**)
+  X(423, KernelContext_GetSyncStream,       Status, Call, OrtSyncStream**)
 // clang-format on
 
 // A function that is newer than the runtime is null.

@@ -57,6 +57,9 @@ class InnerSession final : public Session {
     for (size_t k = 0; k < model.sources.size(); ++k) {
       if (model.sources[k] == NestedModel::kComputed) outputs_.push_back(k);
     }
+    for (int k : inputs_) names_.push_back(name('x', k));
+    for (size_t k : outputs_) names_.push_back(name('y', k));
+    for (const std::string& each : names_) name_pointers_.push_back(each.c_str());
   }
 
   // ORT has CUDA's own thread give back what runs have left in pinned memory. If that thread held
@@ -77,7 +80,7 @@ class InnerSession final : public Session {
       check(api_,
             api_.BindOutputToDevice(binding.get(), name('y', k).c_str(), memory_.device.info()));
     }
-    execute(*binding, waits);
+    execute([&] { return api_.RunWithBinding(session_.get(), for_run(waits), binding.get()); });
     abi::Allocator* allocator;
     check(api_, api_.GetAllocatorWithDefaultOptions(&allocator));
     OrtValue** values;
@@ -91,11 +94,18 @@ class InnerSession final : public Session {
 
   void run_into(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                 bool waits) override {
-    const Owner<OrtIoBinding> binding = bind(inputs);
-    for (size_t k : outputs_) {
-      check(api_, api_.BindOutput(binding.get(), name('y', k).c_str(), wrap(outputs[k]).get()));
-    }
-    execute(*binding, waits);
+    // A loop comes here in each iteration, and a binding would take as long as a kernel's launch.
+    std::vector<Owner<OrtValue>> owners;
+    for (int k : inputs_) owners.push_back(wrap(inputs[k]));
+    for (size_t k : outputs_) owners.push_back(wrap(outputs[k]));
+    std::vector<OrtValue*> values;
+    for (const Owner<OrtValue>& owner : owners) values.push_back(owner.get());
+    const size_t count = inputs_.size();
+    const char* const* names = name_pointers_.data();
+    execute([&] {
+      return api_.Run(session_.get(), for_run(waits), names, values.data(), count, names + count,
+                      outputs_.size(), values.data() + count);
+    });
   }
 
  private:
@@ -161,10 +171,11 @@ class InnerSession final : public Session {
     return binding;
   }
 
-  void execute(const OrtIoBinding& binding, bool waits) {
+  const OrtRunOptions* for_run(bool waits) const { return (waits ? waiting_ : not_waiting_).get(); }
+
+  void execute(const std::function<OrtStatus*()>& run) {
     const GpuSettings* outer = std::exchange(running, &gpu_);
-    OrtStatus* status =
-        api_.RunWithBinding(session_.get(), (waits ? waiting_ : not_waiting_).get(), &binding);
+    OrtStatus* status = run();
     running = outer;
     check(api_, status);
   }
@@ -172,6 +183,8 @@ class InnerSession final : public Session {
   const abi::Api& api_;
   const std::vector<int> inputs_;
   std::vector<size_t> outputs_;
+  std::vector<std::string> names_;  // of the inputs, and then of the outputs
+  std::vector<const char*> name_pointers_;
   const GpuSettings gpu_;
   const Owner<OrtEnv> environment_;
   const NodeMemory& memory_;

@@ -32,6 +32,7 @@ std::optional<Tiling> broadcast_tiling(const ir::Type& operand, const ir::Type& 
 }
 
 bool keeps_leading_axes(const ir::Instruction& instruction, int axes) {
+  if (instruction.is_grouped_dot()) return false;
   if (instruction.kind == ir::Kind::dot) return axes < instruction.type.rank();
   if (instruction.kind != ir::Kind::transpose) return axes <= instruction.axes[0];
   for (int axis = 0; axis < axes; ++axis) {
@@ -114,15 +115,25 @@ std::optional<std::vector<RowOperand>> row_operands(const ir::Program& program, 
     case ir::Kind::reduce:
     case ir::Kind::dot:
       if (!keeps_leading_axes(instruction, axes)) return std::nullopt;
+      require(instruction.kind != ir::Kind::dot || type_of(1).rank() == 2,
+              "a row kernel cannot multiply by a batch of matrices");
       return std::vector{RowOperand{instruction.operands[0], tiling}};
     case ir::Kind::concat:
       if (!keeps_leading_axes(instruction, axes)) return std::nullopt;
       for (int piece : instruction.operands) operands.push_back({piece, tiling});
       return operands;
     case ir::Kind::gather:
+      if (instruction.computes_index && axes <= type_of(1).rank()) {
+        return std::vector{RowOperand{instruction.operands[1], tiling}};
+      }
       if (ir::product(type_of(1).sizes) != tiling.rows) return std::nullopt;
       if (Addressing{tiling.access}.repeats_rows()) return std::nullopt;
       return operands;
+    case ir::Kind::sample:
+      // A row has all the channels of some points of one image.
+      if (axes == 4 || (axes == 0 && instruction.type.sizes[0] != 1)) return std::nullopt;
+      if (Addressing{tiling.access}.repeats_rows()) return std::nullopt;
+      return std::vector{RowOperand{instruction.operands[1], tiling}};
     default:
       return std::nullopt;
   }

@@ -1,6 +1,7 @@
 // The one way into memory for what a kernel cannot compute itself.
 #pragma once
 
+#include "passes/layout.h"
 #include "passes/partition.h"
 
 namespace ortweld::passes {
@@ -24,5 +25,18 @@ class Memory {
   // Adds an instruction to the program, which moves the others.
   virtual int broadcast(int id, ir::Sizes sizes) = 0;
 };
+
+// For a kernel that reads a value through strides. The value is a reshape of the buffer, once that
+// has its axes in this order. Without an order, the buffer has the value's own shape.
+struct TransposedBuffer {
+  Buffer buffer;
+  std::vector<int> order;
+};
+
+inline TransposedBuffer before_transpose(const ir::Program& program, Memory& memory, int id) {
+  const ir::Instruction source = program[without_reshapes(program, id)];
+  if (source.kind != ir::Kind::transpose) return {memory.buffer_of(id)};
+  return {memory.buffer_of(source.operands[0]), source.axes};
+}
 
 }  // namespace ortweld::passes

@@ -5,8 +5,10 @@
 #include <set>
 #include <utility>
 
+#include "passes/grouped_kernel.h"
 #include "passes/layout.h"
 #include "passes/row_kernel.h"
+#include "passes/selection.h"
 #include "passes/unrolling.h"
 
 namespace ortweld::passes {
@@ -44,7 +46,10 @@ class Partitioner final : public Memory {
     std::vector<Result> by_rows;
     for (size_t k = 0; k < outputs_.size(); ++k) {
       const Result result{without_reshapes(program_, program_.outputs[k]), outputs_[k]};
-      if (fusion_ == Fusion::none || is_flat(result.id)) {
+      if (program_[result.id].is_selection()) {
+        add_selection(result);
+      } else if (fusion_ == Fusion::none || is_flat(result.id) ||
+                 is_grouped_product(program_, result.id)) {
         add_lone_kernel(result);
       } else {
         by_rows.push_back(result);
@@ -56,6 +61,14 @@ class Partitioner final : public Memory {
     for (const Result& result : by_rows)
       by_positions[coarsest(result.id, spaces)].push_back(result);
     for (const auto& [positions, results] : by_positions) add_kernel(positions, results);
+    return std::move(pipeline_);
+  }
+
+  Pipeline run_over(const ir::Size& positions) {
+    std::vector<Result> results;
+    for (size_t k = 0; k < outputs_.size(); ++k)
+      results.push_back({program_.outputs[k], outputs_[k]});
+    add_kernel(positions, results);
     return std::move(pipeline_);
   }
 
@@ -115,8 +128,9 @@ class Partitioner final : public Memory {
   }
 
   bool is_stored(int id) const override {
-    const bool is_input = program_[without_reshapes(program_, id)].is_input();
-    return is_input || (fusion_ == Fusion::none && id != lone_);
+    const int source = without_reshapes(program_, id);
+    return program_[source].is_input() || is_grouped_product(program_, source) ||
+           (fusion_ == Fusion::none && id != lone_);
   }
 
   int broadcast(int id, ir::Sizes sizes) override {
@@ -128,6 +142,10 @@ class Partitioner final : public Memory {
  private:
   struct Result {
     int id, tensor;
+  };
+  struct Selected {
+    ir::Kind kind;
+    size_t kernel;
   };
 
   // As in edge_index[0].
@@ -178,14 +196,30 @@ class Partitioner final : public Memory {
 
   void add_lone_kernel(Result result) {
     const int outer = std::exchange(lone_, result.id);
-    if (is_flat(result.id)) {
-      const DType type = pipeline_.tensors[result.tensor].element;
+    const DType type = pipeline_.tensors[result.tensor].element;
+    if (is_grouped_product(program_, result.id)) {
+      Kernel kernel = grouped_kernel(program_, *this, result.id, result.tensor, type);
+      pipeline_.kernels.push_back(std::move(kernel));
+      tensors_[result.id] = result.tensor;
+    } else if (is_flat(result.id)) {
       Kernel kernel = unrolled_kernel(program_, *this, result.id, result.tensor, type);
       pipeline_.kernels.push_back(std::move(kernel));
     } else {
       add_kernel(positions_for(result.id), {result});
     }
     lone_ = outer;
+  }
+
+  // A topk and its argtopk share a kernel.
+  void add_selection(Result result) {
+    const ir::Instruction instruction = program_[result.id];
+    const auto key = std::pair(instruction.operands[0], instruction.numbers);
+    if (const auto twin = selections_.extract(key); twin && twin.mapped().kind != instruction.kind)
+      return pipeline_.kernels[twin.mapped().kernel].results.push_back(result.tensor);
+    Kernel kernel = selection_kernel(program_, pipeline_.solver, *this, result.id);
+    kernel.results = {result.tensor};
+    selections_[key] = {instruction.kind, pipeline_.kernels.size()};
+    pipeline_.kernels.push_back(std::move(kernel));
   }
 
   // The kernels that it needs are added on the way, and so come before it.
@@ -204,6 +238,7 @@ class Partitioner final : public Memory {
   int lone_ = -1;  // without fusion, the instruction whose kernel is being written
   std::map<int, int> tensors_, first_columns_;  // by instruction
   std::map<std::pair<int, ir::Size>, int> row_numbers_;
+  std::map<std::pair<int, std::vector<int64_t>>, Selected> selections_;  // by scores and settings
   std::vector<int> outputs_;
 };
 
@@ -232,6 +267,11 @@ Storage plain_storage(const ir::Program& program) {
 
 Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion) {
   return Partitioner(std::move(specialized), storage, fusion).run();
+}
+
+Pipeline partition_over(const ir::Size& positions, Specialized specialized,
+                        const Storage& storage) {
+  return Partitioner(std::move(specialized), storage, Fusion::rows).run_over(positions);
 }
 
 }  // namespace ortweld::passes

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "core/row_program.h"
+#include "core/selection.h"
 #include "passes/specialize.h"
 
 namespace ortweld::passes {
@@ -29,9 +30,21 @@ struct Buffer {
 // Its inputs are an index, the shape that this is broadcast to, and the length of its axis.
 struct RowNumbering {};
 
+// Its inputs are the rows, the matrices, the groups, and perhaps an index that gathers the rows.
+struct GroupedDot {
+  bool is_transposed;
+  DType result_type;
+};
+
+// Its inputs are those of a SelectionJob, and then the scores' shape.
+struct SelectionCode {
+  Selection selection;
+  std::vector<int> left_order = {}, right_order = {};  // of a factor that is read transposed
+};
+
 struct Kernel {
-  std::variant<RowProgram, Program, RowNumbering> code;
-  ir::Size positions;  // of a row kernel
+  std::variant<RowProgram, Program, RowNumbering, GroupedDot, SelectionCode> code;
+  ir::Size positions;  // of a row kernel or a grouped dot
   std::vector<Buffer> inputs;
   std::vector<int> results;  // a tensor for each store
 };
@@ -60,6 +73,9 @@ Storage plain_storage(const ir::Program& program);
 enum class Fusion { rows, none };
 
 Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion = Fusion::rows);
+
+// The last kernel stores all the outputs, whose leading axes must make so many positions.
+Pipeline partition_over(const ir::Size& positions, Specialized specialized, const Storage& storage);
 
 // For people to read. `size_names` are those of the specialized program.
 std::string print(const Pipeline& pipeline, std::span<const std::string> size_names);

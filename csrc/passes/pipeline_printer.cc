@@ -26,6 +26,8 @@ std::string_view name_of_step(const RowInstruction& step) {
       return "concat";
     case Kind::matmul:
       return "matmul";
+    case Kind::sample:
+      return "sample";
     default:
       return "segment";
   }
@@ -59,8 +61,8 @@ std::string print(const Pipeline& pipeline, std::span<const std::string> size_na
   }
   for (const Kernel& kernel : pipeline.kernels) {
     if (!std::holds_alternative<RowProgram>(kernel.code)) {
-      const bool is_flat = std::holds_alternative<Program>(kernel.code);
-      text += concat(is_flat ? "flat" : "numbering", " kernel for t", kernel.results[0], "\n");
+      constexpr std::string_view kNames[] = {"row", "flat", "numbering", "grouped", "selection"};
+      text += concat(kNames[kernel.code.index()], " kernel for t", kernel.results[0], "\n");
       continue;
     }
     const RowProgram& program = std::get<RowProgram>(kernel.code);

@@ -108,7 +108,10 @@ int RowKernelBuilder::compute(int id, const Tiling& tiling,
     case ir::Kind::slice:
       return rearrange(instruction, axes, row, steps.at(0));
     case ir::Kind::gather:
-      return view(gather(id), row);
+      return steps.empty() ? view(gather(id), row)
+                           : look_up(instruction.operands[0], row, steps[0]);
+    case ir::Kind::sample:
+      return sample(instruction, row, steps.at(0));
     case ir::Kind::dot:
       return steps.empty() ? reduce_nothing(instruction, row)
                            : multiply(instruction, row, steps[0]);
@@ -180,6 +183,30 @@ int RowKernelBuilder::multiply(const ir::Instruction& dot, const Shape& row, int
   return append(Kind::matmul, DType::f32, {step, matrix}, row);
 }
 
+int RowKernelBuilder::sample(const ir::Instruction& sample, const Shape& row, int grid) {
+  const int64_t points = (*this)[grid].size() / 2;
+  std::vector<int> coordinates;
+  for (int axis : {0, 1}) {
+    coordinates.push_back(append(Kind::view, DType::f32, {grid}, {points}));
+    (*this)[coordinates.back()].offset = axis;
+    (*this)[coordinates.back()].strides = {2};
+  }
+  const ir::Sizes shape = program_[sample.operands[0]].type.sizes;
+  const auto [buffer, order] = before_transpose(program_, memory_, sample.operands[0]);
+  const ImageSource source{input_for(buffer),
+                           input_for({Buffer::kShapeOnly, buffer.type, 0, shape}), order, points};
+  std::vector<ImageSource>& images = code_.images;
+  const int number = int(std::ranges::find(images, source) - images.begin());
+  if (number == std::ssize(images)) images.push_back(source);
+  require(number < kMaxImages, "more than ", kMaxImages, " images");
+
+  const int step = append(Kind::sample, DType::f32, coordinates, row);
+  const std::vector<int64_t>& settings = sample.numbers;
+  (*this)[step].number = number;
+  (*this)[step].sampling = {settings[0] != 0, Padding(settings[1]), settings[2] != 0};
+  return step;
+}
+
 int RowKernelBuilder::gather(int id) {
   const ir::Instruction gather = program_[id];
   const int table = gather.operands[0];
@@ -196,6 +223,14 @@ int RowKernelBuilder::gather(int id) {
     segments_[table] = step;
   }
   return segments_.at(table);
+}
+
+int RowKernelBuilder::look_up(int table, const Shape& row, int index_step) {
+  const int input = flat_input_for(table);
+  const int step = append(Kind::load, kernel_.inputs[input].type, {index_step}, row);
+  (*this)[step].number = input;
+  (*this)[step].at = {Access::computed};
+  return step;
 }
 
 // Whether the table is a scatter by the same index, over this kernel's positions.

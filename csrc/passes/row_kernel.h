@@ -32,7 +32,9 @@ class RowKernelBuilder {
   int rearrange(const ir::Instruction& instruction, int axes, const Shape& row, int step);
   int reduce_nothing(const ir::Instruction& reduce, const Shape& row);
   int multiply(const ir::Instruction& dot, const Shape& row, int step);
+  int sample(const ir::Instruction& sample, const Shape& row, int grid);
   int gather(int id);
+  int look_up(int table, const Shape& row, int index_step);
   bool is_segment(int table, int index);
 
   // The updates and their destination, as a store or a segment has them.

@@ -18,6 +18,7 @@ bool suits_flat(const ir::Instruction& instruction) {
 bool suits_rows(const ir::Instruction& instruction) {
   using enum ir::Kind;
   const ir::Kind kind = instruction.kind;
+  if (kind == sample || instruction.is_selection()) return true;
   if (kind == reduce || kind == concat) return !instruction.axes.empty();
   return kind != condition && kind != softmax && instruction.numbers.empty();
 }
@@ -25,6 +26,8 @@ bool suits_rows(const ir::Instruction& instruction) {
 bool suits_matrices(const ir::Instruction& instruction) {
   using enum ir::Kind;
   const ir::Kind kind = instruction.kind;
+  if (instruction.is_grouped_dot()) return false;
+  if (kind == sample || instruction.is_selection()) return false;
   if (kind != slice && kind != concat) return kind != gather && kind != scatter && kind != reduce;
   const ir::Type& type = instruction.type;
   const bool is_along_last =
@@ -49,6 +52,8 @@ bool is_pointwise(const ir::Instruction& instruction) {
 }
 
 Schedule choose_schedule(const ir::Program& program) {
+  if (program.has(ir::Kind::scan)) return Schedule::scan;
+  if (std::ranges::any_of(program.instructions, &ir::Instruction::is_move)) return Schedule::moves;
   const auto all = [&](auto fits) { return std::ranges::all_of(program.instructions, fits); };
   const auto is_small = [&](const ir::Instruction& instruction) {
     return instruction.kind != ir::Kind::dot ||

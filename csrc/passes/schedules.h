@@ -8,6 +8,8 @@ namespace ortweld::passes {
 enum class Schedule {
   flat,      // all elementwise, with branches and whole reductions: passes/flat_kernel.h
   matrices,  // large products, and the work around them: passes/steps.h
+  moves,     // by a mask or by corners: runtime/move_runner.h
+  scan,      // a loop around a program of rows: passes/scan.h
   rows,      // the rest, with products by small matrices: passes/partition.h
 };
 

@@ -41,9 +41,6 @@ Specialized specialize_with(ir::SizeSolver start, const ir::Program& program,
   }
   for (ir::Instruction& instruction : instructions) {
     for (ir::Size& size : instruction.type.sizes) size = solver.resolve(size);
-    require(
-        instruction.kind != ir::Kind::dot || instructions[instruction.operands[1]].type.rank() == 2,
-        "a row kernel cannot multiply by a batch of matrices");
     if (instruction.kind == ir::Kind::reshape || instruction.kind == ir::Kind::broadcast) {
       instruction.operands.resize(1);
     }

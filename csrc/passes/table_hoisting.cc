@@ -1,5 +1,6 @@
 #include "passes/table_hoisting.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -18,7 +19,8 @@ std::vector<int> find_origins(const RowProgram& program) {
     int& origin = origins[id];
     if (row.kind == Kind::load && row.at.access == Access::indexed) {
       origin = id;
-    } else if (row.kind == Kind::segment || (row.kind == Kind::load && !row.is_shared())) {
+    } else if (row.kind == Kind::segment || row.kind == Kind::sample ||
+               (row.kind == Kind::load && !row.is_shared())) {
       origin = kMixed;
     }
     for (int operand : row.operands) {
@@ -36,7 +38,17 @@ std::set<int> with_operands(const RowProgram& program, std::set<int> ids) {
   return ids;
 }
 
+// Whether it collects a row's interleaved components, which vectors could not load as they lie.
+bool deinterleaves(const RowProgram& program, int id) {
+  const auto is_strided = [&](int piece) {
+    const RowInstruction& view = program[piece];
+    return view.kind == Kind::view && view.size() > 1 && view.strides.back() > 1;
+  };
+  return program[id].kind == Kind::concat && std::ranges::any_of(program[id].operands, is_strided);
+}
+
 bool is_worth_hoisting(const RowProgram& program, std::span<const int> origins, int id) {
+  if (deinterleaves(program, id)) return true;
   int64_t cost = 0;
   for (int step : with_operands(program, {id})) {
     if (origins[step] >= 0 && program[step].kind != Kind::view) cost += cost_of(program, step);

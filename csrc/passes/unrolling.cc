@@ -34,15 +34,24 @@ class Unroller {
             .results = {tensor}};
   }
 
+  UnrolledScores unroll_scores(int id) {
+    takes_dot_ = true;
+    std::optional<Program> code = flat_kernel(builder_.finish({lower(id, kWhole)}));
+    require(code.has_value(), "a selection's scores have more than ", kMaxInstructions,
+            " instructions or ", kMaxInputs, " inputs");
+    return {std::move(*code), std::move(inputs_), dot_};
+  }
+
  private:
   static constexpr int64_t kWhole = -1;
 
   int lower(int id, int64_t column) {
     const ir::Sizes& sizes = program_[id].type.sizes;
     if (sizes.empty() || sizes.back() == 1) column = kWhole;
-    if (const auto known = steps_.find({id, column}); known != steps_.end()) return known->second;
+    const std::tuple key{id, column, dropped_axes_};
+    if (const auto known = steps_.find(key); known != steps_.end()) return known->second;
     const int step = compute(id, column);
-    steps_[{id, column}] = step;
+    steps_[key] = step;
     return step;
   }
 
@@ -50,12 +59,27 @@ class Unroller {
     ir::Instruction step = program_[id];
     if (const int source = without_reshapes(program_, id);
         program_[source].kind == ir::Kind::constant) {
-      return builder_.reshape(builder_.add(program_[source]), step.type.sizes);
+      return builder_.reshape(builder_.add(program_[source]), kept_sizes(step.type.sizes));
     }
     const bool is_here = !memory_.is_stored(id);
     if (is_here && is_short_reduction(program_, id)) return reduce(step);
+    // Such a reshape only names sizes.
+    if (is_here && step.kind == ir::Kind::reshape && program_[step.operands[0]].type == step.type)
+      return lower(step.operands[0], column);
+    if (is_here && column == kWhole && drops_last_axis(step)) {
+      ++dropped_axes_;
+      const int value = lower(step.operands[0], kWhole);
+      --dropped_axes_;
+      return value;
+    }
+    if (takes_dot_ && !dot_ && column == kWhole && (dot_ = as_dot(step))) {
+      dot_->input = int(inputs_.size());
+      inputs_.push_back({Buffer::kShapeOnly, DType::f32, 0, step.type.sizes});
+      return builder_.input({DType::f32});
+    }
     if (!is_here || !step.is_elementwise()) {
       inputs_.push_back(column == kWhole ? memory_.buffer_of(id) : memory_.column_of(id, column));
+      inputs_.back().shape = kept_sizes(inputs_.back().shape);
       return builder_.input({inputs_.back().type});
     }
     step.type = {step.type.element};
@@ -66,6 +90,43 @@ class Unroller {
       for (int k : {1, 2}) step.operands[k] = builder_.cast(step.operands[k], DType::f32);
     }
     return builder_.add(step);
+  }
+
+  std::optional<UnrolledScores::Dot> as_dot(const ir::Instruction& step) const {
+    if (step.kind == ir::Kind::dot && !step.is_grouped_dot() && dropped_axes_ == 0)
+      return UnrolledScores::Dot{step.operands[0], step.operands[1], false};
+    const bool sums_last = step.kind == ir::Kind::reduce && step.fold == Fold::sum &&
+                           step.axes[0] == step.type.rank() - 1;
+    if (!sums_last || dropped_axes_ != 1 || step.type.element != DType::f32) return std::nullopt;
+    const auto applies = [](const ir::Instruction& value, Opcode opcode) {
+      return value.kind == ir::Kind::apply && value.opcode == opcode;
+    };
+    const ir::Instruction& square = program_[step.operands[0]];
+    if (!applies(square, Opcode::mul) || square.operands[0] != square.operands[1])
+      return std::nullopt;
+    const ir::Instruction& difference = program_[square.operands[0]];
+    if (!applies(difference, Opcode::sub)) return std::nullopt;
+    for (int side : {0, 1}) {
+      const ir::Sizes& left = program_[difference.operands[side]].type.sizes;
+      const ir::Sizes& right = program_[difference.operands[1 - side]].type.sizes;
+      if (left.size() < 2 || right.size() < 2 || left.back() != right.back()) continue;
+      if (left.end()[-2] == 1 && (right.size() == 2 || right.end()[-3] == 1))
+        return UnrolledScores::Dot{difference.operands[side], difference.operands[1 - side], true};
+    }
+    return std::nullopt;
+  }
+
+  // As after a reduction that keeps no axis.
+  bool drops_last_axis(const ir::Instruction& step) const {
+    if (step.kind != ir::Kind::reshape) return false;
+    ir::Sizes padded = step.type.sizes;
+    padded.push_back(1);
+    return program_[step.operands[0]].type.sizes == padded;
+  }
+
+  ir::Sizes kept_sizes(ir::Sizes sizes) const {
+    sizes.resize(std::max(std::ssize(sizes) - dropped_axes_, std::ptrdiff_t(0)));
+    return sizes;
   }
 
   int reduce(const ir::Instruction& reduce) {
@@ -87,7 +148,10 @@ class Unroller {
   Memory& memory_;
   ir::Builder builder_;
   std::vector<Buffer> inputs_;
-  std::map<std::pair<int, int64_t>, int> steps_;
+  std::map<std::tuple<int, int64_t, int>, int> steps_;
+  int dropped_axes_ = 0;  // the last axes of what is being lowered, which the result does not have
+  bool takes_dot_ = false;
+  std::optional<UnrolledScores::Dot> dot_;
 };
 
 }  // namespace
@@ -118,6 +182,10 @@ bool prefers_flat_kernel(const ir::Program& program, int id) {
 
 Kernel unrolled_kernel(const ir::Program& program, Memory& memory, int id, int tensor, DType type) {
   return Unroller(program, memory).unroll(id, tensor, type);
+}
+
+UnrolledScores unrolled_scores(const ir::Program& program, Memory& memory, int id) {
+  return Unroller(program, memory).unroll_scores(id);
 }
 
 }  // namespace ortweld::passes

@@ -1,11 +1,14 @@
 #include "nvrtc/compilation.h"
 #include "passes/flat_kernel.h"
 #include "passes/partition.h"
+#include "passes/predication.h"
+#include "passes/scan.h"
 #include "passes/schedules.h"
 #include "passes/steps.h"
 #include "passes/table_hoisting.h"
 #include "python/bindings.h"
 #include "render/program.h"
+#include "render/selection.h"
 #include "render/stage.h"
 
 namespace py = pybind11;
@@ -26,7 +29,13 @@ std::vector<RowProgram> parts_of(const passes::Kernel& kernel) {
 std::vector<std::string> render_cuda(const ir::Program& program, bool planned) {
   const passes::Schedule schedule = passes::choose_schedule(program);
   if (schedule == passes::Schedule::flat) return {cuda::render(*passes::flat_kernel(program))};
+  if (schedule == passes::Schedule::scan)
+    return {cuda::render(passes::likely_kernel(program).stage).source};
   std::vector<std::string> sources;
+  if (schedule == passes::Schedule::moves) {
+    const std::optional<passes::Part> select = passes::predicated(program);
+    return select ? render_cuda(select->program, planned) : sources;
+  }
   if (schedule == passes::Schedule::matrices) {
     for (const passes::Steps& side :
          passes::cut_into_steps(program, passes::plain_storage(program), false).sides) {
@@ -43,6 +52,8 @@ std::vector<std::string> render_cuda(const ir::Program& program, bool planned) {
       sources.push_back(cuda::render(*flat));
       continue;
     }
+    if (const auto* code = std::get_if<passes::SelectionCode>(&kernel.code))
+      sources.push_back(cuda::render(code->selection));
     for (const RowProgram& part : parts_of(kernel)) {
       const Walks walks = usual_walks(part, [&](const Workload&) { return planned; });
       for (const Stage& stage : split_into_stages(part, walks)) {

@@ -3,6 +3,7 @@
 #include "ir/text.h"
 #include "passes/partition.h"
 #include "passes/plans.h"
+#include "passes/scan.h"
 #include "passes/schedules.h"
 #include "python/bindings.h"
 
@@ -25,8 +26,10 @@ passes::Specialized specialize(const ir::Program& program, const Dimensions& dim
   std::vector<Shape> shapes;
   for (const std::vector<int64_t>& sizes : dimensions)
     shapes.emplace_back(sizes.begin(), sizes.end());
-  require(passes::choose_schedule(program) != passes::Schedule::matrices,
-          "the matrix schedule has no key");
+  const passes::Schedule schedule = passes::choose_schedule(program);
+  require(schedule != passes::Schedule::matrices, "the matrix schedule has no key");
+  require(schedule != passes::Schedule::moves, "the schedule of moves has no key");
+  require(schedule != passes::Schedule::scan, "a scan is specialized for each iteration");
   return passes::specialize(program, shapes);
 }
 
@@ -40,6 +43,8 @@ std::string show_kernels(const ir::Program& program, const Dimensions& dimension
 
 // Whether a size that the program leaves open would be part of its key.
 bool is_compiled_for_each_size(const ir::Program& program) {
+  if (program.has(ir::Kind::scan))
+    return passes::likely_kernel(program).pipeline.solver.has_fixed();
   if (passes::choose_schedule(program) != passes::Schedule::rows) return false;
   passes::Specialized specialized = passes::specialize_ahead(program);
   return passes::partition(std::move(specialized), passes::plain_storage(program))
@@ -90,6 +95,7 @@ void bind_program(py::module_& module) {
       .def_readonly("operands", &Instruction::operands)
       .def_readonly("axes", &Instruction::axes)
       .def_readonly("numbers", &Instruction::numbers)
+      .def_readonly("flags", &Instruction::flags)
       .def_readonly("bits", &Instruction::bits)
       .def_readonly("scatter", &Instruction::scatter);
 
@@ -141,6 +147,7 @@ void bind_builder(py::module_& module) {
            })
       .def("condition", &Builder::condition)
       .def("reshape", &Builder::reshape)
+      .def("reshape_like", &Builder::reshape_like)
       .def("claim", &Builder::claim)
       .def("broadcast", &Builder::broadcast)
       .def("broadcast_with", &Builder::broadcast_with)
@@ -155,14 +162,39 @@ void bind_builder(py::module_& module) {
              return self.reduce(value, named<Fold>(fold, kFoldNames), axis);
            })
       .def("dot", &Builder::dot)
+      .def("grouped_dot", &Builder::grouped_dot)
+      .def("scan", &Builder::scan)
+      .def("state",
+           [](Builder& self, int scan, int initial, std::optional<ir::Sizes> sizes,
+              bool is_condition) {
+             const ir::Type type{self.type(initial).element, sizes.value_or(ir::Sizes{}), !sizes};
+             return self.state(scan, initial, type, is_condition);
+           })
+      .def("item", &Builder::item)
+      .def("last", &Builder::last)
+      .def("stack", &Builder::stack)
       .def("emit",
            [](Builder& self, std::string_view name, std::vector<int> operands,
               std::vector<int64_t> numbers) {
              // Any other kind would lack its attributes.
-             constexpr std::string_view kNames[] = {"reshape", "unsqueeze", "crop",
-                                                    "concat",  "softmax",   "conv"};
+             constexpr std::string_view kNames[] = {"reshape", "unsqueeze", "crop",   "concat",
+                                                    "softmax", "conv",      "sample", "topk",
+                                                    "argtopk", "nonzero"};
              parse_choice(name, kNames, "instruction");
              return self.emit(named<ir::Kind>(name, ir::kKindNames), operands, numbers);
+           })
+      .def("move",
+           [](Builder& self, std::string_view name, std::vector<int> operands,
+              std::vector<int> axes, std::vector<int64_t> numbers, std::set<std::string> flags) {
+             ir::Instruction move{named<ir::Kind>(name, ir::kKindNames),
+                                  {self.type(operands.at(0)).element},
+                                  operands,
+                                  axes,
+                                  numbers};
+             require(move.is_move(), "it is no move");
+             if (flags.contains("number")) move.type.element = DType::i64;
+             move.flags = std::move(flags);
+             return self.add(std::move(move));
            })
       .def("finish", &Builder::finish);
 }

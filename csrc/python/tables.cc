@@ -1,5 +1,6 @@
 #include "ir/program.h"
 #include "ops/op.h"
+#include "passes/unrolling.h"
 #include "python/bindings.h"
 #include "render/program.h"
 #include "render/stage.h"
@@ -66,6 +67,9 @@ void bind_limits(py::module_& module) {
   module.attr("MAX_PROGRAM_RANK") = cuda::kMaxRank;
   module.attr("MAX_ROW_SIZE") = kMaxRowSize;
   module.attr("MAX_MATRIX_SIZE") = kMaxMatrixSize;
+  module.attr("MAX_SELECTED") = kMaxSelected;
+  module.attr("MAX_SELECTION_DEPTH") = kMaxSelectionDepth;
+  module.attr("MAX_UNROLLED") = passes::kMaxUnrolled;
   module.attr("MAX_ROW_RANK") = kMaxRowRank;
   module.attr("MAX_NESTED_DEPTH") = NestedModel::kMaxDepth;
   module.attr("MAX_NESTED_MODELS") = NestedModel::kMaxModels;

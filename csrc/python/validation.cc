@@ -3,6 +3,7 @@
 #include <map>
 #include <variant>
 
+#include "core/selection.h"
 #include "ops/op.h"
 #include "python/bindings.h"
 #include "render/stage.h"
@@ -62,7 +63,8 @@ class IdleDevice final : public Device {
     cuda::render(stage);
     return nullptr;
   }
-  std::unique_ptr<IfExecutable> compile(Branches) override { return nullptr; }
+  std::unique_ptr<const SelectionExecutable> compile(const Selection&) override { return nullptr; }
+  std::unique_ptr<NestedExecutable> compile(Branches) override { return nullptr; }
   bool prefers_plan(const Workload& workload) override { return workload.has_plan; }
   bool computes_terms() const override { return true; }
 
@@ -73,6 +75,8 @@ class IdleDevice final : public Device {
   }
   void scatter(Context&, const ScatterJob&) override { refuse(); }
   void number_rows(Context&, const NumberingJob&) override { refuse(); }
+  void multiply_groups(Context&, const GroupedProduct&) override { refuse(); }
+  const Mover& mover() override { refuse(); }
   const void* zeros() override { refuse(); }
   int64_t launch_cost() const override { refuse(); }
   void transfer(Context&, const void*, void*, int64_t) override { refuse(); }

@@ -39,7 +39,9 @@ std::string Code::look_up(const Block& block, const LaneMap& offsets) {
     table = new_name('m');
     std::string entries;
     for (int offset : offsets) entries += std::to_string(offset) + ',';
-    globals.add("__device__ const short ", table, "[] = {", entries, "};");
+    const auto is_short = [](int offset) { return offset == short(offset); };
+    const char* type = std::ranges::all_of(offsets, is_short) ? "short " : "int ";
+    globals.add("__device__ const ", type, table, "[] = {", entries, "};");
   }
   return concat(table, "[", block.slot, "]");
 }

@@ -52,12 +52,19 @@ int widest_row(const RowProgram& body) {
   return widest;
 }
 
-int lanes_for(const RowProgram& body, int longest) {
+int lanes_for(const RowProgram& body, int longest, bool is_scan) {
   const int widest = widest_row(body);
-  // A fold shuffles, which only the lanes of one warp can do.
+  // A fold shuffles, which only the lanes of one warp can do, or those of a scan's block.
   const bool folds = std::ranges::count(body.instructions, Kind::fold, &RowInstruction::kind) > 0;
-  const int most = folds ? kWarp : 8 * kWarp;
+  int most = is_scan ? kMaxScanLanes : folds ? kWarp : 8 * kWarp;
+  // Each lane finds a point's taps for itself, so it should want several of the channels.
+  for (const RowInstruction& row : body.instructions) {
+    const int channels = row.kind == Kind::sample ? row.size() / body[row.operands[0]].size() : 0;
+    if (folds && channels >= 16) most = lesser(most, ceil_power(channels) / 4);
+  }
   const int packs = widest / pack_length(widest, longest), dividing = packs & -packs;
+  // A scan waits for each iteration, which more lanes finish sooner.
+  if (is_scan) return lesser(ceil_power(packs), most);
   // Three packs to a lane leave no lane idle. But atomics merge only across lanes.
   const bool has_atomics = std::ranges::any_of(
       body.stores, [](const Store& store) { return store.at.access == Access::indexed; });

@@ -42,8 +42,10 @@ FoldLayout fold_layout(AroundAxis around, int lanes, int longest);
 // The size of the largest value that is not a matrix.
 int widest_row(const RowProgram& body);
 
+inline constexpr int kMaxScanLanes = 512;
+
 // How many lanes share a position of a stage without tensor cores: a power of two.
-int lanes_for(const RowProgram& body, int longest);
+int lanes_for(const RowProgram& body, int longest, bool is_scan);
 
 // The longest pack that divides a row.
 inline int pack_length(int size, int longest) { return lesser(size & -size, longest); }

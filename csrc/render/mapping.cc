@@ -63,6 +63,7 @@ int64_t unrolled_size(const RowProgram& body, const Mapping& mapping, int id) {
   if (row.kind == Kind::load || row.kind == Kind::view) return 0;
   const int64_t registers =
       registers_for(body[row.kind == Kind::fold ? row.operands[0] : id], mapping);
+  if (row.kind == Kind::sample) return 8 * registers;
   if (row.kind != Kind::matmul) return registers;
   const int64_t depth = body[row.operands[1]].shape[0];
   return registers * (mapping.matrices.contains(id) ? ceil_div(depth, kProductBlock) : depth);
@@ -101,7 +102,8 @@ std::map<int, FoldLayout> lay_out_folds(const RowProgram& body, const Mapping& m
     }
     if (mapping.matrices.contains(id)) continue;
     for (int operand : row.operands) {
-      const bool broadcasts = row.kind == Kind::view && row.size() > body[operand].size();
+      const bool broadcasts =
+          (row.kind == Kind::view || row.kind == Kind::sample) && row.size() > body[operand].size();
       if (is_repeated[id] || broadcasts || row.kind == Kind::matmul) is_repeated[operand] = true;
     }
   }
@@ -127,6 +129,7 @@ std::vector<Origin> origins_of(const RowProgram& body, const RowInstruction& row
 uint32_t piece_of(const RowProgram& body, const Mapping& mapping, int id, int element) {
   const auto mix = [](uint32_t a, uint32_t b) { return (a ^ (a >> 15)) * 0x9e3779b1 + b; };
   const RowInstruction& row = body[id];
+  if (row.kind == Kind::load) return 0;
   if (row.kind == Kind::matmul) return element / int(row.shape.back());
   if (row.kind == Kind::view || row.kind == Kind::concat) {
     const Origin origin = mapping.origins[id][element];
@@ -136,6 +139,7 @@ uint32_t piece_of(const RowProgram& body, const Mapping& mapping, int id, int el
     const AroundAxis around = around_axis(body[row.operands[0]].shape, row.axis);
     element = element / around.inner * around.length * around.inner + element % around.inner;
   }
+  if (row.kind == Kind::sample) element /= row.size() / body[row.operands[0]].size();
   uint32_t piece = 0;
   for (int operand : row.operands) piece = mix(piece, mapping.pieces[operand][element]);
   return piece;
@@ -143,14 +147,22 @@ uint32_t piece_of(const RowProgram& body, const Mapping& mapping, int id, int el
 
 }  // namespace
 
-Mapping::Mapping(const RowProgram& body, const StageVariant& variant)
-    : longest_pack(variant.alignment == Alignment::packs ? 4 : 1), pieces(body.size()) {
-  place_matrices(body, variant, *this);
-  lanes = has_products() ? kProductLanes : lanes_for(body, longest_pack);
+Mapping::Mapping(const Stage& stage, const StageVariant& variant)
+    : longest_pack(variant.alignment == Alignment::packs ? 4 : 1), pieces(stage.body.size()) {
+  const RowProgram& body = stage.body;
+  // A scan has too few positions to fill a tensor core's tile, and would compound its rounding.
+  if (!stage.is_scan) place_matrices(body, variant, *this);
+  // Each of its lanes waits for a column of the matrix, so there should be many.
+  const bool multiplies =
+      std::ranges::count(body.instructions, Kind::matmul, &RowInstruction::kind) > 0;
+  if (stage.is_scan && multiplies && widest_row(body) <= kMaxScanLanes) longest_pack = 1;
+  lanes = has_products() ? kProductLanes : lanes_for(body, longest_pack, stage.is_scan);
   if (!has_products()) shorten_steps(body, *this);
   has_loops = prefers_loops(body, *this);
   folds = lay_out_folds(body, *this);
   for (int id = 0; id < body.size(); ++id) {
+    if (stage.is_scan && body[id].kind == Kind::matmul)
+      folds[id] = fold_layout({body[id].size(), 1, 1}, lanes, longest_pack);
     origins.push_back(origins_of(body, body[id]));
     for (int element = 0; has_loops && element < body[id].size(); ++element)
       pieces[id].push_back(piece_of(body, *this, id, element));

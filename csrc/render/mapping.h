@@ -25,7 +25,7 @@ struct Origin {
 };
 
 struct Mapping {
-  Mapping(const RowProgram& body, const StageVariant& variant);
+  Mapping(const Stage& stage, const StageVariant& variant);
 
   bool has_products() const { return !matrices.empty(); }
 
@@ -38,7 +38,8 @@ struct Mapping {
 
   // These go by instruction. Small products have no matrix, and are computed an element at a time.
   std::map<int, MatrixPlace> matrices;
-  std::map<int, FoldLayout> folds;  // one that has none is computed by each lane that wants it
+  // A fold or a small product that has none is computed by each lane that wants it.
+  std::map<int, FoldLayout> folds;
   std::vector<std::vector<Origin>> origins;
   // With loops: a hash for each element, which is equal for those that the same code computes.
   std::vector<std::vector<uint32_t>> pieces;

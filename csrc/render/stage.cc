@@ -46,19 +46,24 @@ class StageWriter {
   // `blocks` is how many a multiprocessor should have room for.
   RenderedStage finish(int threads, int blocks) const {
     const bool is_planned = stage_.walk != kInOrder;
-    const std::pair<const char*, size_t> constants[] = {{"kLanes", mapping_.lanes},
-                                                        {"kPositions", positions_},
-                                                        {"kThreads", threads},
-                                                        {"kWidestRow", widest_row(body_)},
-                                                        {"kIndices", stage_.indices.size()},
-                                                        {"kSources", stage_.sources.size()},
-                                                        {"kTargets", stage_.targets.size()},
-                                                        {"kLookups", values_.lookups.size()},
-                                                        {"kTotals", totals_},
-                                                        {"kTotalBytes", total_bytes_},
-                                                        {"kIsPlanned", is_planned},
-                                                        {"kUsesPosition", values_.uses_position},
-                                                        {"kHasProducts", mapping_.has_products()}};
+    const std::pair<const char*, size_t> constants[] = {
+        {"kLanes", mapping_.lanes},
+        {"kPositions", positions_},
+        {"kThreads", threads},
+        {"kWidestRow", widest_row(body_)},
+        {"kIndices", stage_.indices.size()},
+        {"kSources", stage_.sources.size()},
+        {"kTargets", stage_.targets.size()},
+        {"kImages", body_.images.size()},
+        {"kLookups", values_.lookups.size()},
+        {"kTotals", totals_},
+        {"kTotalBytes", total_bytes_},
+        {"kIsPlanned", is_planned},
+        {"kIsScan", stage_.is_scan},
+        {"kHasCondition", stage_.condition.has_value()},
+        {"kCondition", stage_.condition.value_or(0)},
+        {"kUsesPosition", values_.uses_position},
+        {"kHasProducts", mapping_.has_products()}};
     Lines all{0};
     for (const auto& [name, number] : constants)
       all.add("constexpr int ", name, " = ", number, ";");
@@ -193,14 +198,19 @@ class StageWriter {
 
 }  // namespace
 
-bool is_too_wide(const Stage& stage) { return widest_row(stage.body) > kMaxRowSize; }
+bool is_too_wide(const Stage& stage) {
+  return widest_row(stage.body) > (stage.is_scan ? kMaxScanRowSize : kMaxRowSize);
+}
 
 RenderedStage render(const Stage& stage, const StageVariant& variant) {
   require_room(!is_too_wide(stage), "the rows are too wide to render");
   int64_t elements = 0;
   for (const RowInstruction& row : stage.body.instructions) elements += row.size();
   require_room(elements <= kMaxSlots, kTooLong);
-  const Mapping mapping(stage.body, variant);
+  const Mapping mapping(stage, variant);
+  // A scan has few positions, which small blocks spread over the multiprocessors.
+  if (stage.is_scan)
+    return StageWriter(stage, mapping, 1).finish(greater(mapping.lanes, 2 * kWarp), 1);
   if (mapping.has_products()) {
     // Two blocks halve a thread's registers, in vain unless the matrices of both fit.
     const bool fits_twice = 2 * mapping.shared_bytes <= variant.shared_bytes;

@@ -73,14 +73,16 @@ std::string ValueWriter::compute(int id, const Request& request) {
     case Kind::constant:
       return define(id, *request.block, constant_expression(row));
     case Kind::load:
-      return load(id, request);
+      return row.operands.empty() ? load(id, request) : load_by_index(id, request);
     case Kind::view:
     case Kind::concat:
       return move(id, request);
     case Kind::fold:
       return fetch_fold(id, request);
+    case Kind::sample:
+      return sample(id, request);
     case Kind::matmul:
-      return mapping_.matrices.contains(id) ? fetch_product(id, request) : dot(id, request);
+      return mapping_.matrices.contains(id) ? fetch_product(id, request) : fetch_fold(id, request);
     default:
       std::vector<std::string> operands;
       for (int operand : row.operands) operands.push_back(value(operand, request));
@@ -154,6 +156,7 @@ std::string ValueWriter::fetch_fold(int id, const Request& request) {
 // Each `group` of adjacent lanes wants one result, and shares its terms out.
 std::string ValueWriter::fold(int id, const Request& request, int group) {
   const RowInstruction& row = body_[id];
+  if (row.kind == Kind::matmul) return dot(id, request);
   const int operand = row.operands[0];
   const AroundAxis around = around_axis(body_[operand].shape, row.axis);
   const Distribution terms =
@@ -210,6 +213,39 @@ std::string ValueWriter::dot(int id, const Request& request) {
     sum = define(id, *request.block, concat("fmaf(", a, ", ", b, ", ", sum, ")"));
   }
   return sum;
+}
+
+// A point's taps are found once, for all the channels that a lane wants of it.
+std::string ValueWriter::sample(int id, const Request& request) {
+  constexpr int kSizeOfTaps = 24, kTaps = 0;  // no pack has this length
+  const RowInstruction& row = body_[id];
+  const std::string images = concat("a.images[", row.number, "]");
+  std::string& image = pointers_[{images, request.position}];
+  if (image.empty()) {
+    uses_position = true;
+    image = code_.new_name('r');
+    code_.start.add("const float* ", image, " = ", images, ".at(greater<Int>(p[", request.position,
+                    "].position, 0));");
+  }
+  const int channels = row.size() / body_[row.operands[0]].size();
+  const Request points =
+      hoisted(request.with(request.elements.map([&](int element) { return element / channels; })));
+  const std::string x = value(row.operands[0], points);
+  const std::string y = value(row.operands[1], points);
+  std::string& taps = points.block->packs[{request.position, id, kTaps, points.elements}];
+  if (taps.empty()) {
+    const auto [is_nearest, padding, aligns_corners] = row.sampling;
+    taps = code_.new_name('t');
+    late_registers += 8;
+    code_.add(
+        *points.block, kSizeOfTaps,
+        concat("const Taps ", taps, " = find_taps(", x, ", ", y, ", ", images, ".height, ", images,
+               ".width, {", is_nearest, ", Padding(", int(padding), "), ", aligns_corners, "});"));
+  }
+  const LaneMap planes = request.elements.map([&](int element) { return element % channels; });
+  return define(id, *request.block,
+                concat(taps, ".sample(", image, " + (", code_.number(*request.block, planes),
+                       ") * ", images, ".planes.row_stride, ", images, ".planes.column_stride)"));
 }
 
 // The narrower of a product's operand and its result stays in registers, while the other passes
@@ -312,6 +348,19 @@ std::string ValueWriter::load(int id, const Request& request) {
       request.block->packs[{row.is_shared() ? 0 : request.position, id, length, firsts}];
   if (pack.empty()) pack = load_pack(row, request.with(firsts), length);
   return concat(pack, ".values[", place, "]", is_narrow(row.type) ? ".widen()" : "");
+}
+
+std::string ValueWriter::load_by_index(int id, const Request& request) {
+  const RowInstruction& row = body_[id];
+  const int width = body_.source_width(row);
+  const LaneMap entries = request.elements.map([&](int element) { return element / width; });
+  const LaneMap columns = request.elements.map([&](int element) { return element % width; });
+  const std::string source = concat("a.sources[", row.number, "]");
+  const std::string number = concat("checked_row(", value(row.operands[0], request.with(entries)),
+                                    ", p[0].position, ", source, ".rows, a.header.report)");
+  return define(id, *request.block,
+                concat("widen(row_of<", type_name(row.type), ", ", width, ">(", source, ", ",
+                       number, ")[", code_.number(*request.block, columns), "])"));
 }
 
 std::string ValueWriter::load_pack(const RowInstruction& row, const Request& firsts, int length) {

@@ -60,10 +60,12 @@ class ValueWriter {
   std::string fetch_fold(int id, const Request& request);
   std::string fold(int id, const Request& request, int group);
   std::string dot(int id, const Request& request);
+  std::string sample(int id, const Request& request);
   std::string fetch_product(int id, const Request& request);
   void multiply(int id, Block& block, const LaneMap& starts, int count, bool loops);
   void forget_loads();
   std::string load(int id, const Request& request);
+  std::string load_by_index(int id, const Request& request);
   std::string load_pack(const RowInstruction& row, const Request& firsts, int length);
   std::string row_number(const std::string& tensor, const Addressing& at, int position);
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "core/live_objects.h"
 #include "core/program_shapes.h"
 #include "ir/shapes.h"
+#include "ir/text.h"
 
 namespace ortweld {
 namespace {
@@ -55,7 +57,8 @@ std::vector<Tensor> allocate_outputs(const CompiledSteps& side, std::span<const 
 
 // Gives each step memory: an output's own, or scratch.
 void place(const CompiledSteps& side, Context& context, std::span<Tensor> values,
-           std::span<const Tensor> outputs) {
+           std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  for (size_t k = 0; k < inputs.size(); ++k) values[k].data = inputs[k].data;
   for (size_t k = 0; k < outputs.size(); ++k) values[side.outputs[k]].data = outputs[k].data;
   for (size_t id = 0; id < values.size(); ++id) {
     if (side.steps[id].instruction.is_input() || values[id].data) continue;
@@ -65,13 +68,63 @@ void place(const CompiledSteps& side, Context& context, std::span<Tensor> values
 
 }  // namespace
 
+// The steps and their shapes, for all nodes that have one program.
+class MatrixRunner::Shared {
+ public:
+  using Values = std::vector<Tensor>;
+
+  Shared(const ir::Program& program, const passes::Storage& storage, bool computes_terms)
+      : cut(passes::cut_into_steps(program, storage, computes_terms)),
+        size_names_(program.size_names) {}
+
+  // Each step's value, with its shape and without memory. Throws if shapes clash.
+  std::shared_ptr<const Values> values_for(int side, std::span<const Tensor> inputs) const {
+    constexpr size_t kMaxRemembered = 8;
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<const Values>>& recent = recent_[side];
+    for (const std::shared_ptr<const Values>& values : recent) {
+      const std::span known(values->data(), inputs.size());
+      if (std::ranges::equal(known, inputs, {}, &Tensor::shape, &Tensor::shape)) return values;
+    }
+    if (recent.size() == kMaxRemembered) recent.erase(recent.begin());
+    return recent.emplace_back(std::make_shared<Values>(infer(cut.sides[side], inputs)));
+  }
+
+  const passes::MatrixProgram cut;
+
+ private:
+  Values infer(const passes::Steps& side, std::span<const Tensor> inputs) const {
+    ir::SizeSolver solver;
+    ir::ShapeInference inference(solver, size_names_, true);
+    Values values;
+    values.reserve(side.steps.size());
+    for (const passes::Step& step : side.steps) {
+      const ir::Type& type = step.instruction.type;
+      if (!step.instruction.is_input()) {
+        values.push_back({nullptr, type.element, result_shape(step, values, inference)});
+        continue;
+      }
+      const Tensor& input = inputs[values.size()];
+      if (!type.is_open || type.rank() > 0) inference.settle(type, type_of(input));
+      values.push_back({nullptr, type.element, input.shape});
+    }
+    return values;
+  }
+
+  std::vector<std::string> size_names_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::shared_ptr<const Values>> recent_[2];
+};
+
 MatrixRunner::MatrixRunner(const ir::Program& program, const passes::Storage& storage,
                            Device& device)
-    : device_(device), size_names_(program.size_names) {
-  passes::MatrixProgram cut = passes::cut_into_steps(program, storage, device.computes_terms());
-  condition_ = cut.condition;
-  for (passes::Steps& steps : cut.sides) {
-    CompiledSteps& side = sides_.emplace_back(CompiledSteps{std::move(steps)});
+    : device_(device) {
+  const bool computes_terms = device.computes_terms();
+  const std::tuple key(ir::print(program), storage.inputs, storage.outputs, computes_terms);
+  shared_ = LiveObjects<std::remove_const_t<decltype(key)>, Shared>::find_or_make(
+      key, [&] { return std::make_shared<Shared>(program, storage, computes_terms); });
+  for (const passes::Steps& steps : shared_->cut.sides) {
+    CompiledSteps& side = sides_.emplace_back(CompiledSteps{steps.steps, steps.outputs});
     for (const passes::Step& step : side.steps) {
       side.executables.push_back(step.kernel ? device.compile(*step.kernel) : nullptr);
     }
@@ -80,40 +133,24 @@ MatrixRunner::MatrixRunner(const ir::Program& program, const passes::Storage& st
 
 void MatrixRunner::run(Context& context, std::span<const Tensor> inputs,
                        const Allocate& allocate) const {
-  if (sides_.size() == 1) return run_side(sides_[0], context, inputs, allocate);
-  const Tensor& condition = inputs[condition_];
+  if (sides_.size() == 1) return run_side(0, context, inputs, allocate);
+  const Tensor& condition = inputs[shared_->cut.condition];
   require(condition.shape.count() == 1, "a condition must have one element, but has the shape ",
           condition.shape);
   const auto* flag = static_cast<const Bool*>(condition.data);
   if (!device_.computes_terms() && branch_on_device(flag, context, inputs, allocate)) return;
-  run_side(sides_[device_.read(context, flag) ? 0 : 1], context, inputs, allocate);
+  run_side(device_.read(context, flag) ? 0 : 1, context, inputs, allocate);
 }
 
-std::vector<Tensor> MatrixRunner::plan(const CompiledSteps& side,
-                                       std::span<const Tensor> inputs) const {
-  ir::SizeSolver solver;
-  ir::ShapeInference inference(solver, size_names_, true);
-  std::vector<Tensor> values;
-  values.reserve(side.steps.size());
-  for (const passes::Step& step : side.steps) {
-    const ir::Type& type = step.instruction.type;
-    if (!step.instruction.is_input()) {
-      values.push_back({nullptr, type.element, result_shape(step, values, inference)});
-      continue;
-    }
-    const Tensor& input = inputs[values.size()];
-    if (!type.is_open || type.rank() > 0) inference.settle(type, type_of(input));
-    values.push_back({input.data, type.element, input.shape});
-  }
-  return values;
-}
-
-void MatrixRunner::run_side(const CompiledSteps& side, Context& context,
-                            std::span<const Tensor> inputs, const Allocate& allocate) const {
-  std::vector<Tensor> values = plan(side, inputs);
-  const std::vector<Tensor> outputs = allocate_outputs(side, values, allocate);
-  if (device_.computes_terms()) return run_by_tiles(side, context, device_, values, outputs);
-  place(side, context, values, outputs);
+void MatrixRunner::run_side(int number, Context& context, std::span<const Tensor> inputs,
+                            const Allocate& allocate) const {
+  const CompiledSteps& side = sides_[number];
+  const std::shared_ptr<const Shared::Values> shapes = shared_->values_for(number, inputs);
+  const std::vector<Tensor> outputs = allocate_outputs(side, *shapes, allocate);
+  if (device_.computes_terms())
+    return run_by_tiles(side, context, device_, *shapes, inputs, outputs);
+  std::vector<Tensor> values = *shapes;
+  place(side, context, values, inputs, outputs);
   launch(side, context, values, context.scratch(device_.prepare_matmul()));
 }
 
@@ -124,14 +161,14 @@ bool MatrixRunner::branch_on_device(const Bool* flag, Context& context,
                                     const Allocate& allocate) const {
   std::vector<Tensor> values[2];
   try {
-    for (int k : {0, 1}) values[k] = plan(sides_[k], inputs);
+    for (int k : {0, 1}) values[k] = *shared_->values_for(k, inputs);
   } catch (const Error&) {
     return false;
   }
   const auto are_alike = [&](int a, int b) { return values[0][a].shape == values[1][b].shape; };
   if (!std::ranges::equal(sides_[0].outputs, sides_[1].outputs, are_alike)) return false;
   const std::vector<Tensor> outputs = allocate_outputs(sides_[0], values[0], allocate);
-  for (int k : {0, 1}) place(sides_[k], context, values[k], outputs);
+  for (int k : {0, 1}) place(sides_[k], context, values[k], inputs, outputs);
   void* workspace = context.scratch(device_.prepare_matmul());
   const auto launch_side = [&](Context& side_context, bool taken) {
     launch(sides_[!taken], side_context, values[!taken], workspace);

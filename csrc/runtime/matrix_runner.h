@@ -13,10 +13,9 @@ class MatrixRunner {
   void run(Context& context, std::span<const Tensor> inputs, const Allocate& allocate) const;
 
  private:
-  // Each step's value, with its shape. Only the inputs have memory. Throws if shapes clash.
-  std::vector<Tensor> plan(const CompiledSteps& side, std::span<const Tensor> inputs) const;
+  class Shared;
 
-  void run_side(const CompiledSteps& side, Context& context, std::span<const Tensor> inputs,
+  void run_side(int number, Context& context, std::span<const Tensor> inputs,
                 const Allocate& allocate) const;
   bool branch_on_device(const Bool* flag, Context& context, std::span<const Tensor> inputs,
                         const Allocate& allocate) const;
@@ -24,9 +23,8 @@ class MatrixRunner {
               void* workspace) const;
 
   Device& device_;
-  std::vector<std::string> size_names_;
+  std::shared_ptr<const Shared> shared_;
   std::vector<CompiledSteps> sides_;
-  int condition_;
 };
 
 }  // namespace ortweld

@@ -3,8 +3,11 @@
 #include "core/too_large.h"
 #include "passes/flat_kernel.h"
 #include "passes/schedules.h"
+#include "runtime/grouped_runner.h"
 #include "runtime/kernel_runner.h"
 #include "runtime/key.h"
+#include "runtime/move_runner.h"
+#include "runtime/selection_runner.h"
 
 namespace ortweld {
 
@@ -15,6 +18,7 @@ class ProgramRunner::Compiled {
            IndexPolicy policy)
       : key(pipeline, storage.inputs.size()),
         pipeline_(std::move(pipeline)),
+        input_count_(storage.inputs.size()),
         output_count_(storage.outputs.size()),
         device_(device),
         policy_(policy) {
@@ -24,6 +28,8 @@ class ProgramRunner::Compiled {
                               int(kernel.inputs.size()), device, policy);
       } else if (auto* flat = std::get_if<Program>(&kernel.code)) {
         runners_.emplace_back(std::in_place_type<FlatRunner>, *flat, device);
+      } else if (auto* selection = std::get_if<passes::SelectionCode>(&kernel.code)) {
+        runners_.emplace_back(std::in_place_type<SelectionRunner>, std::move(*selection), device);
       } else {
         runners_.emplace_back();
       }
@@ -36,13 +42,20 @@ class ProgramRunner::Compiled {
     memory.reserve(pipeline_.tensors.size());
     for (const Tensor& input : inputs) memory.push_back(input.data);
     for (const ir::Type& type : std::span(pipeline_.tensors).subspan(inputs.size())) {
+      // A nonzero's kernel asks for its output itself.
+      if (!ir::product(type.sizes).is_known()) {
+        memory.push_back(nullptr);
+        continue;
+      }
       const Shape shape = shape_of(type.sizes, sizes);
       const size_t output = memory.size() - inputs.size();
       memory.push_back(output < output_count_
                            ? allocate(output, shape).data
                            : context.scratch(shape.count() * size_of(type.element)));
     }
-    for (size_t k = 0; k < runners_.size(); ++k) launch(context, k, memory, sizes);
+    GroupedRunner grouped(context, device_, policy_);
+    for (size_t k = 0; k < runners_.size(); ++k)
+      launch(context, k, memory, sizes, grouped, allocate);
   }
 
   const Key key;
@@ -55,7 +68,8 @@ class ProgramRunner::Compiled {
   }
 
   void launch(Context& context, size_t k, std::span<void* const> memory,
-              std::span<const int64_t> sizes) const {
+              std::span<const int64_t> sizes, GroupedRunner& grouped,
+              const Allocate& allocate) const {
     const passes::Kernel& kernel = pipeline_.kernels[k];
     std::vector<Tensor> inputs;
     inputs.reserve(kernel.inputs.size());
@@ -66,8 +80,19 @@ class ProgramRunner::Compiled {
     if (const auto* rows = std::get_if<KernelRunner>(&runners_[k])) {
       return rows->run(context, kernel.positions.evaluate(sizes), std::move(inputs), results);
     }
+    if (const auto* dot = std::get_if<passes::GroupedDot>(&kernel.code)) {
+      return grouped.run(*dot, kernel.positions.evaluate(sizes), inputs, results[0]);
+    }
     if (std::holds_alternative<passes::RowNumbering>(runners_[k])) {
       return number_rows(context, inputs[0], inputs[1].shape, inputs[2].shape[0], results[0]);
+    }
+    if (const auto* selection = std::get_if<SelectionRunner>(&runners_[k])) {
+      std::vector<Tensor> lists;
+      for (int tensor : kernel.results)
+        lists.push_back({memory[tensor], pipeline_.tensors[tensor].element});
+      return selection->run(context, inputs, lists, [&](const Shape& shape) {
+        return allocate(kernel.results[0] - input_count_, shape);
+      });
     }
     std::get<FlatRunner>(runners_[k]).run(context, inputs, [&](size_t j, const Shape& shape) {
       return Tensor{results[j], pipeline_.tensors[kernel.results[j]].element, shape};
@@ -103,10 +128,11 @@ class ProgramRunner::Compiled {
   }
 
   passes::Pipeline pipeline_;
-  size_t output_count_;
+  size_t input_count_, output_count_;
   Device& device_;
   IndexPolicy policy_;
-  std::deque<std::variant<passes::RowNumbering, KernelRunner, FlatRunner>> runners_;
+  std::deque<std::variant<passes::RowNumbering, KernelRunner, FlatRunner, SelectionRunner>>
+      runners_;
 };
 
 ProgramRunner::ProgramRunner(ir::Program program, passes::Storage storage, Device& device,
@@ -120,6 +146,12 @@ ProgramRunner::ProgramRunner(ir::Program program, passes::Storage storage, Devic
       break;
     case passes::Schedule::matrices:
       matrices_.emplace(program_, storage_, device);
+      break;
+    case passes::Schedule::moves:
+      moves_ = std::make_shared<MoveRunner>(program_, storage_, device, policy);
+      break;
+    case passes::Schedule::scan:
+      scan_.emplace(program_, storage_, device, policy);
       break;
     case passes::Schedule::rows:
       compile_ahead();
@@ -144,6 +176,8 @@ void ProgramRunner::run(Context& context, std::span<const Tensor> inputs,
                         const Allocate& allocate) const {
   if (flat_) return flat_->run(context, inputs, allocate);
   if (matrices_) return matrices_->run(context, inputs, allocate);
+  if (moves_) return moves_->run(context, inputs, allocate);
+  if (scan_) return scan_->run(context, inputs, allocate);
   const auto [compiled, sizes] = find_or_compile(inputs);
   compiled->run(context, sizes, inputs, allocate);
 }

@@ -4,8 +4,11 @@
 #include "passes/partition.h"
 #include "runtime/flat_runner.h"
 #include "runtime/matrix_runner.h"
+#include "runtime/scan_runner.h"
 
 namespace ortweld {
+
+class MoveRunner;
 
 class ProgramRunner {
  public:
@@ -31,6 +34,8 @@ class ProgramRunner {
   IndexPolicy policy_;
   std::optional<FlatRunner> flat_;
   std::optional<MatrixRunner> matrices_;
+  std::shared_ptr<const MoveRunner> moves_;
+  std::optional<ScanRunner> scan_;
   mutable std::mutex mutex_;
   mutable std::vector<std::shared_ptr<const Compiled>> cache_;  // the oldest first
 };

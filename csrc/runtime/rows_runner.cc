@@ -4,6 +4,7 @@
 #include <set>
 
 #include "runtime/scatter_inputs.h"
+#include "runtime/strided_inputs.h"
 
 namespace ortweld {
 namespace {
@@ -32,6 +33,8 @@ class Run {
       tensors_[id] = {inputs[row.number].data, inputs[row.number].shape.count() / row.size()};
       if (row.at.access == Access::indexed) require_table(tensors_[id], "a gathered input");
     }
+    for (const ImageSource& source : program.images)
+      images_.push_back(locate_images(context, device, source, inputs, positions));
   }
 
   void bind_results(std::span<void* const> results) {
@@ -67,7 +70,7 @@ class Run {
   }
 
   void issue(const Stage& stage, const StageExecutable& executable) {
-    StageJob job{.count = count_, .policy = policy_};
+    StageJob job{.count = count_, .policy = policy_, .images = images_};
     if (stage.walk != kInOrder) {
       job.plan = plan_for(stage.walk);
       job.owner_cache = &owner_caches_[stage.walk];
@@ -150,6 +153,7 @@ class Run {
   std::vector<ScatterUse> scatters_;
   std::vector<RowIndex> indices_;  // by instruction
   std::vector<RowTarget> tensors_;
+  std::vector<Images> images_;
   const int64_t count_;
   std::vector<std::pair<Choice, Plan>> plans_;  // by walk; a plan is made when it is first needed
   std::map<int, const int32_t*> owner_caches_;  // by walk

@@ -17,4 +17,10 @@ RowTarget scatter_target(Context& context, Device& device, const Scatter& scatte
 Plan given_plan(const Scatter& scatter, std::span<const Tensor> inputs, int64_t positions,
                 int64_t rows);
 
+// These two are for an index as ScatterElements and GatherElements have it, of the shape `space`.
+void require_index_fits(const Shape& space, const Shape& data, int axis);
+
+// The layout reads the index over that space, whose first axes are those of `rows`.
+Destinations destinations_along(const Shape& rows, IndexArray index, Layout layout, int axis);
+
 }  // namespace ortweld

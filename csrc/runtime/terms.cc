@@ -10,11 +10,12 @@ namespace {
 class TermBuilder {
  public:
   TermBuilder(const CompiledSteps& steps, Context& context, Device& device,
-              std::span<const Tensor> values)
+              std::span<const Tensor> values, std::span<const Tensor> inputs)
       : steps_(steps),
         context_(context),
         device_(device),
         values_(values),
+        inputs_(inputs),
         views_(values.size()),
         readers_(values.size()) {
     for (const passes::Step& step : steps.steps) {
@@ -95,7 +96,10 @@ class TermBuilder {
   const View& view_of(int id) {
     std::optional<View>& view = views_[id];
     if (view) return *view;
-    if (at(id).is_input()) return view.emplace(values_[id]);
+    if (at(id).is_input()) {
+      view.emplace(values_[id]).data = static_cast<char*>(inputs_[id].data);
+      return *view;
+    }
     if (at(id).is_view()) {
       const auto move = [&](const View& each) { return moved(each, at(id), shape_of(id)); };
       return view.emplace(changed(view_of(at(id).operands[0]), move));
@@ -222,7 +226,7 @@ class TermBuilder {
   const CompiledSteps& steps_;
   Context& context_;
   Device& device_;
-  std::span<const Tensor> values_;
+  std::span<const Tensor> values_, inputs_;
   std::vector<std::optional<View>> views_;  // of the values that are in memory by now
   std::vector<int> readers_;
 };
@@ -245,8 +249,9 @@ std::optional<View> moved(const View& source, const ir::Instruction& view, const
 }
 
 void run_by_tiles(const CompiledSteps& steps, Context& context, Device& device,
-                  std::span<const Tensor> values, std::span<const Tensor> outputs) {
-  TermBuilder builder(steps, context, device, values);
+                  std::span<const Tensor> values, std::span<const Tensor> inputs,
+                  std::span<const Tensor> outputs) {
+  TermBuilder builder(steps, context, device, values, inputs);
   for (size_t k = 0; k < outputs.size(); ++k) builder.write_output(steps.outputs[k], outputs[k]);
 }
 

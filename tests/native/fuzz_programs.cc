@@ -6,9 +6,12 @@
 #include "ir/text.h"
 #include "passes/flat_kernel.h"
 #include "passes/partition.h"
+#include "passes/predication.h"
+#include "passes/scan.h"
 #include "passes/schedules.h"
 #include "passes/table_hoisting.h"
 #include "render/program.h"
+#include "render/selection.h"
 #include "render/stage.h"
 #include "runtime/matrix_runner.h"
 #include "upgrade/upgrade.h"
@@ -78,6 +81,8 @@ void exercise(const ir::Program& program, passes::Fusion fusion) {
   for (const passes::Kernel& kernel : pipeline.kernels) {
     if (const auto* rows = std::get_if<RowProgram>(&kernel.code))
       exercise(*rows, int(kernel.inputs.size()));
+    if (const auto* code = std::get_if<passes::SelectionCode>(&kernel.code))
+      cuda::render(code->selection);
   }
 }
 
@@ -102,9 +107,12 @@ class DryDevice final : public Device, public Context {
   void group(Context&, const Destinations&, int64_t, IndexPolicy, int32_t*, int32_t*) override {}
   void number_rows(Context&, const NumberingJob&) override {}
   void scatter(Context&, const ScatterJob&) override {}
+  void multiply_groups(Context&, const GroupedProduct&) override {}
+  const Mover& mover() override { __builtin_trap(); }
   int64_t launch_cost() const override { return 0; }
   std::unique_ptr<const StageExecutable> compile(const Stage&) override { return nullptr; }
-  std::unique_ptr<IfExecutable> compile(Branches) override { return nullptr; }
+  std::unique_ptr<const SelectionExecutable> compile(const Selection&) override { return nullptr; }
+  std::unique_ptr<NestedExecutable> compile(Branches) override { return nullptr; }
   void transfer(Context&, const void*, void*, int64_t) override {}
   void parallel_for(int64_t, const std::function<void(int64_t)>&) override {}
   void* cuda_stream() override { return nullptr; }
@@ -173,6 +181,12 @@ void exercise(const ir::Program& program) {
   }
   const passes::Schedule chosen = passes::choose_schedule(program);
   if (chosen == passes::Schedule::flat) return exercise(*passes::flat_kernel(program));
+  if (chosen == passes::Schedule::moves) return void(passes::predicated(program));
+  if (chosen == passes::Schedule::scan) {
+    may_refuse([&] { cuda::render(passes::likely_kernel(program).stage); });
+    return exercise(passes::Scan(program, passes::plain_storage(program)).body,
+                    passes::Fusion::rows);
+  }
   if (chosen == passes::Schedule::matrices) {
     for (const Shape& shape : {Shape{4, 4}, Shape{2, 4, 4}, Shape{1, 0, 0}}) {
       for (bool computes_terms : {true, false}) {

@@ -38,6 +38,11 @@ struct Load {
   bool stays_in_table = false;        // only dots read it, and they need no copy of gathered rows
 };
 
+// The rows of a source that its operand's elements name.
+struct Lookup {
+  int source;
+};
+
 // Hands its operand to the schedule, which writes or scatters it while it is still in L1.
 struct Output {
   int number;
@@ -98,6 +103,13 @@ struct Dot {
   AroundAxis around;
 };
 
+// All the channels of one of the schedule's images, at the coordinates x and y.
+struct Sample {
+  int images;
+  SampleMode mode;
+  int channels;
+};
+
 // A bf16 matrix, in the order in which a microkernel reads it.
 struct PackMatrix {
   const Microkernel* microkernel;
@@ -119,7 +131,7 @@ struct MatMul {
 };
 
 using Operation = std::variant<Constant, Load, Output, Apply, Convert, Select, Move, Reduce, Dot,
-                               PackMatrix, MatMul, Formula>;
+                               PackMatrix, MatMul, Formula, Sample, Lookup>;
 
 struct Value {
   Operation operation;

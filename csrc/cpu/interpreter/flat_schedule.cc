@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/live_objects.h"
 #include "cpu/interpreter/interpreter.h"
 #include "cpu/strided.h"
 
@@ -62,16 +63,29 @@ struct FlatJob {
   std::span<const Tensor> outputs;
   ReduceLoop fold = nullptr;  // for a reduction, which has no outputs
 
-  // One formula, from dense inputs to the output, needs no buffer and so no blocks.
+  // One step from dense inputs to the output, or none to a reduction, needs no buffer and so no
+  // blocks.
   bool streams() const {
+    if (code.graph.results.size() != 1) return false;
+    const int result = code.graph[code.graph.results[0]].operands[0];
+    return (!fold || code.graph[result].as<Load>()) && needs_no_buffer(code.steps, result);
+  }
+
+  bool needs_no_buffer(std::span<const int> steps, int result) const {
+    const Graph& graph = code.graph;
+    const auto fills_tile = [&](int id) { return graph[id].fills_tile; };
     const auto is_in_place = [&](int id) {
-      if (const Load* load = code.graph[id].as<Load>()) return !sources[load->source].strides;
-      const int output = code.graph.results[0];
-      return id == output || (code.graph[id].as<Formula>() && id == code.graph[output].operands[0]);
+      const Value& value = graph[id];
+      if (const Load* load = value.as<Load>()) return !sources[load->source].strides;
+      if (id != result) return value.as<Output>() != nullptr;
+      const Select* select = value.as<Select>();
+      if (!select || !select->strategy) return std::ranges::none_of(value.operands, fills_tile);
+      const auto is_direct = [&](Which side) {
+        return needs_no_buffer(select->sides[side].steps, value.operands[1 + side]);
+      };
+      return graph[value.operands[0]].is_uniform && std::ranges::all_of(kBothSides, is_direct);
     };
-    const auto fills_tile = [&](int id) { return code.graph[id].fills_tile; };
-    return outputs.size() == 1 && std::ranges::all_of(code.steps, is_in_place) &&
-           std::ranges::none_of(code.uniform_steps, fills_tile);
+    return !graph[result].is_uniform && std::ranges::all_of(steps, is_in_place);
   }
 };
 
@@ -201,7 +215,7 @@ class FlatExecutable : public Executable {
       is_scalar.push_back(input.shape.count() == 1);
       sources.push_back({input.data});
     }
-    const std::vector<Bytecode>& codes = codes_for(is_scalar);
+    const std::vector<Bytecode>& codes = codes_for(is_scalar, kBlock);
     std::vector<uint64_t> reduced(passes_.size() - 1);
     for (const uint64_t& bits : reduced) sources.push_back({&bits});
 
@@ -225,72 +239,37 @@ class FlatExecutable : public Executable {
   }
 
   // One for each pass, for inputs of which these have one element.
-  const std::vector<Bytecode>& codes_for(const std::vector<bool>& is_scalar) const {
+  const std::vector<Bytecode>& codes_for(const std::vector<bool>& is_scalar, int tile) const {
     const std::lock_guard lock(mutex_);
-    if (const auto known = codes_.find(is_scalar); known != codes_.end()) return known->second;
+    auto& compiled = codes_[tile];
+    if (const auto known = compiled.find(is_scalar); known != compiled.end()) return known->second;
     std::vector<Bytecode> codes;
     for (const Pass& pass : passes_)
-      codes.push_back(compile(lower_pass(program, pass, is_scalar), kBlock));
-    return codes_[is_scalar] = std::move(codes);
+      codes.push_back(compile(lower_pass(program, pass, is_scalar), tile));
+    return compiled[is_scalar] = std::move(codes);
   }
 
  private:
   std::vector<Pass> passes_;
   int64_t elements_per_task_;
   mutable std::mutex mutex_;
-  mutable std::map<std::vector<bool>, std::vector<Bytecode>> codes_;
-};
-
-// A model's layers repeat the same few programs. Shared, they stay in the processor's cache while
-// the weights stream through it.
-class LivePrograms {
- public:
-  std::shared_ptr<const Executable> find_or_make(const Program& program) {
-    const std::lock_guard lock(mutex_);
-    if (programs_.size() >= next_sweep_) {
-      std::erase_if(programs_, [](const auto& entry) { return entry.second.expired(); });
-      next_sweep_ = 2 * programs_.size() + 16;
-    }
-    std::weak_ptr<const Executable>& known = programs_[program];
-    std::shared_ptr<const Executable> executable = known.lock();
-    if (!executable) known = executable = std::make_shared<FlatExecutable>(program);
-    return executable;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<Program, std::weak_ptr<const Executable>> programs_;
-  size_t next_sweep_ = 0;
+  mutable std::map<int, std::map<std::vector<bool>, std::vector<Bytecode>>> codes_;
 };
 
 }  // namespace
 
 std::shared_ptr<const Executable> compile(const Program& program) {
-  static auto& live = *new LivePrograms;  // a run may still compile while the process exits
-  return live.find_or_make(program.resolve(kStrategies));
+  const Program resolved = program.resolve(kStrategies);
+  return LiveObjects<Program, Executable>::find_or_make(
+      resolved, [&] { return std::make_shared<FlatExecutable>(resolved); });
 }
 
 const Bytecode& bytecode_of(const Executable& compiled, const std::vector<bool>& is_scalar_input) {
-  return static_cast<const FlatExecutable&>(compiled).codes_for(is_scalar_input)[0];
-}
-
-void run_on_blocks(const Bytecode& code, std::span<const Block> inputs, int64_t rows,
-                   int64_t columns, char* out) {
-  // Tiles are many and small, so these keep their memory.
-  thread_local std::vector<Source> sources;
-  thread_local Layout layout;
-  sources.clear();
-  layout.sizes = {rows, columns};
-  if (layout.strides.size() < inputs.size()) layout.strides.resize(inputs.size());
-  for (const Block& block : inputs) {
-    Strides& strides = layout.strides[sources.size()];
-    strides = {block.row_stride, block.column_stride};
-    const bool is_dense = block.column_stride == 1 && (block.row_stride == columns || rows == 1);
-    sources.push_back({block.data, is_dense ? nullptr : &strides});
-  }
-  const Tensor output{out};
-  const FlatJob job{code, layout.sizes, sources, {&output, 1}};
-  FlatTask(job).run({0, rows * columns});
+  // A product's epilogue has few and cheap steps, so it takes more elements at once if it can.
+  const auto compacts = [](const Instruction& each) { return each.strategy == Strategy::compact; };
+  const int tile =
+      std::ranges::any_of(compiled.program.instructions, compacts) ? kBlock : 2 * kBlock;
+  return static_cast<const FlatExecutable&>(compiled).codes_for(is_scalar_input, tile)[0];
 }
 
 }  // namespace ortweld::cpu

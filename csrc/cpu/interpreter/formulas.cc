@@ -233,7 +233,9 @@ void form_formulas(Graph& graph) {
   }
   for (const auto& [end, group] : groups) {
     // A lone opcode on dense operands has a loop of its own.
-    if (group.expressions.size() == 1 && group.strided == 0 && graph[end].as<Apply>()) continue;
+    const auto is_scalar = [&](int id) { return graph.is_scalar(id); };
+    const bool is_dense = group.strided == 0 && std::ranges::none_of(group.values, is_scalar);
+    if (group.expressions.size() == 1 && is_dense && graph[end].as<Apply>()) continue;
     graph[end] = FormulaWriter(graph, group.expressions).write(end);
   }
 }

@@ -5,7 +5,7 @@
 namespace ortweld::cpu {
 
 int Graph::add(Value value) {
-  if (!value.operands.empty() && !value.as<Output>())
+  if (!value.operands.empty() && !value.as<Output>() && !value.as<Sample>() && !value.as<Lookup>())
     value.is_uniform =
         std::ranges::all_of(value.operands, [&](int k) { return values[k].is_uniform; });
   values.push_back(std::move(value));
@@ -46,7 +46,8 @@ int Graph::elementwise(const Instruction& instruction, DType from, std::vector<i
   }
   const bool converts = wide_type(from) != type && (from != type || instruction.saturate);
   if (instruction.kind != Kind::cast || !converts) return operands[0];
-  const Convert cast{type, loops.cast(wide_type(from), type, instruction.saturate)};
+  Convert cast{type, loops.cast(wide_type(from), type, instruction.saturate)};
+  if (wide_type(from) == DType::f32 && type == DType::bf16) cast.loop = simd().blocks.round_to_bf16;
   return add({cast, wide_type(type), width, std::move(operands)});
 }
 
@@ -88,13 +89,17 @@ int Graph::widen(int id) {
 
 int Graph::narrow(int id, DType stored) {
   if (!is_narrow(stored)) return id;
-  // Narrowing to float16 rounds, so a cast before it would only round twice.
+  Convert narrowing{stored, simd().elementwise.narrow(stored)};
+  // A narrowing to 16 bits can round, and so take the place of a cast before it.
   const Convert* cast = values[id].as<Convert>();
-  if (cast && cast->to == DType::f16 && stored == DType::f16) {
+  if (cast && cast->to == stored && size_of(stored) == 2) {
     const int exact = values[id].operands[0];
-    if (values[exact].type == DType::f32) id = exact;
+    if (values[exact].type == DType::f32) {
+      id = exact;
+      if (stored == DType::bf16) narrowing.loop = simd().blocks.narrow_to_bf16;
+    }
   }
-  return add({Convert{stored, simd().elementwise.narrow(stored)}, stored, values[id].width, {id}});
+  return add({narrowing, stored, values[id].width, {id}});
 }
 
 int Graph::before_widening(int id) const {
@@ -103,6 +108,7 @@ int Graph::before_widening(int id) const {
 }
 
 bool Graph::is_elementwise(int id) const {
+  if (const Sample* sample = values[id].as<Sample>()) return sample->channels == 1;
   return values[id].as<Apply>() || values[id].as<Convert>() || values[id].as<Select>();
 }
 

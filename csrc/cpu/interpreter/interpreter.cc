@@ -18,6 +18,16 @@ char* thread_workspace(size_t bytes) {
   return lines.data()->bytes;
 }
 
+// In so few rows, a call for each column would take longer than moving its elements.
+constexpr int kFewRows = 8;
+
+void move_elements(const Runs& runs, DType type, const char* row, char* out) {
+  visit_type(type, [&](auto tag) {
+    constexpr size_t kSize = sizeof(tag);
+    for (const auto [to, from] : runs.firsts) memcpy(out + to * kSize, row + from * kSize, kSize);
+  });
+}
+
 // Saves the places of a side's captures, which the caller then points elsewhere.
 class Rebinding {
  public:
@@ -115,6 +125,19 @@ const char* Interpreter::execute(const Load& load, const Value& value, int n, ch
   return out;
 }
 
+const char* Interpreter::execute(const Lookup& lookup, const Value& value, int n, char* out) {
+  const Value& entries = graph_[value.operands[0]];
+  const IndexArray index{operand(value, 0), entries.type == DType::i64};
+  const RowSource table = io_.table(lookup.source);
+  const int64_t bytes = value.row_bytes() / entries.width;
+  for (int k = 0; k < n * entries.width; ++k) {
+    const int64_t row = normalize(index[k], table.rows);
+    if (row < 0) fail_on_index(index[k], table.rows);
+    memcpy(out + k * bytes, static_cast<const char*>(table.data) + row * bytes, bytes);
+  }
+  return out;
+}
+
 const char* Interpreter::execute(const Output& output, const Value& value, int n, char*) {
   char* target = targets_[output.number];
   if (target == nullptr) {
@@ -151,6 +174,12 @@ const char* Interpreter::execute(const Move& move, const Value& value, int n, ch
   for (size_t k = 0; k < move.runs.size(); ++k) {
     const Runs& runs = move.runs[k];
     const int width = graph_[value.operands[k]].width;
+    if (runs.length == 1 && n < kFewRows) {
+      for (int row = 0; row < n; ++row)
+        move_elements(runs, value.type, operand(value, k) + row * width * size,
+                      out + row * value.row_bytes());
+      continue;
+    }
     for (const auto [to, from] : runs.firsts) {
       const char* first = operand(value, k) + from * size;
       if (runs.repeats && runs.length > 1) {
@@ -174,6 +203,13 @@ const char* Interpreter::execute(const Reduce& reduce, const Value& value, int n
 const char* Interpreter::execute(const Dot& dot, const Value& value, int n, char* out) {
   simd_.tiles.dot(reinterpret_cast<float*>(out), table_rows(value.operands[0], n),
                   table_rows(value.operands[1], n), n, dot.around.outer, dot.around.length);
+  return out;
+}
+
+const char* Interpreter::execute(const Sample& sample, const Value& value, int n, char* out) {
+  const auto coordinate = [&](int k) { return reinterpret_cast<const float*>(operand(value, k)); };
+  io_.sample(sample, value.width / sample.channels, coordinate(0), coordinate(1), n,
+             reinterpret_cast<float*>(out));
   return out;
 }
 

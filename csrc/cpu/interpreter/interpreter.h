@@ -13,8 +13,15 @@ class TileIo {
   // be copied to `spare`.
   virtual TableRows locate(const Value& load, int n, char* spare) = 0;
 
+  // The whole of a lookup's source.
+  virtual RowSource table(int /*source*/) const { return {}; }
+
   // Takes the n rows of an output that has no target.
   virtual void take(int output, const TableRows& rows, int n) = 0;
+
+  // Only rows have images.
+  virtual void sample(const Sample&, int /*points*/, const float* /*x*/, const float* /*y*/,
+                      int /*n*/, float* /*out*/) {}
 
  protected:
   ~TileIo() = default;
@@ -45,6 +52,7 @@ class Interpreter {
   // Each gives the place of the value's n rows. That is `out`, unless they lie elsewhere already.
   const char* execute(const Constant&, const Value&, int n, char* out);
   const char* execute(const Load&, const Value&, int n, char* out);
+  const char* execute(const Lookup&, const Value&, int n, char* out);
   const char* execute(const Output&, const Value&, int n, char* out);
   const char* execute(const Apply&, const Value&, int n, char* out);
   const char* execute(const Convert&, const Value&, int n, char* out);
@@ -55,6 +63,7 @@ class Interpreter {
   const char* execute(const PackMatrix&, const Value&, int n, char* out);
   const char* execute(const MatMul&, const Value&, int n, char* out);
   const char* execute(const Formula&, const Value&, int n, char* out);
+  const char* execute(const Sample&, const Value&, int n, char* out);
 
   void run_side(const Value& select, Which side, int n, char* out);
   void select_by_runs(const Value& select, int n, char* out);

@@ -137,7 +137,8 @@ void plan_moves(Graph& graph, int tile) {
       cost_of_runs += tile * cost_of_row(move->runs.back());
     }
     if (simd().formulas.lanes == 0 || size_of(value.type) != sizeof(float)) continue;
-    if (value.is_uniform || int64_t(tile) * value.width > kMaxRowSize) continue;
+    const int most = tile == 1 ? kMaxScanRowSize : kMaxRowSize;
+    if (value.is_uniform || int64_t(tile) * value.width > most) continue;
     Shuffle shuffle = shuffle_for(graph, value, tile);
     if (shuffle.form != Shuffle::Form::merge ||
         cost_of_tile(shuffle, tile * value.width) < cost_of_runs) {

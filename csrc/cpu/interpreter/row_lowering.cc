@@ -48,6 +48,8 @@ int lower_instruction(Graph& graph, const RowProgram& body, int id,
     case Kind::constant:
       return graph.constant(row.type, row.bits);
     case Kind::load:
+      if (row.at.access == Access::computed)
+        return graph.widen(graph.add({Lookup{row.number}, row.type, row.size(), operands}));
       return graph.widen(graph.load({row.number, row.size()}, row.type, row.is_shared()));
     case Kind::view:
       return graph.view(operands[0], viewed_elements(row));
@@ -55,6 +57,11 @@ int lower_instruction(Graph& graph, const RowProgram& body, int id,
       return lower_concat(graph, row, operands);
     case Kind::matmul:
       return lower_matmul(graph, body, id, operands, choice);
+    case Kind::sample: {
+      const Sample sample{row.number, row.sampling, row.size() / graph[operands[0]].width};
+      const int cost = int(cost_of(body, id) / row.size());
+      return graph.add({sample, DType::f32, row.size(), operands, cost});
+    }
     case Kind::fold: {
       const AroundAxis around = around_axis(body[row.operands[0]].shape, row.axis);
       const Reduce reduce{row.fold, around, simd().tiles.fold(row.fold, row.type)};

@@ -2,6 +2,7 @@
 #include "cpu/interpreter/row_schedule.h"
 
 #include "cpu/batch.h"
+#include "cpu/choosing.h"
 #include "cpu/indices.h"
 #include "cpu/interpreter/interpreter.h"
 #include "cpu/interpreter/row_lowering.h"
@@ -58,6 +59,7 @@ struct CompiledStage : StageCode {
   std::vector<Store> stores;
   std::vector<int64_t> widths;         // by store
   std::vector<Addressing> addressing;  // by source
+  std::optional<int> condition;
 
   int64_t row_bytes(size_t output) const {
     return code.graph[code.graph.results[output]].row_bytes();
@@ -106,22 +108,47 @@ class RowTask final : TileIo {
     batch_ = &batch;
     std::ranges::fill(is_looked_up_, false);
     for (first_ = 0; first_ < batch.size; first_ += stage_.code.tile) {
-      const int64_t slot = batch.first_slot + first_;
-      for (size_t k = 0; k < targets_.size(); ++k) {
-        const size_t store = stage_.outputs[k].store;
-        if (stage_.stores[store].scatters()) {
-          targets_[k] = place_of_messages(k, slot);
-        } else if (is_dense(stage_.stores[store].at, job_.count, job_, batch)) {
-          targets_[k] = target(store) + slot * stage_.row_bytes(k);
-        } else {
-          targets_[k] = nullptr;
-        }
+      // A scan's tile goes through all its iterations while its state is in the cache.
+      for (iteration_ = 0; iteration_ < job_.iterations; ++iteration_) {
+        if (may_stop()) break;
+        run_tile(place_of_messages);
       }
-      interpreter_.run(lesser(stage_.code.tile, batch.size - first_), targets_.data());
     }
   }
 
-  char* target(size_t store) const { return static_cast<char*>(job_.targets[store].data); }
+  bool may_stop() const {
+    if (!stage_.condition || (job_.iterations - iteration_) % 2 != 0) return false;
+    return table_of(*stage_.condition)[batch_->first_slot + first_] == 0;
+  }
+
+  template <class PlaceOfMessages>
+  void run_tile(PlaceOfMessages&& place_of_messages) {
+    const int64_t slot = batch_->first_slot + first_;
+    for (size_t k = 0; k < targets_.size(); ++k) {
+      const size_t store = stage_.outputs[k].store;
+      if (stage_.stores[store].scatters()) {
+        targets_[k] = place_of_messages(k, slot);
+      } else if (is_dense(stage_.stores[store].at, job_.count, job_, *batch_)) {
+        targets_[k] = target(store) + slot * stage_.row_bytes(k);
+      } else {
+        targets_[k] = nullptr;
+      }
+    }
+    interpreter_.run(lesser(stage_.code.tile, batch_->size - first_), targets_.data());
+  }
+
+  template <class T>
+  T* moved(T* data, size_t tensor) const {
+    return job_.motions.empty() ? data : job_.motions[tensor].at(data, iteration_);
+  }
+
+  const char* table_of(int source) const {
+    return moved(static_cast<const char*>(job_.sources[source].data), source);
+  }
+
+  char* target(size_t store) const {
+    return moved(static_cast<char*>(job_.targets[store].data), job_.sources.size() + store);
+  }
 
   void take(int k, const TableRows& values, int n) override {
     const OutputCode& output = stage_.outputs[k];
@@ -143,7 +170,7 @@ class RowTask final : TileIo {
   TableRows locate(const Value& value, int, char*) override {
     const Load& load = *value.as<Load>();
     const RowSource& source = job_.sources[load.source];
-    const char* table = static_cast<const char*>(source.data);
+    const char* table = table_of(load.source);
     const int64_t stride = int64_t(load.row_width) * value.element_bytes;
     if (value.is_uniform) return {table, nullptr, stride};
     if (!load.columns.empty() ||
@@ -157,13 +184,35 @@ class RowTask final : TileIo {
     return {table + first * stride, nullptr, stride};
   }
 
+  void sample(const Sample& sample, int points, const float* x, const float* y, int n,
+              float* out) override {
+    const Images& images = job_.images[sample.images];
+    const float* firsts[Batch::kCapacity];
+    Range shared{0, 0};  // the positions that have the last one's image
+    for (int k = 0; k < n; ++k) {
+      const int64_t position =
+          batch_->is_in_order ? batch_->first_slot + first_ + k : batch_->positions[first_ + k];
+      if (position >= shared.begin && position < shared.end) {
+        firsts[k] = firsts[k - 1];
+        continue;
+      }
+      firsts[k] = images.at(position);
+      shared = {position, (position / images.repeats + 1) * images.repeats};
+    }
+    simd().choosing.sample({sample.mode, &images, firsts, x, y, n, points, sample.channels, out});
+  }
+
+  RowSource table(int source) const override {
+    return {table_of(source), job_.sources[source].rows};
+  }
+
   TableRows numbered_rows(int source, int64_t stride) {
     int64_t* rows = reinterpret_cast<Batch::Numbers*>(interpreter_.extra_memory())[source];
     if (!is_looked_up_[source]) {
       look_up(job_, stage_.addressing[source], job_.sources[source].rows, *batch_, rows);
       is_looked_up_[source] = true;
     }
-    return {static_cast<const char*>(job_.sources[source].data), rows + first_, stride};
+    return {table_of(source), rows + first_, stride};
   }
 
   const CompiledStage& stage_;
@@ -173,6 +222,7 @@ class RowTask final : TileIo {
   std::vector<uint8_t> is_looked_up_;               // by source, for this batch
   const Batch* batch_ = nullptr;
   int first_ = 0;  // the tile's first position in the batch
+  int64_t iteration_ = 0;
   Interpreter interpreter_;
 };
 
@@ -181,6 +231,7 @@ class RowExecutable : public StageExecutable {
   RowExecutable(const Stage& stage, Bf16Choice choice)
       : stage_{lower_stage(stage.body, choice), stage.body.stores},
         is_planned_(stage.walk != kInOrder) {
+    stage_.condition = stage.condition;
     stage_.addressing.resize(stage.sources.size());
     for (const RowInstruction& row : stage.body.instructions) {
       if (row.kind == Kind::load) stage_.addressing[row.number] = row.at;
@@ -208,7 +259,9 @@ class RowExecutable : public StageExecutable {
     } else if (!scatters_.empty()) {
       scatter_in_rounds(context, job);
     } else {
-      parallel_ranges(context, job.count, positions_per_task_,
+      const int64_t grain =
+          round_up(ceil_div(positions_per_task_, job.iterations), stage_.code.tile);
+      parallel_ranges(context, job.count, grain,
                       [&](Range positions) { RowTask(stage_, job).run_in_order(positions); });
     }
   }

@@ -1,5 +1,5 @@
-// Copies of blocks, and softmax.
-#include "cpu/simd/vectors.h"
+// Copies of blocks, softmax, and rounding to bf16.
+#include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
@@ -50,6 +50,25 @@ int64_t copy_short_rows(const Block& block, float* out) {
 }
 #endif
 
+// Transposes a square of registers at a time. A last square overlaps the one before.
+void copy_transposed(const Block& block, float* out, int64_t stride) {
+  const float* from = reinterpret_cast<const float*>(block.data);
+  for (int64_t next_column = 0; next_column < block.columns; next_column += kLanes) {
+    const int64_t column = lesser(next_column, block.columns - kLanes);
+    for (int64_t next_row = 0; next_row < block.rows; next_row += kLanes) {
+      const int64_t row = lesser(next_row, block.rows - kLanes);
+      Vector lines[kLanes];
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k)
+        lines[k] = ORTWELD_ISA::load(from + (column + k) * block.column_stride + row);
+      transpose(lines);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k)
+        ORTWELD_ISA::store(out + (row + k) * stride + column, lines[k]);
+    }
+  }
+}
+
 template <class T>
 void copy_as(const Block& given, T* __restrict out, int64_t stride) {
   Block block = given;
@@ -61,6 +80,10 @@ void copy_as(const Block& given, T* __restrict out, int64_t stride) {
     if ((step == 1 && n <= 64) || step == 2) return copy_halves(block, out, stride);
   }
 #endif
+  if (sizeof(T) == sizeof(float) && block.row_stride == 1 && step > 2 &&
+      lesser(block.rows, n) >= kLanes) {
+    return copy_transposed(block, reinterpret_cast<float*>(out), stride);
+  }
   int64_t row = 0;
 #ifdef __AVX2__
   if constexpr (sizeof(T) == sizeof(float)) {
@@ -150,8 +173,68 @@ void softmax(float* row, int64_t n) {
   for (int64_t k = 0; k < n; ++k) row[k] *= scale;
 }
 
+#ifdef __AVX2__
+ORTWELD_INLINE bool has_nan(Group x) {
+#ifdef __AVX512F__
+  const __mmask16 first = _mm512_cmp_ps_mask(x[0], x[1], _CMP_UNORD_Q);
+  return !_kortestz_mask16_u8(first, _mm512_cmp_ps_mask(x[2], x[3], _CMP_UNORD_Q));
+#else
+  const __m256 first = _mm256_cmp_ps(x[0], x[1], _CMP_UNORD_Q);
+  return _mm256_movemask_ps(_mm256_or_ps(first, _mm256_cmp_ps(x[2], x[3], _CMP_UNORD_Q)));
+#endif
+}
+
+// As BFloat16::rounded_bits, for numbers.
+ORTWELD_INLINE VectorBits rounded_bits(Vector x) {
+  const VectorBits bits = VectorBits(x), down = bits + 0x7fff;
+#ifdef __AVX512F__
+  const __mmask16 is_odd = _mm512_test_epi32_mask(__m512i(bits), _mm512_set1_epi32(0x10000));
+  return VectorBits(
+      _mm512_mask_add_epi32(__m512i(down), is_odd, __m512i(down), _mm512_set1_epi32(1)));
+#else
+  return down + (bits >> 16 & 1);
+#endif
+}
+
+ORTWELD_INLINE void store_upper_halves(uint32_t* to, VectorBits a, VectorBits b) {
+  *reinterpret_cast<VectorBits*>(to) = a & 0xffff0000;
+  *reinterpret_cast<VectorBits*>(to + kLanes) = b & 0xffff0000;
+}
+
+ORTWELD_INLINE void store_upper_halves(uint16_t* to, VectorBits a, VectorBits b) {
+  struct Odd {
+    static constexpr int at(int k) { return 2 * k + 1; }
+  };
+  using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
+  const Halves halves = shuffle<Odd>(Halves(a), Halves(b));
+  memcpy(to, &halves, sizeof(halves));
+}
+#endif
+
+// NaNs would take a third of the instructions, so vectors are rounded until the first of them.
+template <class Bits>
+void round_to_bf16(void* out, const void* floats, const void*, const void*, int n) {
+  Bits* __restrict to = static_cast<Bits*>(out);
+  const float* from = static_cast<const float*>(floats);
+  int k = 0;
+#ifdef __AVX2__
+  for (; k + 4 * kLanes <= n; k += 4 * kLanes) {
+    const Group x = load(from + k);
+    if (has_nan(x)) break;
+    store_upper_halves(to + k, rounded_bits(x[0]), rounded_bits(x[1]));
+    store_upper_halves(to + k + 2 * kLanes, rounded_bits(x[2]), rounded_bits(x[3]));
+  }
+#endif
+  for (; k < n; ++k) {
+    const uint32_t bits = BFloat16::rounded_bits(from[k]) & 0xffff0000;
+    const Bits kept = Bits(bits >> (32 - 8 * sizeof(Bits)));
+    memcpy(to + k, &kept, sizeof(kept));
+  }
+}
+
 }  // namespace
 
-extern const BlockLoops kBlocks{copy_block, softmax};
+extern const BlockLoops kBlocks{copy_block, softmax, round_to_bf16<uint32_t>,
+                                round_to_bf16<uint16_t>};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

@@ -255,10 +255,9 @@ BlockLoop select(DType type) {
 
 // The lane count is part of the order of summation, so it is the same for every instruction set.
 template <Fold kFold, class T>
-void reduce_loop(void* total, const void* values, int n) {
+ORTWELD_INLINE void reduce_in_lanes(void* total, const T* x, int n) {
   using F = Folder<kFold, T>;
   constexpr int kLanes = 32;
-  const T* x = static_cast<const T*>(values);
   T lanes[kLanes];
   for (T& lane : lanes) lane = F::identity();
   int i = 0;
@@ -287,6 +286,14 @@ void reduce_loop(void* total, const void* values, int n) {
   }
   auto& result = *static_cast<typename F::Total*>(total);
   result = F::combine(result, wide[0]);
+}
+
+// A sum goes into the wider total block by block, which bounds its error.
+template <Fold kFold, class T>
+void reduce_loop(void* total, const void* values, int n) {
+  const int step = kFold == Fold::sum ? kBlock : n;
+  for (int i = 0; i < n; i += step)
+    reduce_in_lanes<kFold>(total, static_cast<const T*>(values) + i, lesser(step, n - i));
 }
 
 ReduceLoop fold(Fold kind, DType type) {

@@ -1,11 +1,11 @@
 // Matrix products that read 16-bit weights where they lie and widen them on the way.
-#include "cpu/simd/packing.h"
+#include "cpu/simd/few_rows.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
-// A tile's sums fill three quarters of the registers, and its panel of `b` stays in L1.
-constexpr int kTileRows = kLanes == 16 ? 12 : kProductRows, kTileColumns = 2 * kLanes, kDepth = 192;
+// A tile's panel of `b` then stays in L1.
+constexpr int kDepth = 192;
 // An odd number of cache lines, so that packed rows do not compete for the same sets.
 constexpr int kLeftStride = kDepth + 16;
 
@@ -87,214 +87,120 @@ void pack_right(const Block& given, char* packed) {
 
 constexpr int kDepthPerFetch = 16;
 
-template <int kRows>
-void multiply_tile(const PackedProduct& product, const float* a, const float* panel, float* out,
-                   int rows, Prefetcher& prefetcher, int lines) {
-  if constexpr (kRows > 2) {
-    if (rows <= kRows - 2)
-      return multiply_tile<kRows - 2>(product, a, panel, out, rows, prefetcher, lines);
+// A panel of the right factor, as it is packed.
+struct PackedPanel {
+  const float* data;
+
+  ORTWELD_INLINE Vector operator[](int k) const { return load(data + k * kLanes); }
+  ORTWELD_INLINE void advance() { data += kTileColumns; }
+};
+
+// One that is read where it lies, and packed on the way for the rows that come later. Its stores
+// cost nothing beside the multiplications.
+template <class T>
+struct UnpackedPanel {
+  const T* data;
+  int64_t stride;
+  float* packed;
+
+  ORTWELD_INLINE Vector operator[](int k) const {
+    const Vector vector = load(data + k * kLanes);
+    store(packed + k * kLanes, vector);
+    return vector;
   }
-  Vector left[kRows] = {}, right[kRows] = {};
-  for (const float* last = a + product.depth; a != last;) {
-    prefetcher.fetch(lines);
-    const float* end = prefetcher.runs > 0 ? lesser(a + kDepthPerFetch, last) : last;
-#pragma GCC unroll 4
-    for (; a != end; ++a, panel += kTileColumns) {
-      const Vector b0 = load(panel), b1 = load(panel + kLanes);
+  ORTWELD_INLINE void advance() {
+    data += stride;
+    packed += kTileColumns;
+  }
+};
+
+class Multiplication {
+ public:
+  explicit Multiplication(const PackedProduct& product)
+      : product_(product), prefetcher_(product.prefetcher) {
+    const int64_t tiles =
+        ceil_div(product.rows, kTileRows) * ceil_div(product.columns, kTileColumns);
+    lines_ = prefetcher_.lines_per_step(tiles * ceil_div(product.depth, kDepthPerFetch));
+  }
+
+  void rows_from(int row, int column, PackedPanel panel) {
+    const bool is_narrow = product_.columns - column <= kLanes;
+    for (; row < product_.rows; row += kTileRows)
+      is_narrow ? tile<1>(row, column, panel) : tile<2>(row, column, panel);
+  }
+
+  template <int kVectors, int kRows = kTileRows, class Panel>
+  [[gnu::noinline]] void tile(int row, int column, const Panel& given) {
+    if constexpr (kRows > 2) {
+      if (product_.rows - row <= kRows - 2) return tile<kVectors, kRows - 2>(row, column, given);
+    }
+    Panel panel = given;
+    const float* a = reinterpret_cast<const float*>(product_.left) + row * kLeftStride;
+    Vector sums[kVectors][kRows] = {};
+    const auto step = [&]() __attribute__((always_inline)) {
+      const Vector b[] = {panel[0], kVectors > 1 ? panel[1] : Vector{}};
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
-        left[r] += a[r * kLeftStride] * b0;
-        right[r] += a[r * kLeftStride] * b1;
+        sums[0][r] += a[r * kLeftStride] * b[0];
+        if constexpr (kVectors > 1) sums[1][r] += a[r * kLeftStride] * b[1];
+      }
+      ++a;
+      panel.advance();
+    };
+    for (int64_t left = product_.depth / 2; left > 0;) {
+      prefetcher_.fetch(lines_);
+      int64_t pairs = prefetcher_.runs > 0 ? lesser<int64_t>(kDepthPerFetch / 2, left) : left;
+      for (left -= pairs; pairs > 0; --pairs) {
+        step();
+        step();
       }
     }
+    if (product_.depth % 2) step();
+    const int64_t stride = product_.out_stride;
+    const bool accumulates = product_.accumulates;
+    float* out = product_.out + row * stride + column;
+#pragma GCC unroll 24
+    for (int k = 0; k < kRows * kVectors; ++k) {
+      float* to = out + k / kVectors * stride + k % kVectors * kLanes;
+      const Vector sum = sums[k % kVectors][k / kVectors];
+      store(to, accumulates ? sum + load(to) : sum);
+    }
   }
-  const int64_t stride = product.out_stride;
-  const bool accumulates = product.accumulates;
-#pragma GCC unroll 12
-  for (int r = 0; r < kRows; ++r, out += stride) {
-    store(out, accumulates ? left[r] + load(out) : left[r]);
-    store(out + kLanes, accumulates ? right[r] + load(out + kLanes) : right[r]);
-  }
-}
+
+ private:
+  const PackedProduct& product_;
+  Prefetcher prefetcher_;
+  int lines_;
+};
 
 void multiply(const PackedProduct& product) {
-  const int64_t tiles = ceil_div(product.rows, kTileRows) * ceil_div(product.columns, kTileColumns);
-  Prefetcher prefetcher = product.prefetcher;
-  const int lines = prefetcher.lines_per_step(tiles * ceil_div(product.depth, kDepthPerFetch));
+  Multiplication multiplication(product);
   const float* panel = reinterpret_cast<const float*>(product.right);
   for (int column = 0; column < product.columns; column += kTileColumns) {
-    for (int row = 0; row < product.rows; row += kTileRows) {
-      multiply_tile<kTileRows>(
-          product, reinterpret_cast<const float*>(product.left) + row * kLeftStride, panel,
-          product.out + row * product.out_stride + column, product.rows - row, prefetcher, lines);
-    }
+    multiplication.rows_from(0, column, {panel});
     panel += panel_size(product.depth);
   }
 }
 
+template <class T>
+void multiply_unpacked(const Block& right, const PackedProduct& product, char* panel) {
+  Multiplication multiplication(product);
+  float* packed = reinterpret_cast<float*>(panel);
+  for (int column = 0; column < product.columns; column += kTileColumns) {
+    const Block some =
+        right.part({0, right.rows}, {column, lesser(product.columns, column + kTileColumns)});
+    const bool is_plain = some.column_stride == 1 && some.columns == kTileColumns;
+    if (is_plain) {
+      const T* data = reinterpret_cast<const T*>(some.data);
+      multiplication.tile<2>(0, column, UnpackedPanel<T>{data, some.row_stride, packed});
+    } else {
+      pack_right<T>(some, panel);
+    }
+    multiplication.rows_from(is_plain ? kTileRows : 0, column, {packed});
+  }
+}
+
 void nothing() {}
-
-// Memory delivers several distant runs at once about half as fast again as it does one. So the
-// loops below take their rows of `b` from this many parts of their range.
-constexpr int kRuns = 4;
-
-// How far ahead they prefetch. The hardware's own prefetch stops at each page.
-template <class T>
-constexpr int kAhead = 2048 / sizeof(T);
-
-// Calls step<kRuns>(first, spacing) to cover the range, and step<1> for what is left over.
-template <class Step>
-ORTWELD_INLINE void in_runs(Range range, Step step) {
-  const int64_t spacing = (range.end - range.begin) / kRuns;
-  for (int64_t k = 0; k < spacing; ++k) step.template operator()<kRuns>(range.begin + k, spacing);
-  for (int64_t k = range.begin + kRuns * spacing; k < range.end; ++k)
-    step.template operator()<1>(k, 0);
-}
-
-template <int kPiece = kLanes / 2>
-ORTWELD_INLINE float sum_of(Vector lanes) {
-  lanes += shuffle<Pieces<kPiece, 1>>(lanes, lanes);
-  if constexpr (kPiece > 1) return sum_of<kPiece / 2>(lanes);
-  return lanes[0];
-}
-
-// Calls step<kRows>(first) for groups of rows, which share the work of widening `b`.
-template <int kRows, class Step>
-ORTWELD_INLINE void in_groups(int64_t row, int64_t m, Step step) {
-  // With AVX2, a last group of one or two rows costs nearly as much as one of four.
-  constexpr bool kBalances = kLanes == 8;
-  for (; row + kRows <= m; row += kRows) {
-    if (kBalances && kRows > 4 && (m - row - kRows == 1 || m - row - kRows == 2)) break;
-    step.template operator()<kRows>(row);
-  }
-  if constexpr (kRows > 1) in_groups<greater(kRows - (kBalances ? 1 : 2), 1)>(row, m, step);
-}
-
-// kRows rows times kCount columns that lie `apart`. Their results lie `spacing` apart.
-template <int kRows, int kCount, class T>
-ORTWELD_INLINE void dot_some(const float* a, int64_t a_stride, const T* b, int64_t apart,
-                             int64_t depth, float* out, int64_t out_stride, int64_t spacing) {
-  // One row alone has too few sums to keep the units busy.
-  constexpr int kChains = kRows == 1 ? 2 : 1;
-  Vector sums[kRows][kCount][kChains] = {};
-  int64_t d = 0;
-  for (; d + 2 * kLanes <= depth; d += 2 * kLanes) {
-#pragma GCC unroll 8
-    for (int k = 0; k < 2 * kCount; ++k) {
-      const int r = k % kCount, half = k / kCount;
-      if (half == 0) __builtin_prefetch(b + r * apart + d + kAhead<T>);
-      const Vector weights = load(b + r * apart + d + half * kLanes);
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row)
-        sums[row][r][half % kChains] += load(a + row * a_stride + d + half * kLanes) * weights;
-    }
-  }
-#pragma GCC unroll 24
-  for (int k = 0; k < kRows * kCount; ++k) {
-    const Vector* chains = sums[k / kCount][k % kCount];
-    out[k / kCount * out_stride + k % kCount * spacing] =
-        sum_of(kChains == 2 ? chains[0] + chains[kChains - 1] : chains[0]);
-  }
-  for (; d < depth; ++d) {
-#pragma GCC unroll 1
-    for (int k = 0; k < kRows * kCount; ++k) {
-      const int row = k / kCount, r = k % kCount;
-      out[row * out_stride + r * spacing] += a[row * a_stride + d] * element(b, r * apart + d);
-    }
-  }
-}
-
-template <class T>
-void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float* out,
-          int64_t out_stride) {
-  const Block block = given;
-  in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
-    const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
-    const int64_t apart = spacing * block.column_stride;
-    in_groups<kLanes >= 8 ? kProductRows : 2>(0, m, [&]<int kRows>(int64_t row) {
-      // Without AVX-512's registers, many rows take the columns in twos.
-      constexpr int kAtOnce = kRows * kCount > 2 * kTileRows ? kCount / 2 : kCount;
-      for (int k = 0; k < kCount; k += kAtOnce) {
-        dot_some<kRows, kAtOnce>(a + row * a_stride, a_stride, b + k * apart, apart, block.rows,
-                                 out + row * out_stride + column + k * spacing, out_stride,
-                                 spacing);
-      }
-    });
-  });
-}
-
-// Adds kCount rows of `b`, which lie `apart`, to each of kRows rows of sums.
-template <int kRows, int kCount, class T>
-ORTWELD_INLINE void add_some(const float (&x)[kCount][kRows], const T* b, int64_t apart,
-                             int64_t ahead, int64_t end, float* out, int64_t out_stride) {
-  // So many runs would push each other out of L1.
-  constexpr int kLocality = kCount > kRuns ? 2 : 3;
-  int64_t j = 0;
-  for (; j + kTileColumns <= end; j += kTileColumns) {
-    // All loads come before the stores. Intel's cores hold a load up behind a store 4 KB away.
-    Vector left[kRows], right[kRows];
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      left[r] = load(out + r * out_stride + j);
-      right[r] = load(out + r * out_stride + j + kLanes);
-    }
-    const T* from = b + j;
-#pragma GCC unroll 4
-    for (int k = 0; k < kCount; ++k, from += apart) {
-      __builtin_prefetch(from + ahead, 0, kLocality);
-      if (kCount > kRuns) __builtin_prefetch(from + kTileColumns);
-      const Vector b0 = load(from), b1 = load(from + kLanes);
-#pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        left[r] += x[k][r] * b0;
-        right[r] += x[k][r] * b1;
-      }
-    }
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      store(out + r * out_stride + j, left[r]);
-      store(out + r * out_stride + j + kLanes, right[r]);
-    }
-  }
-  for (int r = 0; r < kRows; ++r) {
-    for (int64_t at = j; at < end; ++at) {
-      for (int k = 0; k < kCount; ++k)
-        out[r * out_stride + at] += x[k][r] * element(b, k * apart + at);
-    }
-  }
-}
-
-// Where arithmetic is the limit, the sums stay in registers for this many neighbouring rows of `b`.
-constexpr int kNeighbours = 16;
-
-template <class T>
-void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, float* sums,
-            int64_t out_stride) {
-  const Block block = given;
-  for (int64_t row = 0; row < m; ++row)
-    memset(sums + row * out_stride, 0, block.columns * sizeof(float));
-  const auto add = [&]<int kMostRows, int kCount>(int64_t depth, int64_t spacing, int64_t ahead) {
-    const T* b = reinterpret_cast<const T*>(block.data) + depth * block.row_stride;
-    in_groups<kMostRows>(0, m, [&]<int kRows>(int64_t first) {
-      float x[kCount][kRows];
-      for (int k = 0; k < kCount; ++k) {
-        for (int r = 0; r < kRows; ++r) x[k][r] = a[(first + r) * a_stride + depth + k * spacing];
-      }
-      add_some(x, b, spacing * block.row_stride, ahead, block.columns, sums + first * out_stride,
-               out_stride);
-    });
-  };
-  int64_t done = 0;
-  for (; m > kMemoryBoundRows && done + kNeighbours <= block.rows; done += kNeighbours)
-    add.template operator()<lesser(kTileRows, kStreamedRows), kNeighbours>(
-        done, 1, kNeighbours * block.row_stride);
-  const int64_t ahead = block.row_stride == block.columns
-                            ? kAhead<T>
-                            : ceil_div(kAhead<T>, block.columns) * block.row_stride;
-  in_runs({done, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
-    add.template operator()<kLanes >= 8 ? kMemoryBoundRows : 2, kCount>(depth, spacing, ahead);
-  });
-}
 
 template <int kLength>
 struct PartOf : VectorOf<float, kLength> {};
@@ -372,31 +278,35 @@ bool are_finite(const float* x, int count) {
   return most < 0xff000000;
 }
 
-// Whether the arithmetic since the last call read or made a subnormal number, where that is slow.
-bool met_subnormals() {
-#ifdef __AVX2__
-  constexpr unsigned kFlags = _MM_EXCEPT_DENORM | _MM_EXCEPT_UNDERFLOW;
-  const unsigned status = _mm_getcsr();
-  if (status & kFlags) _mm_setcsr(status & ~kFlags);
-  return status & kFlags;
-#else
-  return false;
-#endif
+// Whether any is so near 0 that it or its products may be subnormal.
+bool has_tiny(const float* x, int count) {
+  uint32_t least = UINT32_MAX;
+  for (int j = 0; j < count; ++j) least = lesser(least, (bit_cast<uint32_t>(x[j]) << 1) - 1);
+  return least < bit_cast<uint32_t>(0x1p-100f) << 1;
+}
+
+// Scales by 2^64 in the exponent's bits, since a multiplication would be slow itself. It gives
+// false if one is too large for that.
+bool lift(float* __restrict lifted, const float* x, int count) {
+  constexpr uint32_t kSign = 1u << 31, kUnit = 1 << 23;
+  uint32_t most = 0;
+  for (int j = 0; j < count; ++j) {
+    const uint32_t bits = bit_cast<uint32_t>(x[j]);
+    most = greater(most, bits & ~kSign);
+    // A subnormal gains a leading 1, which is then taken away.
+    const bool is_subnormal = (bits & ~kSign) < kUnit;
+    const uint32_t raised = bits + (64 + is_subnormal) * kUnit;
+    const uint32_t leading = is_subnormal ? raised & ~(kUnit - 1) : 0;
+    lifted[j] = bit_cast<float>(raised) - bit_cast<float>(leading);
+  }
+  return most < bit_cast<uint32_t>(0x1p63f);
 }
 
 // On Intel's processors a subnormal factor or sum takes a hundred times as long, and radial bases
-// and saturated gates are full of them. If the first rows have any, a power of two lifts the rest.
+// and saturated gates are full of them. So rows that have any are scaled up, and their sums down.
 void small(float* out, const float* a, const float* b, int m, int k, int n, float* lifted) {
-  constexpr float kLift = 0x1p64f;
-  const int first = m >= 2 * kProductRows ? kProductRows : m;
-  met_subnormals();
-  small_from(0, out, a, b, first, k, n, 1);
-  a += first * k;
-  out += first * n;
-  m -= first;
-  if (met_subnormals()) {
-    for (int j = 0; j < m * k; ++j) lifted[j] = a[j] * kLift;
-    small_from(0, out, lifted, b, m, k, n, 1 / kLift);
+  if (has_tiny(a, m * k) && lift(lifted, a, m * k)) {
+    small_from(0, out, lifted, b, m, k, n, 0x1p-64f);
     if (are_finite(out, m * n)) return;
   }
   small_from(0, out, a, b, m, k, n, 1);
@@ -409,12 +319,16 @@ void small(float* out, const float* a, const float* b, int m, int k, int n, floa
     loop<float>(block, arguments...);                                          \
   }
 
+void multiply_any_unpacked(const Block& right, const PackedProduct& product, char* panel) {
+  ORTWELD_BY_TYPE(multiply_unpacked)(right, product, panel);
+}
+
 }  // namespace
 
 extern const MatMulLoops kMatMul{
-    {"float32", kTileRows, kTileColumns, kLanes, kDepth, kTileColumns, 16, sizeof(float),
-     kLeftStride * sizeof(float), ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right), multiply,
-     nothing, nothing},
+    {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
+     kLeftStride * sizeof(float), false, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
+     multiply, multiply_any_unpacked, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),
     small};

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kStrip = 16, kStep = 32, kLineBytes = 64, kTileBytes = kStrip * kLineBytes;
 // Two strips of the right factor then stay in L1.
-constexpr int kMaxDepth = 12 * kStep;
+constexpr int kMaxDepth = 16 * kStep;
 constexpr int kHalves = 2 * kLanes;
 
 using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
@@ -43,15 +43,31 @@ ORTWELD_INLINE void store(char* to, V vector) {
   *reinterpret_cast<V*>(to) = vector;
 }
 
-void pack_left(const Block& given, char* out) {
+// Calls pack(read), where read(row, column) gives a register's worth of the block. One that is
+// dense and needs no padding is read without any test.
+template <class Pack>
+ORTWELD_INLINE void reading(const Block& given, Pack pack) {
   const Block block = given;
+  if (block.column_stride != 1 || block.rows % kStep != 0 || block.columns % kStep != 0)
+    return pack([&](int64_t row, int64_t column) { return load(block, row, column); });
+  pack([&](int64_t row, int64_t column) {
+    Halves halves;
+    memcpy(&halves, block.data + 2 * (row * block.row_stride + column), sizeof(halves));
+    return halves;
+  });
+}
+
+void pack_left(const Block& block, char* out) {
   const int64_t strip = strip_bytes(block.columns), depth = strip / kTileBytes * kStep;
-  for (int64_t row = 0; row < ceil_div(block.rows, 2 * kStrip) * 2 * kStrip; ++row) {
-    char* line = out + row / kStrip * strip + row % kStrip * kLineBytes;
-    for (int64_t d = 0; d < depth; d += kHalves) {
-      store(line + d / kStep * kTileBytes + d % kStep * 2, load(block, row, d));
+  const int64_t rows = ceil_div(block.rows, 2 * kStrip) * 2 * kStrip;
+  reading(block, [=](auto read) {
+    for (int64_t row = 0; row < rows; ++row) {
+      char* line = out + row / kStrip * strip + row % kStrip * kLineBytes;
+      for (int64_t d = 0; d < depth; d += kStep, line += kTileBytes) {
+        for (int k = 0; k < kStep; k += kHalves) store(line + 2 * k, read(row, d + k));
+      }
     }
-  }
+  });
 }
 
 template <int kHalf>
@@ -59,76 +75,100 @@ struct Interleaved {
   static constexpr int at(int k) { return kHalf * kLanes + k / 2 + k % 2 * kHalves; }
 };
 
-void pack_right(const Block& given, char* out) {
-  const Block block = given;
+void pack_right(const Block& block, char* out) {
   const int64_t strip = strip_bytes(block.rows), depth = strip / kTileBytes * kStep;
   const int64_t columns = ceil_div(block.columns, 2 * kStrip) * 2 * kStrip;
-  const auto place = [&](int64_t d, int64_t column) {
-    return out + column / kStrip * strip + d / 2 * kLineBytes + column % kStrip * sizeof(uint32_t);
+  const auto place = [=](int64_t column) {
+    return out + column / kStrip * strip + column % kStrip * sizeof(uint32_t);
   };
   if (block.row_stride != 1 || block.column_stride == 1) {
-    for (int64_t d = 0; d < depth; d += 2) {
+    return reading(block, [=](auto read) {
       for (int64_t column = 0; column < columns; column += kHalves) {
-        const Halves even = load(block, d, column), odd = load(block, d + 1, column);
-        store(place(d, column), shuffle<Interleaved<0>>(even, odd));
-        store(place(d, column + kLanes), shuffle<Interleaved<1>>(even, odd));
+        char *low = place(column), *high = place(column + kLanes);
+#pragma GCC unroll 2
+        for (int64_t line = 0; line < depth / 2; ++line) {
+          const Halves even = read(2 * line, column), odd = read(2 * line + 1, column);
+          store(low + line * kLineBytes, shuffle<Interleaved<0>>(even, odd));
+          store(high + line * kLineBytes, shuffle<Interleaved<1>>(even, odd));
+        }
+      }
+    });
+  }
+  reading(block.flipped(), [=](auto read) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      char* line = place(column);
+      for (int64_t d = 0; d < depth; d += kHalves) {
+        Pairs pairs[kLanes];
+#pragma GCC unroll 16
+        for (int k = 0; k < kLanes; ++k) pairs[k] = Pairs(read(column + k, d));
+        transpose(pairs);
+#pragma GCC unroll 16
+        for (int k = 0; k < kLanes; ++k, line += kLineBytes) store(line, pairs[k]);
       }
     }
-    return;
-  }
-  const Block flipped = block.flipped();
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    for (int64_t d = 0; d < depth; d += kHalves) {
-      Pairs pairs[kLanes];
-#pragma GCC unroll 16
-      for (int k = 0; k < kLanes; ++k) pairs[k] = Pairs(load(flipped, column + k, d));
-      transpose(pairs);
-#pragma GCC unroll 16
-      for (int k = 0; k < kLanes; ++k) store(place(d + 2 * k, column), pairs[k]);
-    }
-  }
+  });
+}
+
+// All of a product's rows, times two strips of columns.
+struct Panel {
+  const PackedProduct& product;
+  const char* right;
+  int columns;
+  float* out;
+  Prefetcher& prefetcher;
+  int lines;  // to fetch for each 32 rows and depths
+};
+
+// Where the left factor's tiles lie, in bytes.
+struct LeftStrides {
+  int64_t line, tile, strip;
+};
+
+ORTWELD_INLINE LeftStrides left_strides(const PackedProduct& product) {
+  if (product.left_stride) return {product.left_stride, kLineBytes, kStrip * product.left_stride};
+  return {kLineBytes, kTileBytes, strip_bytes(product.depth)};
 }
 
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 the left factor, and 6 and 7 the right.
 template <class Unit>
-void multiply_tiles(const PackedProduct& product) {
+void multiply_tiles(const Panel& panel) {
   Unit unit;
+  const PackedProduct& product = panel.product;
   const int64_t strip = strip_bytes(product.depth), stride = product.out_stride * sizeof(float);
-  const int64_t steps = ceil_div(product.rows, 2 * kStrip) * ceil_div(product.columns, 2 * kStrip);
-  Prefetcher prefetcher = product.prefetcher;
-  const int lines = prefetcher.lines_per_step(steps * (strip / kTileBytes));
-  const int rows = product.rows, columns = product.columns;
-  for (int column = 0; column < columns; column += 2 * kStrip) {
-    for (int row = 0; row < rows; row += 2 * kStrip) {
-      const char* left = product.left + row / kStrip * strip;
-      const char* right = product.right + column / kStrip * strip;
-      char* top = reinterpret_cast<char*>(product.out + column) + row * stride;
-      char* bottom = top + kStrip * stride;
-      if (product.accumulates) {
-        unit.template load<0>(top, stride);
-        unit.template load<1>(top + kLineBytes, stride);
-        unit.template load<2>(bottom, stride);
-        unit.template load<3>(bottom + kLineBytes, stride);
-      } else {
-        unit.zero_sums();
-      }
-      for (int64_t k = 0; k < strip; k += kTileBytes) {
-        unit.template load<4>(left + k, kLineBytes);
-        unit.template load<6>(right + k, kLineBytes);
-        unit.template multiply<0, 4, 6>();
-        unit.template load<7>(right + strip + k, kLineBytes);
-        unit.template multiply<1, 4, 7>();
-        unit.template load<5>(left + strip + k, kLineBytes);
-        unit.template multiply<2, 5, 6>();
-        unit.template multiply<3, 5, 7>();
-        prefetcher.fetch(lines);
-      }
-      unit.template store<0>(top, stride);
-      unit.template store<1>(top + kLineBytes, stride);
-      unit.template store<2>(bottom, stride);
-      unit.template store<3>(bottom + kLineBytes, stride);
+  // The unit's instructions would have anything in memory read again.
+  Prefetcher prefetcher = panel.prefetcher;
+  const int lines = panel.lines;
+  const char* right = panel.right;
+  const LeftStrides apart = left_strides(product);
+  for (int row = 0; row < product.rows; row += 2 * kStrip) {
+    const char* left = product.left + row / kStrip * apart.strip;
+    char* top = reinterpret_cast<char*>(panel.out) + row * stride;
+    char* bottom = top + kStrip * stride;
+    if (product.accumulates) {
+      unit.template load<0>(top, stride);
+      unit.template load<1>(top + kLineBytes, stride);
+      unit.template load<2>(bottom, stride);
+      unit.template load<3>(bottom + kLineBytes, stride);
+    } else {
+      unit.zero_sums();
     }
+    for (int64_t k = 0; k < strip; k += kTileBytes, left += apart.tile) {
+      unit.template load<4>(left, apart.line);
+      unit.template load<6>(right + k, kLineBytes);
+      unit.template multiply<0, 4, 6>();
+      unit.template load<7>(right + strip + k, kLineBytes);
+      unit.template multiply<1, 4, 7>();
+      unit.template load<5>(left + apart.strip, apart.line);
+      unit.template multiply<2, 5, 6>();
+      unit.template multiply<3, 5, 7>();
+      prefetcher.fetch(lines);
+    }
+    unit.template store<0>(top, stride);
+    unit.template store<1>(top + kLineBytes, stride);
+    unit.template store<2>(bottom, stride);
+    unit.template store<3>(bottom + kLineBytes, stride);
   }
+  panel.prefetcher = prefetcher;
 }
 
 struct EmulatedUnit {
@@ -166,13 +206,54 @@ struct EmulatedUnit {
 
 void nothing() {}
 
-constexpr Microkernel with(const char* name, void (*multiply)(const PackedProduct&),
-                           void (*begin)() = nothing, void (*end)() = nothing) {
-  return {name, 2 * kStrip,    2 * kStrip, kStep,      kMaxDepth, 4 * kStrip, 8,
-          2,    2 * kMaxDepth, pack_left,  pack_right, multiply,  begin,      end};
+// find(columns) gives the packed strips of those columns.
+template <auto kMultiply, class Find>
+ORTWELD_INLINE void by_panels(const PackedProduct& product, Find find) {
+  const int64_t steps = ceil_div(product.rows, 2 * kStrip) * ceil_div(product.depth, kStep);
+  Prefetcher prefetcher = product.prefetcher;
+  const int lines = prefetcher.lines_per_step(steps * ceil_div(product.columns, 2 * kStrip));
+  for (int column = 0; column < product.columns; column += 2 * kStrip) {
+    const int columns = lesser(product.columns - column, 2 * kStrip);
+    const char* right = find(Range{column, column + columns});
+    kMultiply(Panel{product, right, columns, product.out + column, prefetcher, lines});
+  }
 }
 
-constexpr Microkernel kEmulated = with("emulated", multiply_tiles<EmulatedUnit>);
+template <auto kMultiply>
+void multiply(const PackedProduct& product) {
+  by_panels<kMultiply>(product, [&](Range columns) {
+    return product.right + columns.begin / kStrip * strip_bytes(product.depth);
+  });
+}
+
+template <auto kMultiply>
+void multiply_unpacked(const Block& right, const PackedProduct& product, char* panel) {
+  by_panels<kMultiply>(product, [&](Range columns) {
+    pack_right(right.part({0, right.rows}, columns), panel);
+    return panel;
+  });
+}
+
+template <auto kMultiply>
+constexpr Microkernel with(const char* name, void (*begin)() = nothing, void (*end)() = nothing) {
+  return {name,
+          2 * kStrip,
+          2 * kStrip,
+          kStep,
+          kMaxDepth,
+          8,
+          2,
+          2 * kMaxDepth,
+          true,
+          pack_left,
+          pack_right,
+          multiply<kMultiply>,
+          multiply_unpacked<kMultiply>,
+          begin,
+          end};
+}
+
+constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated");
 
 #ifdef __AVX512F__
 
@@ -214,44 +295,47 @@ void configure_tiles() {
 
 void release_tiles() { asm volatile("tilerelease" ::); }
 
-void multiply_vectors(const PackedProduct& product) {
-  constexpr int kRows = kStrip / 2;
+template <int kStrips>
+void multiply_strips(const Panel& panel) {
+  constexpr int kRows = kStrip / kStrips;
+  const PackedProduct& product = panel.product;
   const int64_t strip = strip_bytes(product.depth), stride = product.out_stride;
-  const int64_t steps = ceil_div(product.rows, kRows) * ceil_div(product.columns, 2 * kStrip);
-  Prefetcher prefetcher = product.prefetcher;
-  const int lines = prefetcher.lines_per_step(steps);
-  for (int column = 0; column < product.columns; column += 2 * kStrip) {
-    for (int row = 0; row < product.rows; row += kRows) {
-      prefetcher.fetch(lines);
-      const char* left = product.left + row / kStrip * strip + row % kStrip * kLineBytes;
-      const char* right = product.right + column / kStrip * strip;
-      __m512 sums[2 * kRows] = {};
-      for (int64_t tile = 0; tile < strip; tile += kTileBytes) {
-        for (int d = 0; d < kStrip; ++d) {
-          const char* line = right + tile + d * kLineBytes;
-          const __m512i b[] = {_mm512_load_si512(line), _mm512_load_si512(line + strip)};
+  const int lines = int(
+      ceil_div(panel.lines * ceil_div(product.rows, 2 * kStrip), ceil_div(product.rows, kRows)));
+  const LeftStrides apart = left_strides(product);
+  for (int row = 0; row < product.rows; row += kRows) {
+    const char* left = product.left + row / kStrip * apart.strip + row % kStrip * apart.line;
+    __m512 sums[kStrip] = {};
+    for (int64_t tile = 0; tile < strip; tile += kTileBytes, left += apart.tile) {
+      panel.prefetcher.fetch(lines);
+      for (int d = 0; d < kStrip; ++d) {
+        const char* line = panel.right + tile + d * kLineBytes;
+        const __m512i b[] = {_mm512_load_si512(line), _mm512_load_si512(line + strip)};
 #pragma GCC unroll 16
-          for (int k = 0; k < 2 * kRows; ++k) {
-            const auto* pairs = reinterpret_cast<const int*>(left + tile + k / 2 * kLineBytes);
-            __m512 sum = sums[k];
-            asm("vdpbf16ps %2, %1, %0"
-                : "+v"(sum)
-                : "v"(_mm512_set1_epi32(pairs[d])), "v"(b[k % 2]));
-            sums[k] = sum;
-          }
+        for (int k = 0; k < kStrip; ++k) {
+          const auto* pairs = reinterpret_cast<const int*>(left + k / kStrips * apart.line);
+          __m512 sum = sums[k];
+          asm("vdpbf16ps %2, %1, %0"
+              : "+v"(sum)
+              : "v"(_mm512_set1_epi32(pairs[d])), "v"(b[k % kStrips]));
+          sums[k] = sum;
         }
       }
+    }
 #pragma GCC unroll 16
-      for (int k = 0; k < 2 * kRows; ++k) {
-        float* out = product.out + (row + k / 2) * stride + column + k % 2 * kStrip;
-        _mm512_storeu_ps(out, product.accumulates ? sums[k] + _mm512_loadu_ps(out) : sums[k]);
-      }
+    for (int k = 0; k < kStrip; ++k) {
+      float* out = panel.out + (row + k / kStrips) * stride + k % kStrips * kStrip;
+      _mm512_storeu_ps(out, product.accumulates ? sums[k] + _mm512_loadu_ps(out) : sums[k]);
     }
   }
 }
 
-constexpr Microkernel kAmx = with("amx", multiply_tiles<AmxUnit>, configure_tiles, release_tiles);
-constexpr Microkernel kVectors = with("avx512_bf16", multiply_vectors);
+void multiply_vectors(const Panel& panel) {
+  panel.columns > kStrip ? multiply_strips<2>(panel) : multiply_strips<1>(panel);
+}
+
+constexpr Microkernel kAmx = with<multiply_tiles<AmxUnit>>("amx", configure_tiles, release_tiles);
+constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16");
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};

@@ -190,8 +190,10 @@ struct Accumulator {
     const Range columns = totals.columns;
     const int64_t head_width = kScaled ? updates.head_width : columns.end;
     const int64_t first_head = columns.begin / head_width;
+    // The hardware fetches the rest of a longer row.
+    const int fetched = int(lesser<int64_t>(columns.size() * sizeof(Wide<T>), 4 * kCacheLine));
     for (int k = 0, next = 0; k < updates.n; k = next) {
-      __builtin_prefetch(totals_of(lesser(k + kLookAhead, updates.n - 1)));
+      prefetch(totals_of(lesser(k + kLookAhead, updates.n - 1)), fetched);
       for (int64_t head = first_head, column = columns.begin; column < columns.end; ++head) {
         const int64_t end = kScaled ? lesser(columns.end, (head + 1) * head_width) : columns.end;
         in_pieces<kLongest, 2>(

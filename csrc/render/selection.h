@@ -1,0 +1,16 @@
+// Turns a selection into CUDA source, in the frame of cuda/selection_prelude.cuh.
+#pragma once
+
+#include <string>
+
+#include "core/selection.h"
+
+namespace ortweld::cuda {
+
+// The first kernel finds each run's best, or counts its true pairs. The second merges the runs, or
+// writes the pairs.
+inline constexpr const char* kSelectionKernels[] = {"select_first", "select_second"};
+
+std::string render(const Selection& selection);
+
+}  // namespace ortweld::cuda
