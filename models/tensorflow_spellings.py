@@ -1,6 +1,7 @@
-"""Exports tf.scatter_nd, and what only looks like it, into spellings/ as CASE_tf2onnx.onnx.
+"""Exports tf.scatter_nd, what only looks like it, and the segment reductions into spellings/.
 
-CASE.npz holds inputs and TensorFlow's result "y". This needs tensorflow and tf2onnx.
+They are CASE_tf2onnx.onnx, and CASE.npz holds inputs and TensorFlow's result "y". This needs
+tensorflow and tf2onnx.
 """
 
 from __future__ import annotations
@@ -29,6 +30,15 @@ CASES = {
     "update_zeros_named": lambda x, i, u: tf.tensor_scatter_nd_update(
         tf.zeros_like(x), i, tf.gather_nd(x, i), name="pool"
     ),
+    "segment_sum": lambda x, i, u: tf.math.unsorted_segment_sum(
+        u * tf.gather(x, i[:, 0]), i[::-1, 0], tf.shape(x)[0]
+    ),
+    "segment_mean": lambda x, i, u: tf.math.unsorted_segment_mean(u, i[:, 0], tf.shape(x)[0]),
+    # An empty segment is -inf in the export, and the lowest float in TensorFlow.
+    "segment_max": lambda x, i, u: tf.maximum(
+        tf.math.unsorted_segment_max(u, i[:, 0], 12), tf.reduce_min(x, 0)
+    ),
+    "segment_sorted_mean": lambda x, i, u: tf.math.segment_mean(u, tf.range(tf.shape(u)[0]) // 4),
 }
 
 if __name__ == "__main__":

@@ -55,6 +55,9 @@ def with_raised_opset(original: ir.Model, opset: int) -> ir.Model:
     if original.opset_imports[""] == 10 and any(map(_resizes_to_nearest, nodes)):
         # ONNX Runtime rounds up there when it shrinks, and the converter always rounds down.
         raise ModelError("ONNX's converter would change the results of a Resize")
+    if original.opset_imports[""] in (11, 12) and any(map(_resizes_in_a_dropped_mode, nodes)):
+        # Before onnx 1.24 the converter keeps the mode, which makes the model invalid.
+        raise ModelError("opset 13 dropped the coordinate mode of a Resize")
     model = original.clone()
     # It logs a warning even where all goes well, and a traceback where it does not.
     logger = logging.getLogger(version_converter.__name__)
@@ -74,6 +77,10 @@ def with_raised_opset(original: ir.Model, opset: int) -> ir.Model:
 
 def _resizes_to_nearest(node: ir.Node) -> bool:
     return graphs.op_of(node) == "Resize" and graphs.attribute(node, "mode", "nearest") == "nearest"
+
+
+def _resizes_in_a_dropped_mode(node: ir.Node) -> bool:
+    return bool(graphs.attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn")
 
 
 def _name_scatters_like(model: ir.Model, original: ir.Model) -> None:

@@ -15,9 +15,13 @@ RULES = (
     *("known-if", "gather", "einsum", "algebra"),
     *("segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
-    *("bags", "one-hot"),
+    *("bags", "one-hot", "hoist", "vectorize", "scan", "device-loop"),
+    *("experts", "heads", "masks", "segments", "blocks"),
 )
-_CUSTOM_RULES = ("segment-softmax", "message-passing", "plan", "device-if", "dense", "fuse")
+_CUSTOM_RULES = (
+    *("segment-softmax", "message-passing", "plan", "dense", "fuse"),
+    *("device-if", "scan", "device-loop", "experts", "masks", "blocks"),
+)
 """These write nothing but custom nodes."""
 
 

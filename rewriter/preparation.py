@@ -13,7 +13,7 @@ from ortweld.rewriter.narrow_types import SMALL_FLOATS, STORAGE
 from ortweld.rewriter.opsets import OLDEST_OPSET
 
 MAX_NESTING = 30
-_CANDIDATES = ("ScatterElements", "ScatterND", "GatherElements", "Where", "If")
+_CANDIDATES = ("ScatterElements", "ScatterND", "GatherElements", "Where", "If", "Loop", "Scan")
 _GUARDED = ("QuantizeLinear", "Clip")
 """After a custom node, these may need a guard."""
 _INLINED_PREFIX = "_inlfunc_"

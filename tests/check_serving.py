@@ -66,7 +66,7 @@ def port(tmp_path):
     shutil.copytree(ROOT / "models" / "guide", tmp_path, dirs_exist_ok=True)
     shutil.copy(ortweld.library_path(), tmp_path)
     ortweld.rewrite_file(tmp_path / "model.onnx", tmp_path / "model.welded.onnx")
-    *files, (_, command) = examples("docs/serving.md")
+    *files, (_, command), _ = examples("docs/serving.md")
     for name, (language, text) in zip(FILES, files, strict=True):
         (tmp_path / name).write_text(text + WITNESS * (language == "python"))
     ports = dict(zip(("HTTP", "GRPC", "METRICS"), free_ports(3), strict=True))

@@ -63,7 +63,9 @@ def apply(tmp_path, monkeypatch):
     def run(tool, is_rewritten):
         source, output = tmp_path / "in.onnx", tmp_path / "out.onnx"
         model = onnx.load(ORIGINAL)
-        onnx.save(ortweld.rewrite(model).model if is_rewritten else model, source)
+        # This tool stops at a fused mask, whose shapes it cannot infer.
+        skip = ["masks"] if tool == "quant_pre_process" else []
+        onnx.save(ortweld.rewrite(model, skip=skip).model if is_rewritten else model, source)
         TOOLS[tool](source, output)
         return output
 
@@ -86,7 +88,7 @@ def test_every_tool_works_first(apply, tool):
 def test_these_keep_the_kernels_and_the_definitions(apply, tool):
     path = apply(tool, is_rewritten=True)
     model, (exact,) = onnx.load(path), stock(onnx.load(ORIGINAL), FEED)
-    assert custom_ops(model)["Compute"] == 6 and is_ready_to_run(path.read_bytes())
+    assert custom_ops(model)["Compute"] == 8 and is_ready_to_run(path.read_bytes())
     for (y,) in (run_kernels(model, FEED, "cpu"), stock(model, FEED)):
         assert np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
 
@@ -99,7 +101,7 @@ def test_lost_kernels_are_noticed_and_come_back(apply, tool):
     assert "rewrite it again" in ortweld.verify(ORIGINAL, path).warnings[0]
     ortweld.rewrite_file(path, "again.onnx")
     result = ortweld.verify(ORIGINAL, "again.onnx")
-    assert result.passed and result.kernels["Compute"] == 6
+    assert result.passed and result.kernels["Compute"] == 8
 
 
 @pytest.mark.parametrize("tool", ["onnxslim", "optimized with the library"])

@@ -1,11 +1,10 @@
 """A minute of what `make soak` does at length."""
 
-from collections import Counter
-
 import onnx
 import pytest
 from random_graphs.checks import check_seed
 from random_graphs.generator import Recipe, generate
+from random_graphs.soak import soak
 
 import ortweld
 from ortweld.customops.schemas import INPUTS
@@ -17,8 +16,9 @@ LATER_BATCHES = [pytest.param(k, marks=pytest.mark.slow) for k in range(1, BATCH
 
 @pytest.mark.parametrize("batch", [0, *LATER_BATCHES])
 def test_rewritten_graphs_give_stock_results(provider, batch):
-    seeds = range(batch * BATCH, (batch + 1) * BATCH)
-    totals = sum((check_seed(seed, provider) for seed in seeds), Counter())
+    """In a process of their own, since stock itself crashes on a few of them."""
+    totals = soak(range(batch * BATCH, (batch + 1) * BATCH), provider, workers=1)
+    assert not totals["failed"]
     assert totals["rewritten"] > BATCH / 2
 
 

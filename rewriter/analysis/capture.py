@@ -14,6 +14,7 @@ from ortweld.rewriter.analysis.graphs import (
     optional_input,
     subgraphs,
 )
+from ortweld.rewriter.analysis.masks import compacts_of
 from ortweld.rewriter.analysis.signatures import schema_of
 from ortweld.rewriter.targets import Target
 
@@ -68,7 +69,8 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
         return "control flow runs on the host"
     if op_of(node) in RANDOM_OPS and (op_of(node) != "Dropout" or _may_train(node, facts)):
         return "every replay would draw the same numbers"
-    if op_of(node) in _DATA_DEPENDENT_SHAPE_OPS:
+    is_unpadded = any("pad" not in each.flags for each in compacts_of(node))
+    if op_of(node) in _DATA_DEPENDENT_SHAPE_OPS or _has_nonzero(node) or is_unpadded:
         return "its result's shape depends on the data"
     if all(facts[value].on_host for value in node.outputs):
         return None
@@ -107,6 +109,11 @@ def _copied_size(node: ir.Node, facts: Facts, sizes: set[ir.Value]) -> str | Non
         return "a computed size moves this shape arithmetic to the device"
     sizes.update(node.outputs)
     return None
+
+
+def _has_nonzero(node: ir.Node) -> bool:
+    is_compute = (node.domain, node.op_type) == (DOMAIN, "Compute")
+    return is_compute and " nonzero " in attribute(node, "program", "")
 
 
 def _may_train(dropout: ir.Node, facts: Facts) -> bool:

@@ -94,6 +94,8 @@ def contents_of(
     if op == "ConstantOfShape":
         fill = attribute(node, "value")
         return [int(fill.numpy().item())] * length if fill.size == 1 else None
+    if op == "ReduceProd" and len(inputs) == 1 and not attribute(node, "noop_with_empty_axes"):
+        return [dims.product(first)]
     if op == "Gather":
         return _gathered(first, inputs[1].integers)
     if op == "Slice":

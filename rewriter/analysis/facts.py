@@ -168,7 +168,7 @@ class Facts:
     def _infer_loop(self, node: ir.Node, initial: Sequence[Fact]) -> list[Fact]:
         """The state may change shape, so a size holds only if an iteration is shown to keep it."""
         body, earlier = graphs.attribute(node, "body"), len(self._rejected)
-        counters = [Fact(dtype, loose_shape=()) for dtype in (ir.DataType.INT64, ir.DataType.BOOL)]
+        counters = [_counter(body.inputs[0]), Fact(ir.DataType.BOOL, loose_shape=())]
         self._loop_depth += 1
         start = [fact.type_and_shape for fact in initial]
         state = start
@@ -184,7 +184,23 @@ class Facts:
             _, *results = self._infer_graph(body, [*counters, *state])
         self._loop_depth -= 1
         finals = [a.or_else(b) for a, b in zip(start, results, strict=False)]
-        return finals + [fact.type_only for fact in results[len(start) :]]
+        items = zip(body.outputs[1 + len(start) :], results[len(start) :], strict=True)
+        length = self._iterations(node)
+        return finals + [_stacked_by_loop(value, fact, length) for value, fact in items]
+
+    def _iterations(self, loop: ir.Node) -> Dim:
+        """How often a Loop runs its body."""
+        body = graphs.attribute(loop, "body")
+        limit, start = (graphs.optional_input(loop, k) for k in (0, 1))
+        condition = body.outputs[0]
+        while copy := graphs.made_by(condition, "Identity"):
+            condition = copy.inputs[0]
+        goes_on = self[condition].truth or condition is body.inputs[1]
+        starts = start is None or self[start].truth
+        counts = self[limit].contents or ()
+        if starts and goes_on and len(counts) == 1 and dims.is_size(counts[0]):
+            return counts[0]
+        return self.unknowns.derived("iterations", loop)
 
     def _infer_scan(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
         """ONNX Runtime holds the state to its first shape. The other inputs lose an axis."""
@@ -193,7 +209,11 @@ class Facts:
         axes = graphs.attribute(node, "scan_input_axes", [0] * scanned)
         slices = list(map(_without_axis, inputs[len(state) :], axes))
         results = self._infer_graph(graphs.attribute(node, "body"), state + slices)
-        return [fact.type_only for fact in results]
+        items = results[len(state) :]
+        length = _size_along(inputs[len(state)], axes[0])
+        new_axes = graphs.attribute(node, "scan_output_axes", [0] * len(items))
+        stacked = [_with_axis(*each, length) for each in zip(items, new_axes, strict=False)]
+        return state + stacked
 
     def _infer_call(self, node: ir.Node, function: ir.Function, inputs: list[Fact]) -> list[Fact]:
         self._called_nodes += len(function.graph)
@@ -212,6 +232,13 @@ class Facts:
         return [fact.typed_like(other) for fact, other in zip(results, types, strict=False)]
 
 
+def _counter(value: ir.Value) -> Fact:
+    """ONNX Runtime passes the iteration's number as a scalar if the body declares one."""
+    if value.shape is None:
+        return Fact(ir.DataType.INT64, loose_shape=())
+    return Fact(ir.DataType.INT64, (1,) if len(value.shape) else ())
+
+
 def _widened(start: Fact, assumed: Fact, result: Fact) -> Fact:
     """What to assume of a loop's state next, given what an iteration made of the last guess."""
     first, old, new = start.nominal_shape, assumed.nominal_shape, result.nominal_shape
@@ -225,6 +252,35 @@ def _widened(start: Fact, assumed: Fact, result: Fact) -> Fact:
     if assumed.shape is None or result.shape is None:
         return replace(assumed.type_only, loose_shape=shape)
     return replace(assumed.type_only, shape=shape)
+
+
+def _stacked_by_loop(result: ir.Value, item: Fact, length: Dim) -> Fact:
+    """After no iterations, ONNX Runtime gives 0 for each size that it did not know at load."""
+    if item.shape is None:
+        return item.type_only
+    if isinstance(length, int) and length > 0:
+        return _with_axis(item, 0, length)
+    if result.shape is None or len(result.shape) != len(item.shape):
+        return item.type_only
+    pairs = zip(item.shape, result.shape, strict=True)
+    sizes = [
+        size if isinstance(size, int) and size == declared else dims.fresh(dims.name_of(size))
+        for size, declared in pairs
+    ]
+    return Fact(item.dtype, (length, *sizes))
+
+
+def _size_along(fact: Fact, axis: int) -> Dim:
+    shape = fact.shape or ()
+    return shape[axis] if -len(shape) <= axis < len(shape) else dims.fresh()
+
+
+def _with_axis(fact: Fact, axis: int, length: Dim) -> Fact:
+    if fact.shape is None or not -len(fact.shape) - 1 <= axis <= len(fact.shape):
+        return fact.type_only
+    sizes = list(fact.shape)
+    sizes.insert(axis % (len(sizes) + 1), length)
+    return Fact(fact.dtype, tuple(sizes))
 
 
 def _without_axis(fact: Fact, axis: int) -> Fact:

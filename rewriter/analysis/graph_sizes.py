@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.grouped_products import as_chosen_matrices
 from ortweld.rewriter.analysis.row_scatters import as_row_scatter
 
 # At fewer edges a node, moving work to the nodes saves less than their table costs.
@@ -25,10 +26,13 @@ class GraphSizes:
         self._edges: set[Hashable] = set()
         self._nodes: set[Hashable] = set()
         self._widths: set[Hashable] = set()
+        self._choices: set[dims.Dim] = set()
         uses: dict[Hashable, dict[Hashable, list[dims.Dim]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for value in (node.outputs[0] for node in nodes):
+            if matrices := as_chosen_matrices(facts, value):
+                self._choices.update(*map(dims.parts_of, matrices.batch))
             if scatter := as_row_scatter(facts, value, any_axis=True):
                 index, count = scatter.index, scatter.count
                 rows, *row = scatter.shape[scatter.inner.axis if scatter.inner else 0 :]
@@ -70,6 +74,9 @@ class GraphSizes:
 
     def is_of_graph(self, size: dims.Dim) -> bool:
         return self.lines(size) > 0
+
+    def counts_chosen_matrices(self, size: dims.Dim) -> bool:
+        return not self._choices.isdisjoint(dims.parts_of(size))
 
     def is_width(self, size: dims.Dim) -> bool:
         """Whether it seldom changes, so that a kernel may be compiled for each value of it."""

@@ -73,6 +73,8 @@ class _Reader:
             # Along an inner axis, a kernel numbers the rows itself.
             if step.name in ("gather", "scatter") and step.axes:
                 yield IndexUse(self._node, None, dims.fresh())
+            if step.name == "dot" and len(step.operands) == 3:
+                yield IndexUse(self._node, None, dims.fresh())
             if step.name != "gather" or step.axes:
                 continue
             table, index = step.operands

@@ -1,4 +1,4 @@
-"""What a DeviceIf's nested models take from around an If, and whether CUDA can record them."""
+"""What nested models take from around an If or a loop, and whether CUDA can record them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -74,8 +74,10 @@ def require_alike(facts: Facts, node: ir.Node) -> None:
     require(is_declared or has_alike_branches(facts, node), "its branches may differ in shape")
 
 
-def shapes_follow_inputs(facts: Facts, node: ir.Node, inputs: Sequence[ir.Value]) -> bool:
-    """Whether the shapes of these inputs alone decide those of each branch's results."""
+def shapes_follow_inputs(
+    facts: Facts, results: Iterable[ir.Value], inputs: Sequence[ir.Value]
+) -> bool:
+    """Whether the shapes of the inputs alone decide those of the results."""
     given = {size for value in inputs for size in facts[value].shape or ()}
 
     def is_given(size: dims.Dim) -> bool:
@@ -87,7 +89,7 @@ def shapes_follow_inputs(facts: Facts, node: ir.Node, inputs: Sequence[ir.Value]
             return True
         return bool(unknown.parts) and all(map(is_given, unknown.parts))
 
-    shapes = (facts[result].shape for branch in graphs.branches(node) for result in branch.outputs)
+    shapes = (facts[result].nominal_shape for result in results)
     return all(shape is not None and all(map(is_given, shape)) for shape in shapes)
 
 
@@ -111,7 +113,7 @@ def require_recordable(
     for result in results:
         fact, maker = facts[result], source_of(result, nodes).producer()
         is_on_host = (fact.on_host and fact.constant is None) or (fact.foldable and maker in inside)
-        require(not is_on_host, "a branch gives a result that ONNX Runtime makes on the host")
+        require(not is_on_host, "it gives a result that ONNX Runtime makes on the host")
 
 
 def _obstacle(facts: Facts, target: Target, node: ir.Node) -> str | None:

@@ -123,7 +123,7 @@ def regroups_rows(facts: Facts, view: ir.Node) -> bool:
     return any(
         len(apart) > 2
         and isinstance(apart[1], int)
-        and dims.product(apart[:2]) == merged[0]
+        and apart[0] != merged[0]
         and None not in (as_row(apart[2:]), as_row(merged[1:]))
         and dims.product(apart[2:]) == dims.product(merged[1:])
         for apart, merged in (shapes, shapes[::-1])
@@ -223,7 +223,7 @@ def _first_moved(facts: Facts, node: ir.Node) -> int | None:
     return next((axis for axis, source in enumerate(order) if axis != source), len(order))
 
 
-def _last_if_normalized(facts: Facts, node: ir.Node) -> int | None:
+def last_if_normalized(facts: Facts, node: ir.Node) -> int | None:
     source, *settings = (facts[value] for value in operands(node))
     shape = source.shape or ()
     are_vectors = all((x.shape, x.dtype) == (shape[-1:], source.dtype) for x in settings)
@@ -247,7 +247,7 @@ _FIRST_AXES: dict[str, Callable[[Facts, ir.Node], int | None]] = {
     **dict.fromkeys((*VIEW_OPS, "Expand"), _first_changed),
     **dict.fromkeys(REDUCERS, _first_reduced),
     **dict.fromkeys(CUTS, _first_cut),
-    **dict.fromkeys((*NORMS, "Softmax"), _last_if_normalized),
+    **dict.fromkeys((*NORMS, "Softmax"), last_if_normalized),
     **dict.fromkeys(("MatMul", "Gemm"), _last_if_multiplied),
     "Concat": lambda facts, node: _from_front(attribute(node, "axis"), _rank(facts, node)),
     "Transpose": _first_moved,

@@ -276,6 +276,11 @@ def _batched_product(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) 
     return (*(unknowns.broadcast([left[:-2], right[:-2]]) or ()), left[-2], right[-1])
 
 
+def _grid_sample(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
+    image, grid = (fact.shape or () for fact in inputs)
+    return (grid[0], image[1], *grid[1:-1]) if len(image) == len(grid) > 2 else None
+
+
 SHAPE_RULES: dict[str, Rule] = {
     **dict.fromkeys(UNARY_OPS | {"GroupNormalization"}, _same),
     **dict.fromkeys(BROADCASTING_OPS, _broadcast),
@@ -288,5 +293,6 @@ SHAPE_RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Einsum": _einsum,
     "MatMul": _batched_product,
+    "GridSample": _grid_sample,
     "ConstantOfShape": lambda node, inputs, unknowns: _sizes_in(inputs[0]),
 }

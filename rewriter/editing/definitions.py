@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from ortweld.customops.schemas import DOMAIN, OPSET_VERSION
 from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter.analysis.fact import Fact
+from ortweld.rewriter.analysis.loops import LOOP_OPS
 from ortweld.rewriter.analysis.onnx_inference import attribute_key
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.emulation import (
@@ -84,12 +86,24 @@ class _Summary:
         inputs = tuple(map(self._value, node.inputs))
         if node.op_type == "If":
             details: Hashable = tuple(self.of(b, b.outputs) for b in graphs.branches(node))
+        elif node.op_type in LOOP_OPS:
+            details = self._loop(node)
         else:
             details = attribute_key(node)
-        for value in node.outputs:
+        self._number(node.outputs)
+        return node.op_type + node.overload, inputs, details, len(node.outputs)
+
+    def _loop(self, node: ir.Node) -> Hashable:
+        body = graphs.attribute(node, "body")
+        settings = [(name, attr.value) for name, attr in node.attributes.items() if name != "body"]
+        shapes = [_fixed_sizes(self._facts[value]) for value in (*body.inputs, *body.outputs)]
+        self._number(body.inputs)
+        return repr((settings, shapes)), self.of(body, body.outputs)
+
+    def _number(self, values: Iterable[ir.Value]) -> None:
+        for value in values:
             self._numbers[value] = self._count
             self._count += 1
-        return node.op_type + node.overload, inputs, details, len(node.outputs)
 
     def _value(self, value: ir.Value | None) -> Hashable:
         if value is None or value in self._numbers:
@@ -150,7 +164,7 @@ class _Copier:
                 copies += self._expand(node, inputs)
                 continue
             self._domains[node.domain] = None
-            attributes = [self._copy_attribute(attr) for attr in node.attributes.values()]
+            attributes = [self._copy_attribute(node, attr) for attr in node.attributes.values()]
             outputs = [self._new_value(value) for value in node.outputs]
             copies.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs))
         return copies
@@ -166,13 +180,28 @@ class _Copier:
         self._copies.update(zip(call.outputs, results, strict=True))
         return copies
 
-    def _copy_attribute(self, attr: ir.Attr) -> ir.Attr:
+    def _copy_attribute(self, node: ir.Node, attr: ir.Attr) -> ir.Attr:
         if attr.type != ir.AttributeType.GRAPH:
             return attr
-        branch = attr.as_graph()
-        nodes, outputs = self._copy_nodes(branch), []
-        for result in branch.outputs:
+        graph = attr.as_graph()
+        inputs = [self._new_value(value) for value in graph.inputs]
+        nodes, outputs = self._copy_nodes(graph), []
+        for result in graph.outputs:
             outputs.append(self._new_value(None))
             outputs[-1].type = ir.TensorType(self._editor.facts[result].dtype)
             nodes.append(ir.node("Identity", [self._operand(result)], outputs=outputs[-1:]))
-        return ir.AttrGraph(attr.name, ir.Graph([], outputs, nodes=nodes, name=attr.name))
+        # ONNX Runtime needs the ranks of a Loop's counter and condition, and of stacked results.
+        if node.op_type == "Loop":
+            for copy, given in zip(inputs[:2], graph.inputs, strict=False):
+                copy.shape = ir.Shape([1] if given.shape else [])
+        if node.op_type in LOOP_OPS:
+            for copy, result in zip(outputs, graph.outputs, strict=True):
+                sizes = _fixed_sizes(self._editor.facts[result])
+                copy.shape = None if sizes is None else ir.Shape(sizes)
+        return ir.AttrGraph(attr.name, ir.Graph(inputs, outputs, nodes=nodes, name=attr.name))
+
+
+def _fixed_sizes(fact: Fact) -> list[int | None] | None:
+    if fact.shape is None:
+        return None
+    return [size if isinstance(size, int) else None for size in fact.shape]

@@ -1,4 +1,4 @@
-"""Writes a branch as the model that a DeviceIf carries. docs/internals/ops.md has the format."""
+"""Writes a subgraph as a DeviceIf's or DeviceLoop's model. docs/internals/ops.md has the format."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,36 +9,47 @@ import onnx_ir as ir
 from ortweld.customops.schemas import DOMAIN, NESTED_MODEL
 from ortweld.rewriter.analysis import graphs, nesting
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.editing.branching import hoist_nodes
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.pruning import remove_unread
 from ortweld.rewriter.naming import name_new_nodes
 from ortweld.rewriter.opsets import lower_opset
 from ortweld.rewriter.report import Report
 
 
+def prepare_for_nesting(editor: Editor, node: ir.Node) -> None:
+    """Leaves in the node's subgraphs only what their nested models compute."""
+    for graph in graphs.subgraphs(node):
+        graph.sort()
+        # Even without `tidy`: what unread nodes read would be no input of the new node.
+        remove_unread(editor, graph)
+        hoist_nodes(editor, graph, nesting.foldable_nodes(editor.facts, list(graph)), node)
+
+
 class NestedModel:
     """Nothing in it is the user's text, so equal layers give equal bytes and share a session."""
 
-    def __init__(self, editor: Editor, branch: ir.Graph) -> None:
+    def __init__(self, editor: Editor, branch: ir.Graph, results: Sequence[ir.Value]) -> None:
         self._editor, self._branch = editor, branch
         facts, own = editor.facts, list(branch)
-        self._results = [nesting.source_of(result, own) for result in branch.outputs]
+        self._results = [nesting.source_of(result, own) for result in results]
         needed = set(graphs.nodes_between(self._results, lambda value: value.graph is not branch))
         self._nodes = nesting.with_settings(facts, [node for node in own if node in needed])
-        self._repeated = [value for value in self._results if value.graph is not branch]
+        self._repeated = [value for value in self._results if value.producer() not in needed]
         read = graphs.outer_reads(self._nodes)
         self._settings = [value for value in read if _is_held(facts, value)]
         self._operands = [value for value in read if not _is_held(facts, value)]
         self.inputs = list(dict.fromkeys(self._operands + self._repeated))
 
-    def attributes(self, side: str, inputs: Sequence[ir.Value]) -> dict[str, Any]:
-        """`inputs` are the node's."""
+    def attributes(self, side: str, inputs: Sequence[ir.Value | None]) -> dict[str, Any]:
+        """`inputs` has what the model reads in the place of each of the node's inputs."""
         name_new_nodes(self._branch)
         names = (graphs.describe(node).replace("\n", " ") for node in self._nodes)
         data = ir.to_proto(self._model(inputs)).SerializeToString()
         tensor = ir.tensor(np.frombuffer(data, np.uint8), name=NESTED_MODEL)
         return {f"{side}_model": tensor, f"{side}_names": "\n".join(names)}
 
-    def _model(self, inputs: Sequence[ir.Value]) -> ir.Model:
+    def _model(self, inputs: Sequence[ir.Value | None]) -> ir.Model:
         positions = {value: k for k, value in enumerate(inputs)}
         formals = {value: self._declared(f"x{positions[value]}", value) for value in self.inputs}
         constants = {

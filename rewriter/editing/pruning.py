@@ -30,6 +30,15 @@ def prune(editor: Editor) -> None:
                 _remove(node)
 
 
+def remove_unread(editor: Editor, graph: ir.Graph) -> None:
+    """Remove at once the nodes of a subgraph that its results do not need."""
+    needed = set(graphs.nodes_between(graph.outputs, lambda value: value.graph is not graph))
+    unread = [node for node in graph if node not in needed]
+    editor.released += graphs.outer_reads(unread)
+    for node in unread:
+        _remove(node)
+
+
 def is_removable(editor: Editor, node: ir.Node) -> bool:
     """Ops of a domain that is not known may have side effects."""
     return node.domain in _PURE_DOMAINS or node.op_identifier() in editor.model.functions

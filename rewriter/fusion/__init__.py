@@ -1,6 +1,7 @@
 """The fuser, which decides where a Compute node ends.
 
-1. `admission` makes a step of each node that a kernel may hold.
+1. `admission` makes a step of each node that a kernel may hold, and `matrices` does so around
+   products in 16 bits.
 2. `storing` decides which values are computed again by each kernel that needs them, and which
    edges must go through memory.
 3. `levels` joins the steps into the largest components that make no cycle. `crowding` looks

@@ -1,6 +1,6 @@
 """Which nodes a kernel may hold, and every reason why one may not."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import graphs, indexing, inner_axes, opcodes, rowwise, stock_fusions
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
+from ortweld.rewriter.analysis.grouped_products import as_grouped_product
 from ortweld.rewriter.analysis.means import Mean, match_mean
 from ortweld.rewriter.analysis.products import as_product, fits_kernel
 from ortweld.rewriter.analysis.row_scatters import (
@@ -28,11 +29,12 @@ from ortweld.rewriter.analysis.sparse import is_spelled_out
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable
-from ortweld.rewriter.fusion import gain
+from ortweld.rewriter.fusion import gain, sampling
 from ortweld.rewriter.fusion.steps import Step
 from ortweld.rewriter.lowering.elementwise import Lowering
 from ortweld.rewriter.lowering.products import is_conditional
 from ortweld.rewriter.narrow_types import FLOATS, NARROW, is_float8
+from ortweld.rewriter.rules.rule import Finding
 
 MAX_IF_NODES = 96
 # What scatters and softmaxes take in when `fuse` is skipped.
@@ -49,10 +51,15 @@ class Admitted:
 
     steps: dict[ir.Node, Step] = field(default_factory=dict)
     obstacles: dict[ir.Node, str] = field(default_factory=dict)
-    """Why a scatter or a Where is no step."""
+    """Why a scatter, a Where or a product is no step."""
+
+    def refusals(self, ops: Container[str], rule: str) -> Iterator[Finding]:
+        for node, reason in self.obstacles.items():
+            if node.op_type in ops:
+                yield Finding(node, reason, rule=rule)
 
 
-def _admit(
+def admit(
     editor: Editor, graph: ir.Graph, step_of: Callable[[Editor, ir.Node], Step | None]
 ) -> Admitted:
     admitted = Admitted()
@@ -73,8 +80,11 @@ def _require_custom_node(editor: Editor, node: ir.Node) -> None:
 
 
 def indexed_steps(editor: Editor, graph: ir.Graph) -> Admitted:
-    """Gathers, scatters and all that works row by row."""
-    return _admit(editor, graph, _indexed_step)
+    """Gathers, scatters, samples and all that works row by row."""
+    samples = sampling.steps_of(editor, graph)
+    return admit(
+        editor, graph, lambda _, n: samples[n] if n in samples else _indexed_step(editor, n)
+    )
 
 
 def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
@@ -83,11 +93,15 @@ def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
         return step
     if op in ("Gather", "GatherND", "GatherElements") and (step := _gather_step(editor, node)):
         return step
+    if editor.options.runs("experts") and (grouped := as_grouped_product(facts, node)):
+        loads = grouped.matrices.table, grouped.matrices.index
+        return Step(node, [grouped.rows], loads, grouped=grouped)
     if not (editor.options.runs("fuse") or op in _MESSAGE_OPS):
         return None
     if rowwise.regroups_rows(facts, node):
-        is_on_a_graph = editor.sizes.is_of_graph(rowwise.length_of(facts[node.outputs[0]]))
-        if is_on_a_graph and editor.options.runs("fuse"):
+        before, after = (rowwise.length_of(facts[x]) for x in (node.inputs[0], node.outputs[0]))
+        is_grouped = any(map(editor.sizes.counts_chosen_matrices, (before, after)))
+        if (is_grouped or editor.sizes.is_of_graph(after)) and editor.options.runs("fuse"):
             return Step(node, operands(node)[:1])
     if product := as_product(facts, node):
         is_imitated = facts[product.rows].dtype in editor.imitated
@@ -203,7 +217,7 @@ def _is_segment(editor: Editor, scatter: RowScatter, index: ir.Value) -> bool:
 
 def dense_steps(editor: Editor, graph: ir.Graph) -> Admitted:
     """What works row by row, less what ONNX Runtime has a good kernel for."""
-    return _admit(editor, graph, _dense_step)
+    return admit(editor, graph, _dense_step)
 
 
 def _dense_step(editor: Editor, node: ir.Node) -> Step | None:
@@ -224,7 +238,7 @@ def _dense_step(editor: Editor, node: ir.Node) -> Step | None:
 def elementwise_steps(editor: Editor, graph: ir.Graph) -> Admitted:
     """Reductions and reshapes count only on the way to a condition of one element."""
     facts = editor.facts
-    admitted = _admit(editor, graph, _elementwise_step)
+    admitted = admit(editor, graph, _elementwise_step)
     steps = admitted.steps
     pending = [
         operands(node)[0]

@@ -11,6 +11,7 @@ from ortweld.rewriter.analysis.row_scatters import Operand, RowScatter, filled_u
 from ortweld.rewriter.editing import spreading, weights
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region, Step
+from ortweld.rewriter.lowering.grouped_products import define_grouped
 
 
 class Definition:
@@ -60,7 +61,10 @@ class Definition:
             return [self._gather(step, *step.gather)]
         if step.scatter:
             return [self._scatter(step, step.scatter)]
-        if node.op_type in graphs.VIEW_OPS or node.op_type == "Expand":
+        if step.grouped:
+            rows = self.copy_of(step.grouped.rows)
+            copies = [define_grouped(self._editor, self._anchor, step.grouped, rows)]
+        elif node.op_type in graphs.VIEW_OPS or node.op_type == "Expand":
             copies = [self._reshape(step)]
         else:
             copies = self._repeat(step)
@@ -127,7 +131,7 @@ class Definition:
         given = node.inputs[:2] if node.op_type == "Pad" else node.inputs
         inputs = [value and self._operand(step, value) for value in given]
         attributes = dict(node.attributes)
-        if node.op_type == "Gemm" and graphs.attribute(node, "transB"):
+        if node.op_type == "Gemm" and graphs.attribute(node, "transB") and not step.spelling:
             inputs[1] = weights.transposed(editor, graphs.operands(node)[1])
             del attributes["transB"]
         copy = editor.insert(self._anchor, node.op_type, inputs, attributes, len(node.outputs))

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import dims, graphs, opcodes, rowwise, stock_fusions, support
+from ortweld.rewriter.analysis import dims, graphs, masks, opcodes, rowwise, stock_fusions, support
 from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of, operands
@@ -31,7 +31,7 @@ def of_indexing(editor: Editor, region: Region) -> bool:
     """For a region with a gather, a scatter, or other work on a graph's edges or nodes."""
     work = region.work()
     if not editor.options.runs("fuse"):
-        return bool(region.scatters())
+        return any(step.scatter or step.grouped for step in work)
     passes = len(work)
     # Stock also expands the index of these.
     passes += sum(step.node.op_type == "GatherElements" for step in work)
@@ -42,9 +42,11 @@ def of_indexing(editor: Editor, region: Region) -> bool:
 
 def _least_passes(editor: Editor, step: Step) -> float:
     facts, result = editor.facts, editor.facts[step.node.outputs[0]]
-    if step.scatter:
+    if step.scatter or step.grouped:
         return 0
-    if rowwise.has_short_runs(facts, step.node):
+    if step.node.op_type == "AveragePool":
+        return 1
+    if step.node.op_type == "GridSample" or rowwise.has_short_runs(facts, step.node):
         return 2 if editor.target.is_device else 1
     # A constant table is an embedding.
     if step.gather and result.dtype in FLOATS and not facts[step.gather[0]].foldable:
@@ -96,6 +98,9 @@ def of_conditions_and_types(editor: Editor, region: Region) -> bool:
 def of_plain_arithmetic(editor: Editor, region: Region) -> bool:
     if any(leaves_device(editor, node) for node in region.steps):
         return True
+    # Stock takes 6 ns for each GreaterOrEqual of integers, as in JAX's check of an index.
+    if len(region.work()) > 1 and any(map(masks.is_compacted_by, region.results)):
+        return True
     passes = _large_passes(editor, (step.node for step in region.work()))
     if len(passes) < _LEAST_PASSES or _loses_to_stock(editor, passes):
         return False
@@ -126,19 +131,21 @@ def must_fuse(editor: Editor, node: ir.Node) -> bool:
         return False
     size = dims.product(source.shape or ())
     is_large = isinstance(size, int) and size > _MAX_FOLDED_ELEMENTS
-    return is_large and not _feeds_depthwise_filters(editor, node.outputs[0])
+    return is_large and not _serves_convolutions(editor, node.outputs[0])
 
 
-def _feeds_depthwise_filters(editor: Editor, value: ir.Value) -> bool:
-    """Stock's fast kernel for these needs constants, and they are few of a model's weights."""
+def _serves_convolutions(editor: Editor, value: ir.Value) -> bool:
+    """Stock's fast 2-D kernels need constant filters, and merge a constant norm or scale."""
 
-    def is_depthwise(reader: ir.Node) -> bool:
-        shape = editor.facts[reader.inputs[1]].shape if op_of(reader) == "Conv" else None
-        return shape is not None and len(shape) == 4 and shape[1] == 1
+    def is_served(reader: ir.Node, position: int) -> bool:
+        if editor.facts[reader.outputs[0]].rank != 4:
+            return False
+        if op_of(reader) in ("Conv", "BatchNormalization"):
+            return position > 0
+        return any(op_of(node) == "Conv" for node in reader.predecessors())
 
     uses = value.uses()
-    is_filter = bool(uses) and all(position and is_depthwise(reader) for reader, position in uses)
-    return is_filter and not editor.target.is_device
+    return bool(uses) and all(is_served(*use) for use in uses) and not editor.target.is_device
 
 
 def require_whole_norms(editor: Editor, nodes: Collection[ir.Node]) -> None:

@@ -15,39 +15,51 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion import gain
 from ortweld.rewriter.fusion.crowding import Crowding
 from ortweld.rewriter.fusion.levels import Levels
-from ortweld.rewriter.fusion.steps import Region, Step
+from ortweld.rewriter.fusion.steps import Region, Schedule, Step
 from ortweld.rewriter.fusion.storing import Storing
 from ortweld.rewriter.fusion.welding import weld
 from ortweld.rewriter.lowering.components import has_components
 from ortweld.rewriter.rules.rule import Finding
 
 _MAX_NODES = 96
-# Most nodes of a tensor product are views, and its kernel is split by results.
+# Most nodes of a tensor product are views, and its kernel is split by results. Most of those
+# around a sample work on two coordinates.
 _MAX_WITH_COMPONENTS = 640
 _MAX_SCATTERS = 8
-# The elements of a region's matrices, which should all lie in a GPU's shared memory.
-_MAX_WEIGHTS = 3 * 128 * 128
+# The elements of a region's matrices, which should all lie in a GPU's shared memory, or in L2.
+_MAX_DEVICE_WEIGHTS, _MAX_CPU_WEIGHTS = 3 * 128 * 128, 4 * 128 * 128
 _MAX_SPLITS = 3
 # Each piece takes a look at the rest of its component, so that must not grow with the graph.
 _WINDOW = 2 * _MAX_WITH_COMPONENTS
 
 
+def graphs_to_fuse(editor: Editor) -> Iterator[ir.Graph]:
+    """Each before its subgraphs, some of which may be fused whole by then."""
+    pending = [editor.model.graph]
+    while pending:
+        yield (graph := pending.pop())
+        pending.extend(body for node in graph for body in graphs.subgraphs(node))
+    # A node with several results stands where the last was made, after readers of the others.
+    editor.model.graph.sort()
+
+
 class Fuser:
     def __init__(
-        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], has_rows: bool
+        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], schedule: Schedule
     ) -> None:
         self._editor = editor
         self._graph = graph
-        self._has_rows = has_rows
+        self._schedule = schedule
+        self._has_rows = schedule is Schedule.ROWS
         self._places = {node: place for place, node in enumerate(graph)}
-        self._storing = Storing(editor, graph, steps, has_rows)
+        self._storing = Storing(editor, graph, steps, schedule)
         self._steps = self._storing.steps
         self._readers: dict[ir.Value, list[ir.Node]] = {}
         for node in graph:
             for value in self._storing.needs(node):
                 self._readers.setdefault(value, []).append(node)
         self._levels = Levels(editor.facts, graph, self._storing)
-        for _ in range(_MAX_SPLITS if has_rows else 0):
+        for _ in range(_MAX_SPLITS if self._has_rows else 0):
             if not self._split():
                 break
             self._storing.choose()
@@ -81,7 +93,9 @@ class Fuser:
         refusal, most = None, _MAX_NODES
         if self._has_rows and len(nodes) > most:
             whole = self._region(nodes[-_MAX_WITH_COMPONENTS:], self._storing.recomputed)
-            most = _MAX_WITH_COMPONENTS if has_components(self._editor.facts, whole) else most
+            samples = any(node.op_type == "GridSample" for node in whole.steps)
+            if samples or has_components(self._editor.facts, whole):
+                most = _MAX_WITH_COMPONENTS
         # It may be what a piece computes again that no kernel can hold.
         for recomputed in (self._storing.recomputed, ()):
             count = self._cheapest_cut(nodes, most)
@@ -90,7 +104,7 @@ class Fuser:
             ):
                 try:
                     self._require_room(region)
-                    return count, weld(self._editor, region, self._has_rows, self._levels)
+                    return count, weld(self._editor, region, self._schedule, self._levels)
                 except Declined as error:
                     refusal = refusal or Finding(nodes[-1], error.reason)
                 if count == 1:
@@ -105,6 +119,8 @@ class Fuser:
             return False
         if gains(self._editor, piece):
             return True
+        if self._schedule is Schedule.MATRIX:
+            return False
         # A long piece need not hold the very step that makes its component gain.
         is_part = nodes[0] not in piece.steps and len(piece.work()) >= _MAX_NODES // 4
         return is_part and gains(self._editor, self._region(nodes, self._storing.recomputed))
@@ -179,6 +195,9 @@ class Fuser:
         most = _native.MAX_OUTPUTS
         require(len(region.results) <= most, f"its kernel would have more than {most} results")
         require(len(region.scatters()) <= _MAX_SCATTERS, "it has too many scatters for one kernel")
-        matrices = {x.matrix: x.depth * x.width for x in self._storing.products(region)}
-        require(sum(matrices.values()) <= _MAX_WEIGHTS, "it has too many weights for one kernel")
         gain.require_whole_norms(self._editor, region.steps)
+        if not self._has_rows:
+            return
+        matrices = {x.matrix: x.depth * x.width for x in self._storing.products(region)}
+        room = _MAX_DEVICE_WEIGHTS if self._editor.target.is_device else _MAX_CPU_WEIGHTS
+        require(sum(matrices.values()) <= room, "it has too many weights for one kernel")

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, rowwise
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, operands
+from ortweld.rewriter.analysis.graphs import VIEW_OPS, is_read_once, made_by, operands
+from ortweld.rewriter.analysis.grouped_products import GroupedProduct, is_in_range
 from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.means import Mean
-from ortweld.rewriter.analysis.row_scatters import RowScatter
+from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter
+from ortweld.rewriter.lowering.elementwise import Spelling
+
+
+class Schedule(Enum):
+    """How a kernel visits its values."""
+
+    FLAT = auto()
+    ROWS = auto()
+    MATRIX = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +44,23 @@ class Step:
     """Arithmetic with constants between that scatter and the gather. The kernel does it last."""
     inner: InnerIndex | None = None
     """For a gather or a scatter along an axis other than the first."""
+    grouped: GroupedProduct | None = None
+    spelling: Spelling | None = None
+    """For a node that becomes a whole instruction, such as `sample`. It is computed only once."""
 
     def row(self, facts: Facts) -> dims.Shape:
         """The shape of what a gather or a scatter moves for each entry of its index."""
         shape = facts[self.node.outputs[0]].shape or ()
         return shape[len(self.inner.shape) if self.inner else 1 :]
+
+    def is_in_range(self, facts: Facts) -> bool:
+        """Whether it reads a table by an index that needs no check."""
+        if self.grouped:
+            return is_in_range(facts, self.grouped.matrices.index, self.grouped.matrices.table)
+        if self.gather is None or self.scatter or self.inner:
+            return False
+        table, index = self.gather
+        return is_in_range(facts, index, table)
 
     @staticmethod
     def by_rows(facts: Facts, node: ir.Node) -> Step:
@@ -60,6 +83,18 @@ class Region:
     def work(self) -> list[Step]:
         """The steps that are a pass over memory on stock."""
         return [step for step in self.steps.values() if step.node.op_type not in VIEW_OPS]
+
+    def reusable_start(self, facts: Facts) -> ir.Value | None:
+        """What the first result scatters into, if a scatter made that and nothing else reads it."""
+        result = self.results[0]
+        step = self.maker(result)
+        if step is None or step.scatter is None or step.gather or step.inner:
+            return None
+        start = step.scatter.data
+        is_in_a_chain = made_by(start, *SCATTER_OPS) and facts[start].shape == facts[result].shape
+        is_read_here = any(reader in self.steps for reader in result.consumers())
+        is_free = is_read_once(start) and start not in step.sources and not facts[start].is_single
+        return start if is_in_a_chain and is_free and not is_read_here else None
 
     def scatters(self) -> list[Step]:
         return [step for step in self.steps.values() if step.scatter]

@@ -18,7 +18,7 @@ from ortweld.rewriter.analysis.gathered import as_gathered
 from ortweld.rewriter.analysis.products import Product, as_product
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.gain import is_smaller
-from ortweld.rewriter.fusion.steps import Region, Step
+from ortweld.rewriter.fusion.steps import Region, Schedule, Step
 
 _WRITE, _LOAD, _GATHER, _INDEX = 2, 1, 0.5, 2
 _ADDITION, _MULTIPLY_ADD, _NORM = 1 / 16, 1 / 32, 1
@@ -34,11 +34,12 @@ MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
 
 class Storing:
     def __init__(
-        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], has_rows: bool
+        self, editor: Editor, graph: ir.Graph, steps: dict[ir.Node, Step], schedule: Schedule
     ) -> None:
-        """An elementwise kernel has no rows, and computes nothing that another one does."""
+        """Only a kernel of rows computes anything that another one does."""
         self._editor, self._facts = editor, editor.facts
-        self._has_rows = has_rows
+        self._schedule = schedule
+        self._has_rows = schedule is Schedule.ROWS
         self.steps = steps
         self.live: set[ir.Node] = set()
         """Without the nodes that every reader reads past."""
@@ -51,7 +52,9 @@ class Storing:
         self._in_memory = self._find_live(graph)
         self.steps = {node: step for node, step in steps.items() if node in self.live}
         self._follow_chains()
-        if has_rows:
+        if schedule is Schedule.MATRIX:
+            self._store_shared_values()
+        if self._has_rows:
             self._store_flattened_factors()
             self.choose()
 
@@ -73,6 +76,7 @@ class Storing:
             needed.update(self.needs(node))
             step = self.steps.get(node)
             is_stored_view = node.op_type in graphs.VIEW_OPS and node.outputs[0] in in_memory
+            is_stored_view &= self._schedule is not Schedule.MATRIX
             in_memory.update(self.needs(node) if step is None or is_stored_view else step.loads)
         return in_memory
 
@@ -91,6 +95,18 @@ class Storing:
             if rowwise.flattens_a_broadcast(self._facts, node):
                 self.stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
 
+    def _store_shared_values(self) -> None:
+        """Tiles are computed for one result, so a value stays only if it leads to no other."""
+        results: dict[ir.Node, ir.Value] = {}
+        for node in reversed(self.steps):
+            value = node.outputs[0]
+            ends = {results.get(reader) for reader in value.consumers()}
+            end = ends.pop() if len(ends) == 1 else None
+            if end is None or value in self._in_memory:
+                self.stored.add(value)
+                end = value
+            results[node] = end
+
     def choose(self) -> None:
         """Settles what is computed again, given what is stored so far."""
         in_memory = self._in_memory
@@ -98,8 +114,8 @@ class Storing:
         self.recomputed.clear()
         prices: dict[ir.Value, float] = {}
         for node, step in self.steps.items():
-            if step.scatter:
-                prices[node.outputs[0]] = math.inf
+            if step.scatter or step.grouped or step.spelling:
+                prices.update(dict.fromkeys(node.outputs, math.inf))
                 continue
             inner = [x for x in step.sources if self.joins(x, step)]
             is_move = node.op_type in MOVES and all(x.producer() in self.free for x in inner)
@@ -151,7 +167,8 @@ class Storing:
 
     def products(self, region: Region) -> list[Product]:
         """The dense ones that the kernel computes at each position."""
-        found = filter(None, (as_product(self._facts, node) for node in region.steps))
+        nodes = (node for node, step in region.steps.items() if not step.spelling)
+        found = filter(None, (as_product(self._facts, node) for node in nodes))
         dense = (each for each in found if not sparse.is_spelled_out(self._facts, each))
         return [product for product in dense if not self._is_hoisted(product)]
 
@@ -165,6 +182,8 @@ class Storing:
             return False
         if step.scatter and not step.gather:
             return False
+        if self._schedule is Schedule.MATRIX:
+            return True
         if fact.is_single:
             # As an output beside larger ones it would be computed twice, reduction and all.
             shared = value.is_graph_output() or len(value.consumers()) > 1

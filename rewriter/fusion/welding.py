@@ -20,9 +20,11 @@ from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.welding import index_attributes, weld_in_place
 from ortweld.rewriter.fusion.definitions import Definition
 from ortweld.rewriter.fusion.levels import Levels
-from ortweld.rewriter.fusion.steps import Region
+from ortweld.rewriter.fusion.matrices import PRODUCT_OPS
+from ortweld.rewriter.fusion.steps import Region, Schedule
 from ortweld.rewriter.lowering.components import ComponentLowering, has_components
 from ortweld.rewriter.lowering.elementwise import Lowering
+from ortweld.rewriter.lowering.products import is_product, lower_products
 from ortweld.rewriter.lowering.rows import (
     Input,
     NewConstant,
@@ -30,7 +32,14 @@ from ortweld.rewriter.lowering.rows import (
     StretchedIndex,
     Transposed,
 )
+from ortweld.rewriter.ort_bugs.fusions import guard_product
 from ortweld.rewriter.rules.rule import Finding
+
+_TILED = {
+    "MatMul": "multiplies tile by tile",
+    "Conv": "convolves with 16-bit weights directly",
+    "Concat": "rotates halves of rows in place",
+}
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,36 @@ class _Later:
         return maker in self.region.steps or level >= self.levels.of[self.last]
 
 
-def weld(editor: Editor, region: Region, has_rows: bool, levels: Levels) -> Finding:
+def weld(editor: Editor, region: Region, schedule: Schedule, levels: Levels) -> Finding:
     """Declines a region that the library would refuse, since it knows its limits."""
+    if schedule is Schedule.MATRIX:
+        return _weld_matrices(editor, region)
+    has_rows = schedule is Schedule.ROWS
     if has_rows and has_components(editor.facts, region):
         with suppress(Declined):
             return _Weld(editor, region, ComponentLowering, levels).finding()
     return _Weld(editor, region, RowLowering if has_rows else None, levels).finding()
+
+
+def _weld_matrices(editor: Editor, region: Region) -> Finding:
+    nodes = list(region.steps)
+    last = graphs.producer_of(region.results[-1])
+    anchor = next(n for op in (*PRODUCT_OPS, "Concat") for n in nodes if n.op_type == op)
+    is_dense = is_product(editor.facts, anchor)
+    op_type = "Compute" if is_dense else "CpuCompute"
+    inputs, attributes = lower_products(editor, op_type, nodes, [region.results])
+
+    def rewrite() -> None:
+        for node in nodes:
+            guard_product(editor, node)  # in the definition alone, which gets the Casts
+        made = weld_in_place(editor, last, op_type, inputs, region.results, attributes)
+        if anchor is not last and anchor.name:
+            made.name, anchor.name = anchor.name, made.name
+
+    reason = "multiplies by 16-bit weights directly" if is_dense else _TILED[anchor.op_type]
+    others = len(nodes) - 1
+    joined = f", with {others} more node{'s' * (others > 1)}" if others else ""
+    return Finding(anchor, reason + joined, rewrite)
 
 
 class _Weld:
@@ -68,8 +101,11 @@ class _Weld:
         nodes = list(region.steps)
         # The node takes the name that a user would look for.
         named = [n for n in nodes if n.op_type in ("Where", "If") and not by_rows]
+        named += (node for node, step in region.steps.items() if step.grouped)
         named += (step.node for step in region.scatters() if not step.gather)
         self._anchor = named[-1] if named else self._last
+        self._start = region.reusable_start(editor.facts) if by_rows is RowLowering else None
+        self._op_type = "Compute" if self._start is None else "ComputeInPlace"
         try:
             self._rows = by_rows(editor, region) if by_rows else None
             self._lowering = self._rows or Lowering(editor, set(graphs.all_nodes(nodes)))
@@ -84,7 +120,9 @@ class _Weld:
         reason = f"{count} node{'s' * (count > 1)} in one kernel"
         scatters = region.scatters()
         rule = "fuse"
-        if any(not step.gather for step in scatters):
+        if any(step.grouped for step in region.steps.values()):
+            rule = "experts"
+        elif any(not step.gather for step in scatters):
             rule = "message-passing"
         elif scatters and self._editor.options.runs("segment-softmax"):
             rule = "segment-softmax"
@@ -94,6 +132,8 @@ class _Weld:
         lowering, program = self._lowering, self._lowering.program
         for node in self._region.steps if self._rows is None else ():
             lowering.lower_node(node)
+        if self._start is not None:
+            lowering.lower(self._start)  # so that it is the first input
         outputs = [lowering.stored(value) for value in self._region.results]
         if self._rows is None:
             require(not program.excess(), f"its kernel would have {program.excess()}")
@@ -109,7 +149,7 @@ class _Weld:
             sizes = int(ir.DataType.INT64) if self._rows.shapes else None
             inputs = [sizes, *map(program.dtype, program.inputs.values())]
             types = [program.dtype(number) for number in outputs]
-            _native.validate_node("Compute", {"program": text}, inputs, types)
+            _native.validate_node(self._op_type, {"program": text}, inputs, types)
         return text
 
     def _has_widths(self) -> bool:
@@ -154,14 +194,15 @@ class _Weld:
         inputs = [sizes, *values.values()]
         spare = [None] * 2 * len(region.scatters())
         attributes |= self._index_attributes()
-        node = weld_in_place(editor, made, "Compute", [*inputs, *spare], results, attributes)
+        node = weld_in_place(editor, made, self._op_type, [*inputs, *spare], results, attributes)
         node.resize_inputs(len(inputs))
 
     def _index_attributes(self) -> dict[str, int]:
         editor = self._editor
-        indexing = [step for step in self._region.steps.values() if step.gather or step.scatter]
+        indexing = [x for x in self._region.steps.values() if x.gather or x.scatter or x.grouped]
         if not indexing:
             return {}
+        indexing = [step for step in indexing if not step.is_in_range(editor.facts)]
         # Where stock's Gather reads zeros for a bad index, a check would only add a wait.
         only_gathers = all(step.node.op_type == "Gather" and not step.scatter for step in indexing)
         if only_gathers and not editor.target.gather_checks_indices:

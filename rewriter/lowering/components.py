@@ -100,12 +100,10 @@ class ComponentLowering(RowLowering):
         return listed[np.sort(np.unique(listed, return_index=True)[1])]
 
     def _gather_in_order(self, value: ir.Value, order: Names) -> Names:
-        """The table has fewer rows than are gathered, so it is the one to be rearranged."""
-        step, size = self._region.maker(value), len(order)
-        assert step and step.gather
-        table, index = step.gather
-        columns = self._vectors.names(self.program.as_rows(self._input(table), [size]), size)
-        rows = self.program.gather(self._vectors.joined(columns[order], False), self._index(index))
+        """The kernel rearranges the table instead, in a run in which that has fewer rows."""
+        size = len(order)
+        columns = self._vectors.names(self.program.as_rows(self.lower(value), [size]), size)
+        rows = self._vectors.joined(columns[order], False)
         return self._vectors.names(rows, size)[np.argsort(order)]
 
     def _has_names(self, value: ir.Value, rank: int | None) -> bool:

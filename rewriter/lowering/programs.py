@@ -35,6 +35,10 @@ class Program(_native.Builder):
         """The next entries of the node's first input."""
         return self.sizes([self._declare(dim) for dim in shape])
 
+    def declared(self, shape: dims.Shape) -> list[_native.Size]:
+        """For the claim of an instruction that comes next, which gives new names their meaning."""
+        return [self._declare(dim) for dim in shape]
+
     def scalar(self, dtype: DataType, number: Any) -> int:
         if dtype in FLOATS:
             return self.constant(dtype, float(number))

@@ -24,6 +24,7 @@ from ortweld.rewriter.analysis.row_scatters import Operand, Reach, RowScatter, f
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.lowering.elementwise import Lowering, spell
+from ortweld.rewriter.lowering.grouped_products import lower_grouped
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,11 @@ class RowLowering(Lowering):
         if step.scatter:
             return self._scatter(step, step.scatter)
         node = step.node
-        if product := as_product(self.facts, node):
+        if step.spelling:
+            return step.spelling(self, node, value)
+        if step.grouped:
+            result = lower_grouped(self, step.grouped)
+        elif product := as_product(self.facts, node):
             result = self._multiplied(product)
         elif node.op_type in rowwise.NORMS:
             result = self._normalized(node, node.outputs.index(value))
@@ -249,7 +254,7 @@ class RowLowering(Lowering):
             x = program.apply("abs", x)
         elif node.op_type in ("ReduceL2", "ReduceSumSquare"):
             x = program.apply("mul", x, x)
-        axes = rowwise.reduced_axes(self.facts, node)
+        axes = self._reduced_axes(node)
         for axis in axes:
             x = program.reduce(x, rowwise.REDUCERS[node.op_type], axis)
         if node.op_type == "ReduceL2":
@@ -259,6 +264,9 @@ class RowLowering(Lowering):
         shape = self.facts[source].shape or ()
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
         return self._shaped_like(x, kept, node.outputs[0])
+
+    def _reduced_axes(self, node: ir.Node) -> list[int]:
+        return rowwise.reduced_axes(self.facts, node)
 
     def _shaped_like(self, number: int, shape: dims.Shape, value: ir.Value) -> int:
         """A claim first names the sizes of `shape` that come of a broadcast."""

@@ -10,13 +10,13 @@ from functools import partial
 import onnx_ir as ir
 
 from ortweld import _native
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import DOMAIN, NESTING_OPS
 from ortweld.rewriter.analysis import graphs, nesting
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.editing import branching
 from ortweld.rewriter.editing.branching import Choice
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.nested_models import NestedModel
+from ortweld.rewriter.editing.nested_models import NestedModel, prepare_for_nesting
 from ortweld.rewriter.editing.welding import require_weldable, weld_in_place
 from ortweld.rewriter.rules.rule import Finding, each
 
@@ -35,11 +35,42 @@ def require_nestable(editor: Editor, choice: Choice) -> None:
     if choice.is_if:
         nesting.require_alike(facts, node)
     for nodes, results in zip(choice.sides, choice.results, strict=True):
-        nesting.require_recordable(facts, editor.target, nodes, results)
-        taken_in = nesting.with_settings(facts, nodes)
-        for value in (*graphs.outer_reads(taken_in), *results):
-            dtype = facts[value].dtype
-            require(dtype in _native.TENSOR_TYPES, f"a kernel cannot pass on a {dtype.name} value")
+        require_passable(editor, nodes, results)
+
+
+def require_passable(editor: Editor, nodes: list[ir.Node], results: list[ir.Value]) -> None:
+    """Declines unless a CUDA graph can hold these nodes, and a kernel can pass their values."""
+    nesting.require_recordable(editor.facts, editor.target, nodes, results)
+    taken_in = nesting.with_settings(editor.facts, nodes)
+    for value in (*graphs.outer_reads(taken_in), *results):
+        dtype = editor.facts[value].dtype
+        require(dtype in _native.TENSOR_TYPES, f"a kernel cannot pass on a {dtype.name} value")
+
+
+def require_flat(editor: Editor, node: ir.Node) -> None:
+    """Declines unless the node's subgraphs are within the limits of nested models."""
+    functions = editor.model.functions
+    children = [child for graph in graphs.subgraphs(node) for child in graph]
+    for child in children:
+        require(not graphs.subgraphs(child), f"the {child.op_type} in it is decided on the host")
+        is_defined = child.domain != DOMAIN or child.op_identifier() in functions
+        require(is_defined, "it holds a custom node that has lost its standard form")
+    definitions = (functions.get(child.op_identifier()) for child in children)
+    size = len(children) + sum(len(list(each.all_nodes())) for each in definitions if each)
+    require(size <= _MOST_NODES, f"it holds more than {_MOST_NODES} nodes")
+
+    calls = (child for child in children if child.domain == DOMAIN and child.op_type in NESTING_OPS)
+    bodies = [functions[call.op_identifier()].graph for call in calls]
+    depth = max(map(graphs.nesting_depth, bodies), default=0)
+    require(depth < _native.MAX_NESTED_DEPTH, f"it holds control flow that is {depth} deep")
+    count = sum(_recordings(inner) for body in bodies for inner in body)
+    require(count < _native.MAX_NESTED_MODELS, f"it would record {count} other branches and bodies")
+
+
+def _recordings(node: ir.Node) -> int:
+    """The most nested models that a node of a definition stands for. A body is recorded twice."""
+    count = sum(1 + sum(map(_recordings, graph)) for graph in graphs.subgraphs(node))
+    return count if node.op_type == "If" else 2 * count
 
 
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
@@ -47,49 +78,19 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     if choice is None or not editor.target.is_device:
         return None
     require_nestable(editor, choice)
-    children = [child for side in choice.sides for child in side]
-    for child in children:
-        require(not graphs.subgraphs(child), "it holds an If that is decided on the host")
-        is_defined = child.domain != DOMAIN or child.op_identifier() in editor.model.functions
-        require(is_defined, "it holds a custom node that has lost its standard form")
-    definitions = (editor.model.functions.get(child.op_identifier()) for child in children)
-    size = len(children) + sum(len(list(each.all_nodes())) for each in definitions if each)
-    require(size <= _MOST_NODES, f"its branches have more than {_MOST_NODES} nodes")
-    depth, count = _nested_models(editor, children)
-    require(depth < _native.MAX_NESTED_DEPTH, f"it holds Ifs that are {depth} deep")
-    require(count < _native.MAX_NESTED_MODELS, f"it holds {count // 2} other Ifs")
+    require_flat(editor, node)
     reason = "a CUDA graph can hold it, and ONNX Runtime runs only the branch taken"
     return Finding(node, reason, partial(_rewrite, editor, choice))
 
 
-def _nested_models(editor: Editor, nodes: list[ir.Node]) -> tuple[int, int]:
-    """How deep the nodes' models are nested, and how many there are. Each If in the definition
-    of a DeviceIf stands for at most two."""
-    calls = (node for node in nodes if (node.domain, node.op_type) == (DOMAIN, "DeviceIf"))
-    bodies = [editor.model.functions[node.op_identifier()].graph for node in calls]
-    count = sum(len(graphs.subgraphs(node)) for body in bodies for node in graphs.all_nodes(body))
-    return max(map(graphs.nesting_depth, bodies), default=0), count
-
-
-def _remove_unread(editor: Editor, branch: ir.Graph) -> None:
-    """Even without `tidy`: what such nodes read would be no input of the DeviceIf."""
-    needed = set(graphs.nodes_between(branch.outputs, lambda value: value.graph is not branch))
-    unread = [node for node in branch if node not in needed]
-    editor.released += graphs.outer_reads(unread)
-    branch.remove(unread, safe=True)
-
-
 def _rewrite(editor: Editor, choice: Choice) -> None:
     node = choice.node
-    for branch in graphs.branches(node):
-        branch.sort()
-        _remove_unread(editor, branch)
-        foldable = nesting.foldable_nodes(editor.facts, list(branch))
-        branching.hoist_nodes(editor, branch, foldable, node)
-    yes, no = (NestedModel(editor, branch) for branch in graphs.branches(node))
+    prepare_for_nesting(editor, node)
+    yes, no = (NestedModel(editor, branch, branch.outputs) for branch in graphs.branches(node))
     inputs = list(dict.fromkeys([choice.condition, *yes.inputs, *no.inputs]))
     attributes = yes.attributes("then", inputs) | no.attributes("else", inputs)
-    if nesting.shapes_follow_inputs(editor.facts, node, inputs):
+    results = [result for branch in graphs.branches(node) for result in branch.outputs]
+    if nesting.shapes_follow_inputs(editor.facts, results, inputs):
         attributes["shapes_follow_inputs"] = 1
     weld_in_place(editor, node, "DeviceIf", inputs, node.outputs, attributes)
 

@@ -18,6 +18,7 @@ from ortweld.rewriter.analysis import conditioning
 from ortweld.rewriter.analysis.contractions import LARGE_PRODUCTS, Contraction, Labels, Step, plan
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.grouped_products import is_grouped_product
 from ortweld.rewriter.analysis.rowwise import LONG_RUN, gathers_rows, length_of, row_of
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.welding import require_weldable
@@ -104,6 +105,8 @@ def _is_product_per_row(editor: Editor, node: ir.Node) -> bool:
     """Whether a MatMul has two small matrices for each row. It gains only in a row kernel."""
     given = [editor.facts[value] for value in operands(node)]
     if not editor.options.runs("fuse") or given[0].rank != given[1].rank:
+        return False
+    if editor.options.runs("experts") and is_grouped_product(editor.facts, node):
         return False
     rows = [row_of(fact) or () for fact in given]
     if any(len(row) < 2 for row in rows) or any(fact.foldable for fact in given):

@@ -4,10 +4,10 @@
     Mul(x, Reciprocal(Sqrt(ReduceMean(Pow(x, 2)))))          ->   Compute(x)
     If(Greater(ReduceMean(x), 0)) {Mul(x, 2)} {Neg(x)}       ->   Compute(x)
 
-The fuser runs at three places in the table of rules, each time on the nodes that are ready for it.
+The table of rules runs the fuser several times, each time on the nodes that are ready for it.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -20,69 +20,56 @@ from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.analysis.stock_fusions import is_merged
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion import admission, gain
-from ortweld.rewriter.fusion.regions import Fuser
+from ortweld.rewriter.fusion.regions import Fuser, graphs_to_fuse
+from ortweld.rewriter.fusion.steps import Schedule
 from ortweld.rewriter.narrow_types import FLOATS, NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
+_INDEXING_OPS = ("Gather", "GatherND", "GatherElements", "GridSample", *SCATTER_OPS)
 _REARRANGING_OPS = (*rowwise.REDUCERS, *rowwise.CUTS, "Concat", "Transpose", "Expand", "Pad")
 
 
 def indexing_regions(editor: Editor) -> Iterator[Finding]:
     facts = editor.facts
     has_outer_products = any(rowwise.has_short_runs(facts, node) for node in editor.nodes("Mul"))
-    if not (editor.has("Gather", "GatherND", "GatherElements", *SCATTER_OPS) or has_outer_products):
+    if not (editor.has(*_INDEXING_OPS) or has_outer_products):
         return
-    for graph in _graphs(editor):
+    for graph in graphs_to_fuse(editor):
         admitted = admission.indexed_steps(editor, graph)
-        yield from _obstacles(admitted, SCATTER_OPS, "message-passing")
-        yield from Fuser(editor, graph, admitted.steps, has_rows=True).findings(gain.of_indexing)
+        yield from admitted.refusals(SCATTER_OPS, "message-passing")
+        yield from admitted.refusals(["MatMul"], "experts")
+        yield from Fuser(editor, graph, admitted.steps, Schedule.ROWS).findings(gain.of_indexing)
 
 
 def dense_regions(editor: Editor) -> Iterator[Finding]:
     if not (editor.has(*_REARRANGING_OPS) or editor.facts.has_any([ir.DataType.BFLOAT16])):
         return
-    for graph in _graphs(editor):
+    for graph in graphs_to_fuse(editor):
         steps = admission.dense_steps(editor, graph).steps
-        yield from Fuser(editor, graph, steps, has_rows=True).findings(gain.of_dense_rows)
+        yield from Fuser(editor, graph, steps, Schedule.ROWS).findings(gain.of_dense_rows)
 
 
 def conditions_and_types(editor: Editor) -> Iterator[Finding]:
     if not (editor.has("Where", "If", "Compute") or editor.facts.has_any(NARROW)):
         return
-    for graph in _graphs(editor):
+    for graph in graphs_to_fuse(editor):
         admitted = admission.elementwise_steps(editor, graph)
-        yield from _obstacles(admitted, ["Where"], "fuse")
-        fuser = Fuser(editor, graph, admitted.steps, has_rows=False)
+        yield from admitted.refusals(["Where"], "fuse")
+        fuser = Fuser(editor, graph, admitted.steps, Schedule.FLAT)
         yield from fuser.findings(gain.of_conditions_and_types)
 
 
 def plain_arithmetic(editor: Editor) -> Iterator[Finding]:
     """What is left, without the nodes that ONNX Runtime merges itself."""
     facts = editor.facts
-    for graph in _graphs(editor):
+    for graph in graphs_to_fuse(editor):
         linked = {n for n in graph if is_elementwise(facts, n) and not is_merged(facts, n)}
         has_chain = any(other in linked for node in linked for other in node.predecessors())
         if not (has_chain or any(gain.leaves_device(editor, node) for node in linked)):
             continue
         steps = admission.elementwise_steps(editor, graph).steps
         steps = {node: step for node, step in steps.items() if node in linked}
-        yield from Fuser(editor, graph, steps, has_rows=False).findings(gain.of_plain_arithmetic)
-
-
-def _graphs(editor: Editor) -> Iterator[ir.Graph]:
-    """Each before its subgraphs, some of which may be fused whole by then."""
-    pending = [editor.model.graph]
-    while pending:
-        yield (graph := pending.pop())
-        pending.extend(body for node in graph for body in graphs.subgraphs(node))
-    # A node with several results stands where the last was made, after readers of the others.
-    editor.model.graph.sort()
-
-
-def _obstacles(admitted: admission.Admitted, ops: Container[str], rule: str) -> Iterator[Finding]:
-    for node, reason in admitted.obstacles.items():
-        if node.op_type in ops:
-            yield Finding(node, reason, rule=rule)
+        yield from Fuser(editor, graph, steps, Schedule.FLAT).findings(gain.of_plain_arithmetic)
 
 
 def _missed_gather(editor: Editor, node: ir.Node) -> None:

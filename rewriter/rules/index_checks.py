@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import COMPUTE_OPS, DOMAIN
 from ortweld.rewriter.analysis import dims
 from ortweld.rewriter.analysis.graphs import attribute
 from ortweld.rewriter.analysis.index_uses import Index, index_uses
@@ -28,7 +28,7 @@ class Check(NamedTuple):
 
 
 def checking_nodes(editor: Editor) -> Iterator[ir.Node]:
-    return (n for n in editor.nodes("Compute", domain=DOMAIN) if attribute(n, "check", 1) != 0)
+    return (n for n in editor.nodes(*COMPUTE_OPS, domain=DOMAIN) if attribute(n, "check", 1) != 0)
 
 
 def checks_of(editor: Editor, node: ir.Node) -> set[Check]:

@@ -13,8 +13,9 @@ from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.exporter_bugs import Bug, Kind
 from ortweld.rewriter.analysis.row_scatters import as_row_scatter
+from ortweld.rewriter.analysis.shape_rules import slice_bounds
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.spreading import as_column, filled
+from ortweld.rewriter.editing.spreading import as_column, filled, row_shape
 from ortweld.rewriter.rules import standard_scatter
 
 
@@ -32,12 +33,27 @@ def _mend_sum(editor: Editor, bug: Bug) -> str:
     node = bug.node
     (total,) = node.outputs[0].consumers()
     base = graphs.operands(total)[0]
+    _spare_the_first_slice(editor, node, base)
     attributes = {**node.attributes, "reduction": "add"}
     result = editor.add(total, node.op_type, base, *graphs.operands(node)[1:], **attributes)
     _take_name(result, node)
     editor.replace(total.outputs, [result])
     _avoid_races(editor, result)
     return "it now adds repeated indices"
+
+
+def _spare_the_first_slice(editor: Editor, node: ir.Node, base: ir.Value) -> None:
+    """`index_add` expands its updates to `base[:1]`, whose length nothing shows to be 1."""
+    expand = graphs.made_by(node.inputs[2], "Expand")
+    shape = expand and graphs.made_by(expand.inputs[1], "Shape")
+    piece = shape and graphs.made_by(shape.inputs[0], "Slice")
+    if expand is None or piece is None or piece.inputs[0] is not base:
+        return
+    bounds = slice_bounds([editor.facts[value] for value in piece.inputs]) or ()
+    rank = editor.facts[base].rank
+    if rank and graphs.attribute(node, "axis", 0) == 0 and (0, 0, 1, 1) in bounds:
+        row = row_shape(editor, expand, base, rank)
+        editor.set_input(expand, 1, editor.add(expand, "Concat", [1], row, axis=0))
 
 
 def _mend_scatter_nd(editor: Editor, bug: Bug) -> str:

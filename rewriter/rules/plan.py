@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from onnx_ir import DataType
 
 from ortweld import _native
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import COMPUTE_OPS, DOMAIN
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.graphs import attribute
@@ -37,7 +37,7 @@ Users: TypeAlias = dict[ir.Node, list[Scatter]]
 
 def search(editor: Editor) -> Iterator[Finding]:
     found: dict[tuple[Hashable, Index, dims.Dim], Users] = defaultdict(lambda: defaultdict(list))
-    for node in editor.nodes("Compute", domain=DOMAIN):
+    for node in editor.nodes(*COMPUTE_OPS, domain=DOMAIN):
         for use in index_uses(editor.facts, node):
             if use.index and use.scatter and not use.scatter.is_planned:
                 found[node.graph, use.index, use.rows][node].append(use.scatter)

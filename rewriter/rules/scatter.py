@@ -63,17 +63,19 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
     attributes: dict[str, Any] = {} if reduction == "none" else {"reduction": reduction}
     inputs = dict(zip(("data", "data_shape"), unexpanded(editor, data), strict=True))
     inputs.update(indices=indices, updates=updates)
-    crop = {}
+    settings = {}
     if node.op_type == "ScatterElements":
         attributes["axis"] = attribute(node, "axis", 0)
         source, shape = unexpanded(editor, indices)
         whole = indexing.without_crop(editor.facts, updates, indices)
         inputs.update(indices=source, indices_shape=shape, updates=whole)
         indices = expanded(editor, node, source, shape)
+        if editor.target.is_device and _is_in_range(editor, source, data, attributes["axis"]):
+            settings["check"] = 0  # which would wait for the device
         if whole is not updates:
             starts = [0] * (editor.facts[operands(node)[1]].rank or 0)
             updates = editor.add(node, "Slice", whole, starts, editor.add(node, "Shape", indices))
-            crop = {"crop": 1}
+            settings["crop"] = 1
     elif editor.facts[indices].dtype == DataType.INT32:  # only opset 29's ScatterND takes these
         indices = editor.add(node, "Cast", indices, to=DataType.INT64)
     assert inputs["data"] is not None
@@ -82,7 +84,16 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
         definition = spelled_mean(editor, node, data, indices, updates, attributes)
     else:
         definition = editor.add(node, node.op_type, data, indices, updates, **attributes)
-    weld_scatter(editor, node, node.op_type, inputs, definition, attributes | crop)
+    weld_scatter(editor, node, node.op_type, inputs, definition, attributes | settings)
+
+
+def _is_in_range(editor: Editor, index: ir.Value, data: ir.Value, axis: int) -> bool:
+    """Whether the index is a constant that fits the axis, as in an assignment to a slice."""
+    tensor, shape = editor.facts[indexing.without_views(index)].constant, editor.facts[data].shape
+    if tensor is None or shape is None or not -len(shape) <= axis < len(shape):
+        return False
+    length, entries = shape[axis], tensor.numpy()
+    return isinstance(length, int) and bool(((entries >= -length) & (entries < length)).all())
 
 
 def spelled_mean(

@@ -9,7 +9,8 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import rowwise
+from ortweld.rewriter.analysis import dims, rowwise
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.graphs import attribute, operands
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.narrow_types import WIDE_FLOATS
@@ -17,6 +18,8 @@ from ortweld.rewriter.rules.rule import Finding, each
 
 _OPSET_OF_SLICE_INPUTS = 10
 _MAX_STACKED = 4
+# On fewer elements, the further launches take longer than the reduction.
+_LEAST_ELEMENTS = 1 << 20
 
 
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
@@ -30,6 +33,9 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     if not (isinstance(count, int) and 1 < count <= _MAX_STACKED and others):
         return None
     if fact.foldable or not editor.sizes.is_of_graph(others[0]):
+        return None
+    size = known_size(dims.product([count, *others]), editor.options.dims)
+    if size is not None and size < _LEAST_ELEMENTS:
         return None
 
     def rewrite() -> None:

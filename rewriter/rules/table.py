@@ -9,30 +9,49 @@ from ortweld.rewriter.ort_bugs import table as guards
 from ortweld.rewriter.rules import (
     algebra,
     bags,
+    blocks,
     choose,
+    convolutions,
     dense,
     device_if,
+    device_loop,
     einsum,
     emulate,
+    expanded_indices,
+    experts,
     float16,
     fuse,
     gates,
     gather,
     gather_nd,
+    heads,
+    hoist,
     imitate,
     index_checks,
     known_if,
+    loop_filters,
+    loop_tidying,
+    mask_assignments,
+    mask_filters,
+    mask_padding,
     neighbours,
     one_hot,
     opsets,
     padding,
+    picked_experts,
     pieces,
     plan,
     quantization,
+    reroll,
     roundings,
+    sampling,
+    scan,
     scatter,
+    segments,
+    selection,
     slices,
     small_floats,
+    sorts,
     sparse_products,
     stacks,
     standard_scatter,
@@ -40,6 +59,7 @@ from ortweld.rewriter.rules import (
     tidy,
     transposes,
     unflatten,
+    vectorize,
 )
 from ortweld.rewriter.rules.rule import Analysis, Rule
 
@@ -51,7 +71,9 @@ _COMPARING = (
     "scatter",
     "plan",
     "gather-nd",
+    "masks",
 )
+_LOOP_RULES = ("hoist", "vectorize", "scan", "fuse", "device-loop")
 
 PREPARING = (
     # These read an exporter's spelling, before any rule changes it.
@@ -60,6 +82,7 @@ PREPARING = (
     # An unread node would count as a reader, and keep a value out of a kernel.
     Rule("tidy", tidy.dead_nodes, serves=RULES, summary="removed unread nodes"),
     Rule("tidy", tidy.cast_likes, serves=RULES, summary="turned CastLike nodes into Casts"),
+    Rule("tidy", tidy.unused_biases, serves=RULES, summary="removed biases that count 0 times"),
     Rule("emulate", emulate.integer_types),
     Rule("emulate", small_floats.search),
     # The branch that is inlined may repeat what lies outside it, so repeats go after it.
@@ -71,13 +94,41 @@ PREPARING = (
 REWRITING = (
     # `bags`, `one-hot` and `gather` write standard gathers and scatters, for the rules after them.
     Rule("bags", bags.search),
+    # `bags` reads its Loop as it was exported. The other rules for loops read a tidy one.
+    Rule("tidy", loop_tidying.search, serves=_LOOP_RULES, summary="simplified loops"),
+    Rule("hoist", hoist.no_ops),
+    Rule("hoist", hoist.sizes),
+    # A body's copies are alike only once their sizes are gone. One copy may then be tidied further.
+    Rule("tidy", reroll.search, serves=_LOOP_RULES, summary="rolled loops up again"),
+    Rule("tidy", loop_tidying.search, serves=_LOOP_RULES, summary="simplified loops"),
+    Rule("vectorize", loop_filters.search),
+    Rule("vectorize", vectorize.search),
+    Rule("hoist", hoist.invariants),
     # These come before any rule that could round a float16 value anew.
     Rule("dense", float16.large_weights),
     Rule("emulate", float16.lacking_islands),
     Rule("float16", float16.islands, serves=RULES, summary="spelled out stock's float32"),
     Analysis("float16", float16.find_nodes_left_to_stock, serves=RULES),
+    # These write standard gathers of matrices, which the fuser is sure to take.
+    Rule("experts", picked_experts.search),
+    Rule("experts", experts.blocks),
+    Rule("experts", experts.einsums),
+    # An assignment takes in its own filters. Padding is judged on standard nodes, before they fuse.
+    Rule("segments", segments.search),
+    Analysis("masks", mask_assignments.recount),
+    Rule("masks", mask_assignments.search, standard_ops=False),
+    Rule("masks", mask_filters.updates, standard_ops=False),
+    Rule("masks", mask_filters.search, standard_ops=False),
+    Rule("masks", mask_padding.search, standard_ops=False),
+    Rule("blocks", blocks.windows, standard_ops=False),
+    # A body has to be as it was exported, before a kernel takes a part of it.
+    Rule("scan", scan.loops, standard_ops=False),
+    Rule("scan", scan.unrolled, standard_ops=False),
     Rule("one-hot", one_hot.search),
     Rule("gather", gather.search),
+    Rule("algebra", sorts.search),
+    # No other rule has moved or fused the arithmetic on all pairs yet.
+    Rule("fuse", selection.search),
     # Einsums and 1x1 convolutions become products, which are then split, and then moved. All that
     # needs the gathers and scatters as standard nodes, so no kernel takes them before.
     Rule("algebra", padding.sums),
@@ -97,11 +148,15 @@ REWRITING = (
     Rule("algebra", stacks.search),
     Rule("algebra", sums.scatters),
     Rule("algebra", sums.of_scatters),
+    Rule("fuse", sampling.search),
     Rule("message-passing", fuse.missed_means),
-    Rule("message-passing", fuse.indexing_regions, serves=("segment-softmax", "fuse")),
+    Rule("message-passing", fuse.indexing_regions, serves=("segment-softmax", "fuse", "experts")),
     Rule("message-passing", fuse.missed_gathers),
+    Rule("fuse", sampling.missed),
+    Rule("heads", expanded_indices.search, standard_ops=False),
     # `slices` writes a ScatterElements, which `scatter` takes.
     Rule("scatter", slices.search, standard_ops=False),
+    Rule("blocks", blocks.updates, standard_ops=False),
     Rule("scatter", scatter.search, standard_ops=False),
     # A plan is shared between the custom nodes made so far.
     Rule("plan", plan.search),
@@ -112,7 +167,9 @@ REWRITING = (
     Rule("gather-nd", gather_nd.search),
     Rule("emulate", opsets.raising, serves=choose.NAMES),
     # `dense` takes products in 16 bits before `emulate` widens whatever is left.
-    Rule("dense", dense.swapped_keys),
+    Rule("dense", convolutions.search),
+    Rule("dense", dense.swapped_keys, serves=("heads",)),
+    Rule("heads", heads.search),
     Rule("dense", dense.search),
     Rule("fuse", fuse.dense_regions),
     Rule("emulate", quantization.search),
@@ -131,7 +188,10 @@ REWRITING = (
     Rule("known-if", known_if.unsettled),
     *guards.BEFORE_NESTING,
     Rule("guard", opsets.int32_indices, is_finishing=True),
+    Rule("guard", mask_padding.guard, is_finishing=True),
     Rule("device-if", device_if.search),
+    # An If around a DeviceLoop becomes a DeviceIf in the next round.
+    Rule("device-loop", device_loop.search),
     *guards.AFTER_NESTING,
     # It changes the types themselves, by which all other rules go.
     Rule("imitate", imitate.search, serves=("emulate",)),

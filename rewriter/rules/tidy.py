@@ -9,13 +9,22 @@ from functools import partial
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import indexing
-from ortweld.rewriter.analysis.graphs import RANDOM_OPS, made_by, op_of, operands, subgraphs
+from ortweld.rewriter.analysis.graphs import (
+    RANDOM_OPS,
+    attribute,
+    made_by,
+    op_of,
+    operands,
+    subgraphs,
+)
 from ortweld.rewriter.analysis.no_ops import does_nothing, node_key, value_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.pruning import is_read, is_removable
 from ortweld.rewriter.ort_bugs.fusions import fixed_reshape_size
 from ortweld.rewriter.rules.rule import Finding, each
+
+_OPSET_WITH_OPTIONAL_BIAS = 11
 
 
 def _dead_node(editor: Editor, node: ir.Node) -> Finding | None:
@@ -34,6 +43,21 @@ def _cast_like(editor: Editor, node: ir.Node) -> Finding | None:
         editor.replace_node(node, cast)
 
     return Finding(node, "it reads only the type of its second input", rewrite)
+
+
+def _unused_bias(editor: Editor, node: ir.Node) -> Finding | None:
+    """jax2onnx writes a plain product as a Gemm that adds 0 times 0."""
+    is_zero = len(operands(node)) == 3 and indexing.is_filled_with(
+        editor.facts, operands(node)[2], 0
+    )
+    if not is_zero or attribute(node, "beta") != 0 or editor.opset < _OPSET_WITH_OPTIONAL_BIAS:
+        return None
+
+    def rewrite() -> None:
+        kept = {name: attr for name, attr in node.attributes.items() if name != "beta"}
+        editor.replace_node(node, editor.add(node, "Gemm", *operands(node)[:2], **kept))
+
+    return Finding(node, "its bias is 0", rewrite)
 
 
 def repeats(editor: Editor) -> Iterator[Finding]:
@@ -99,3 +123,4 @@ def _set(editor: Editor, node: ir.Node, position: int, fill: Operand) -> None:
 
 dead_nodes = each(match=_dead_node, backwards=True)
 cast_likes = each("CastLike", match=_cast_like)
+unused_biases = each("Gemm", match=_unused_bias)

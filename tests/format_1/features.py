@@ -35,7 +35,7 @@ OPCODES = {
         softplus softsign gelu gelu_tanh hard_swish elu selu hard_sigmoid is_nan is_inf""",
     ("bool",): "logical_and logical_or logical_xor logical_not",
 }
-UNRELEASED_OPS = {"Compute", "CpuCompute"}
+UNRELEASED_OPS = {"DeviceLoop", "Compute", "ComputeInPlace", "CpuCompute"}
 OPTIONAL_INPUTS = {
     "ScatterElements": ("data_shape", "indices_shape"),
     "ScatterND": ("data_shape",),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_same, floats, parse, run_kernels, signature, weld
+from harness import assert_same, floats, parse, run_kernels, signature, stock, weld
 
 pytestmark = pytest.mark.kernel
 UNARY = {
@@ -104,3 +104,20 @@ def test_random_formulas_give_the_bits_of_separate_nodes(size):
         welded = weld(parse(f"({signature(feed)}) => (float[?] y) {{ {body} }}"), "cpu")
         assert welded.graph.node[-1].op_type == "Compute"
         assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float", "double"])
+@pytest.mark.parametrize("reduction", ["ReduceMax", "ReduceMin", "ReduceSum"])
+@pytest.mark.parametrize("side", ["Neg(x)", "Mul(x, two)", "Identity(x)", "Sub(x, row)"])
+def test_an_if_whose_sides_need_no_buffer_goes_past_the_end_of_a_block(dtype, reduction, side):
+    model = parse(f"""({dtype}[N,7] x, {dtype}[7] row) => ({dtype}[N,7] y) {{
+        two = Constant<value = {dtype} {{2}}>() total = {reduction}<keepdims = 0>(x)
+        size = Abs(total) c = Greater(size, two)
+        y = If(c) <then_branch = a () => ({dtype}[N,7] p) {{ p = {side} }},
+                   else_branch = b () => ({dtype}[N,7] q) {{ n = Neg(x) q = Abs(n) }}> }}""")
+    x = np.resize([1, -1], (10_002, 7)).astype({"float": np.float32, "double": np.float64}[dtype])
+    for last in (1, 5, -5):
+        x[-1, -1] = last
+        welded = weld(model, "cpu")
+        feed = {"x": x, "row": np.arange(7, dtype=x.dtype)}
+        assert_same(run_kernels(welded, feed, "cpu")[0], stock(model, feed)[0])

@@ -75,6 +75,9 @@ def check(model, feed, expected, ops, tolerance=0.0, **options):
         (11, 210, 100),
         (15, 900, 610),
         (17, 1, 1),
+        (20, 1100, 1000),
+        (64, 1056, 290),
+        (40, 70, 3),
         (31, 31, 15),
         (33, 385, 65),
         (300, 64, 33),
@@ -116,6 +119,35 @@ def test_a_value_that_is_read_elsewhere_ends_the_program():
     assert_same(run_kernels(welded, feed, "cpu")[0] + 0, expected + 0)
 
 
+@pytest.mark.parametrize("result", ["bfloat16", "float"])
+@pytest.mark.parametrize("has_nans", [False, True])
+def test_rounding_is_to_nearest_even_with_or_without_nans(result, has_nans):
+    """Each bf16 number, with the low halves on both sides of a tie."""
+    upper = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
+    x = (upper | np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)).view(np.float32)
+    x = x.ravel() if has_nans else x[~np.isnan(x)]
+    to = TensorProto.BFLOAT16 if result == "bfloat16" else TensorProto.FLOAT
+    body = f"r = Cast<to = {TensorProto.BFLOAT16}>(x) y = Cast<to = {to}>(r)"
+    welded = weld(parse(f"(float[N] x) => ({result}[N] y) {{ {body} }}"), "cpu", {"Compute": 1})
+    with np.errstate(invalid="ignore"):
+        assert_same(wide(run_kernels(welded, {"x": x}, "cpu")[0]), rounded(x))
+
+
+def test_nodes_with_one_program_keep_their_own_shapes():
+    """They share what is known of recent shapes, and there are more of those than are kept."""
+    u, w = whole(9, 20), whole(20, 5)
+    graph = "(bfloat16[N,9] x) => (bfloat16[N,5] y) { h = MatMul(x, u) y = MatMul(h, w) }"
+    model = parse(graph)
+    model.graph.initializer.extend(
+        [numpy_helper.from_array(u, "u"), numpy_helper.from_array(w, "w")]
+    )
+    running = session(weld(model, "cpu", {"Compute": 2}))
+    for rows in (*range(12), 3, 11, 0):
+        x = whole(rows, 9)
+        expected = (rounded(wide(x) @ wide(u)) @ wide(w)).astype(BF16)
+        assert_same(running.run(None, {"x": x})[0] + 0, expected + 0)
+
+
 def test_infinities_do_not_leak_through_the_padding(way):
     feed, w = {"x": np.ones((18, 35), BF16)}, np.ones((35, 19), BF16)
     feed["x"][2, 34], w[34, 18] = np.inf, np.inf
@@ -146,6 +178,9 @@ def test_an_unknown_way_fails_the_load(monkeypatch):
         ((2, 1, 3, 40), (3, 40, 5)),
         ((37, 400), (2, 400, 17)),
         ((2, 300, 9), (1, 9, 9)),
+        ((3, 150, 67), (3, 67, 1)),
+        ((150, 400), (3, 400, 7)),
+        ((2, 96, 64), (2, 64, 300)),
         ((2, 5, 0), (2, 0, 4)),
         ((0, 5, 3), (1, 3, 4)),
     ],
@@ -156,10 +191,10 @@ def test_batched_products_broadcast(way, left, right):
     check(model_of(feed, "y = MatMul(a, b)", expected.ndim), feed, expected, {"CpuCompute": 1})
 
 
-@pytest.mark.parametrize("rows", [2, 35])
+@pytest.mark.parametrize(("rows", "columns"), [(2, 18), (35, 18), (35, 2), (32, 70)])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_factors_and_results_are_transposed_where_they_lie(way, order, rows):
-    a, b, back = whole(3, rows, 41), whole(3, 41, 18), np.argsort(order)
+def test_factors_and_results_are_transposed_where_they_lie(way, order, rows, columns):
+    a, b, back = whole(3, rows, 41), whole(3, 41, columns), np.argsort(order)
     feed = {"a": a.transpose(back).copy(), "b": b.transpose(back).copy()}
     swap = f"Transpose<perm = {list(order)}>"
     body = f"l = {swap}(a) r = {swap}(b) n = Neg(r) p = MatMul(l, n) y = {swap}(p)"
@@ -287,9 +322,9 @@ def test_grouped_convolution_is_emulated():
 
 
 @pytest.mark.parametrize(
-    ("groups", "options", "kernels"), [(80, {}, 2), (80, {"imitate": ["bf16"]}, 4), (2, {}, 4)]
+    ("groups", "options", "kernels"), [(80, {}, 2), (80, {"imitate": ["bf16"]}, 4), (2, {}, 2)]
 )
-def test_only_depthwise_filters_are_left_for_stock_to_widen(groups, options, kernels):
+def test_filters_with_groups_are_left_for_stock_to_widen(groups, options, kernels):
     """Two kernels cast the images. Two more widen the weights and the bias in each run."""
     given = {"x": whole(2, 80, 5, 6), "w": whole(80, 80 // groups, 3, 3), "bias": whole(80)}
     floating = {name: wide(x) for name, x in given.items()}

@@ -17,7 +17,7 @@ from harness import (
     stock,
     weld,
 )
-from rules import test_device_if, test_heavy_branches
+from rules import test_device_if, test_device_loop, test_heavy_branches
 
 THREAD_LOCAL_CAPTURE = 1
 
@@ -33,6 +33,11 @@ def device_if():
     return model, test_device_if.on_device(model), list(test_device_if.feeds())
 
 
+def device_loop():
+    model = test_device_loop.built(test_device_loop.NESTED)
+    return model, test_device_loop.on_device(model), list(test_device_loop.feeds("nested"))
+
+
 def graph_network():
     model = onnx.load(MODELS / "gat_legacy.onnx")
     feeds = [{"x": floats(n, 64), "edge_index": indices(n, 2, 8 * n)} for n in (5, 300, 40_000)]
@@ -44,7 +49,7 @@ def large_reduction():
     return model, weld(model, "cuda"), [{"x": floats(900, 1024) + shift} for shift in (1, -1)]
 
 
-CASES = [conditional, device_if, graph_network, large_reduction]
+CASES = [conditional, device_if, device_loop, graph_network, large_reduction]
 
 
 def small_model():
@@ -110,7 +115,7 @@ def capture_in_another_thread():
             thread.submit(call_driver, "cuStreamEndCapture", stream, ctypes.byref(graph)).result()
 
 
-@pytest.mark.parametrize("case", [conditional, device_if])
+@pytest.mark.parametrize("case", [conditional, device_if, device_loop])
 @pytest.mark.parametrize(
     "neighbour", [waiting_for_the_device, loading_models, loading_and_running_a_device_if]
 )

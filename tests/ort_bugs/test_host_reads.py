@@ -63,7 +63,8 @@ CASES = {
 def test_the_host_reads_in_a_subgraph_only_what_is_finished(provider, name, opset):
     nodes, copies = CASES[name]
     model = parse(LATE.format(nodes), opset)
-    assert ortweld.rewrite(model, "cuda").report.counts().get("guard", 0) == copies
+    kept = ortweld.rewrite(model, "cuda", skip=["hoist", "vectorize", "device-loop"])
+    assert kept.report.counts().get("guard", 0) == copies
     assert "guard" not in ortweld.rewrite(model, "cpu").report.counts()
     size = 2048 if provider == "cuda" else 64
     runner = session(weld(model, "cuda"), provider)

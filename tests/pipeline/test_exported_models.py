@@ -24,9 +24,10 @@ from harness import (
 import ortweld
 
 FAMILIES = {
-    "gcn_dynamo gcn_legacy": {"Group": 1, "Compute": 6},
+    "gcn_dynamo gcn_legacy": {"Group": 1, "Compute": 8},
     "sage_mean_dynamo sage_mean_legacy sage_max_dynamo sage_max_legacy": {"Group": 1, "Compute": 4},
-    "gat_legacy gat_noloops_dynamo gat_noloops_legacy": {"Group": 1, "Compute": 4},
+    "gat_legacy": {"Group": 1, "Compute": 6},
+    "gat_noloops_dynamo gat_noloops_legacy": {"Group": 1, "Compute": 4},
     "fixed_tiny_dynamo fixed_tiny_legacy gine_dynamo": {"Compute": 2},
     "index_add_dynamo": {"Compute": 1},
     "index_add_legacy reduce_mean_self_dynamo": {"ScatterElements": 1},

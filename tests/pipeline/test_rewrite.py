@@ -99,6 +99,6 @@ def test_malformed_candidates_are_named(node):
 
 def test_equal_layers_share_one_definition():
     welded = ortweld.rewrite(onnx.load(MODELS / "gat_legacy.onnx")).model
-    _, first, _, second = (node.overload for node in welded.graph.node if node.op_type == "Compute")
+    *_, first, _, second = (n.overload for n in welded.graph.node if n.op_type == "Compute")
     assert first == second
     assert [function.overload for function in welded.functions].count(first) == 1

@@ -14,7 +14,7 @@ import ortweld
 from ortweld.checking import reference, runners
 from ortweld.checking.runners import RunError
 from ortweld.customops.library import PROVIDERS
-from ortweld.customops.schemas import DOMAIN
+from ortweld.customops.schemas import DOMAIN, NESTING_OPS
 from ortweld.rewriter.files import protos
 from random_graphs import accuracy
 from random_graphs.builder import BF16, F16, I32, I64
@@ -258,7 +258,7 @@ def check(recipe, provider):
         again = ortweld.rewrite(model, **case.options)
         assert again.model == model, again.report.applied
     custom = [node.op_type for node in protos.nodes(model) if node.domain == DOMAIN]
-    if "DeviceIf" in custom and provider == "cpu":
+    if not set(custom).isdisjoint(NESTING_OPS) and provider == "cpu":
         compare("nested models", case, known, lambda: by_name(harness.session(model, threads=1)))
     if custom and "standard_ops" in case.options:
         raise Failure("standard ops", f"the model has {custom}")

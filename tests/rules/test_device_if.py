@@ -418,8 +418,7 @@ OBSTACLES = {
         [cause] d = Det(r) s = ReduceSum<keepdims = 0>(d) a = Add(x, s)""",
     "it reads strings": """text = Constant<value = string {"1.5"}>()
         [cause] k = Cast<to = 1>(text) s = Softmax(x) a = Mul(s, k)""",
-    "control flow": f"""two = Constant<value_int = 2>()
-        [cause] l = Loop(two, c, x) <body = g (int64 i, bool go, {IMAGE} v)
+    "control flow": f"""[cause] l = Loop("", c, x) <body = g (int64 i, bool go, {IMAGE} v)
             => (bool on, {IMAGE} w) {{ on = Identity(go) w = Softmax(v) }}>
         a = Reshape(l, sizes)""",
 }

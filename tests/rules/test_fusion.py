@@ -319,6 +319,6 @@ def test_scan_body_keeps_the_ranks_that_onnx_runtime_needs(provider, source, ops
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     feed = {"start": floats(3), "x": floats(6, 3)}
-    welded = ortweld.rewrite(model, provider).model
+    welded = ortweld.rewrite(model, provider, skip=["device-loop"]).model
     assert custom_ops(welded) == ops
     assert_all_same(session(welded, provider).run(None, feed), stock(model, feed), 1e-6)

@@ -123,4 +123,5 @@ def test_a_few_stacked_layers_are_added_up_on_cuda(provider, op, keeps):
     welded = weld(model, "cuda")
     assert op not in standard_ops(welded)
     assert op in standard_ops(weld(model, "cpu"))
+    assert op in standard_ops(weld(model, "cuda", dims={"N": 100}))
     assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-6)

@@ -132,7 +132,8 @@ def test_scatter_in_a_loop_in_a_function(provider):
     plain (x) => (y) { y = Neg(x) }"""
     graph = f"{INPUTS} => (float[N,4] y) {{ n = local.plain(d) y = local.twice(n, i, u) }}"
     model = parse(graph, functions=function)
-    welded = check_parity(model, FEED, provider, {"Compute": 1}, tolerance=sum_tolerance(provider))
+    settings = {"tolerance": sum_tolerance(provider), "skip": ["device-loop"]}
+    welded = check_parity(model, FEED, provider, {"Compute": 1}, **settings)
     assert [f.name for f in welded.functions if f.domain == "local"] == ["plain"]
 
 
@@ -181,3 +182,13 @@ def test_tile_that_is_no_broadcast_stays(provider):
 def test_definitions_run_on_the_reference_evaluator():
     model = spelled(SPELLINGS["zeros"])
     np.testing.assert_array_equal(reference(weld(model, "cpu"), FEED), stock(model, FEED))
+
+
+@pytest.mark.parametrize(("last", "is_checked"), [(5, False), (-6, False), (6, True), (-7, True)])
+def test_a_constant_index_that_fits_is_not_checked_in_each_run(last, is_checked):
+    model = parse(
+        f"""(float[N,6] x, float[N,2] u) => (float[N,6] y) <int64[1,2] line = {{0, {last}}}> {{
+            s = Shape(u) i = Expand(line, s) y = ScatterElements<axis = 1>(x, i, u) }}"""
+    )
+    scatter = weld(model, "cuda", {"ScatterElements": 1}).graph.node[-1]
+    assert all(attribute.name != "check" for attribute in scatter.attribute) == is_checked

@@ -296,7 +296,15 @@ class Loop(op_loop.Loop):
             carried = results[: len(state)]
             scanned.append(results[len(state) :])
         stacks = [np.stack(each) for each in zip(*scanned, strict=True)]
-        return (*carried, *(stacks or [np.empty(0)] * self.K))
+        items = self.body.proto_.output[1 + len(state) :]  # type: ignore[attr-defined]
+        return (*carried, *(stacks or map(_no_items, items)))
+
+
+def _no_items(declared: ValueInfoProto) -> Array:
+    """A scan output after no iterations. Like stock's, it has 0 for each size that is a name."""
+    tensor = declared.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type or TensorProto.FLOAT)
+    return np.empty((0, *(size.dim_value for size in tensor.shape.dim)), dtype)
 
 
 class SplitToSequence(op_split_to_sequence.SplitToSequence):
