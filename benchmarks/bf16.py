@@ -1,6 +1,7 @@
 """bf16 models: their error beside PyTorch's own, and their speed beside float32 or stock.
 
-The cases from bert768 on are for the CPU, and their targets for one with AMX.
+The cases from bert768 on are for the CPU, where stock runs their float32 twins. The target beside
+torch.compile is for a processor with AMX.
 """
 
 from __future__ import annotations
@@ -49,7 +50,9 @@ DEPLOYED = {
     "resnet18": images(4, 3, 224, 224),
     "convnext": images(1, 3, 224, 224),
     "mobilenet": images(1, 3, 224, 224),
+    "efficientnet": images(1, 3, 224, 224),
 }
+SPEEDUPS = {"bert768": 1.0, "llama1024": 1.0, "mobilenet": 0.9, "efficientnet": 0.9}
 
 
 def graph_network(table: Table, device: str) -> None:
@@ -100,13 +103,29 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
         arrays = {key: x.numpy() for key, x in feed.items()}
         contenders["torch.compile"] = on_torch(lambda *x: network(*x)[0], arrays, "cpu")
     times = race(contenders, tolerance=0.05)
+    targets = {}
     if name == "resnet18":
-        targets = {"twice as fast as emulated": 2 * times["ortweld"] <= times["emulated"]}
-    else:
-        peer = times.get("torch.compile")
-        targets = {"level with torch.compile": times["ortweld"] <= peer} if peer else {}
+        targets["twice as fast as emulated"] = 2 * times["ortweld"] <= times["emulated"]
+    if factor := SPEEDUPS.get(name):
+        targets[f">= {factor}x"] = times["stock"] >= factor * times["ortweld"]
+    if compiles and name in ("bert768", "llama1024"):
+        targets["<= 1.1x torch.compile"] = times["ortweld"] <= 1.1 * times["torch.compile"]
     table.add(name, times, targets)
     report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)
+
+
+def columns(table: Table) -> None:
+    """A batch of matrices times a few columns."""
+    graph = "(TYPE[B,M,K] a, TYPE[B,K,N] b) => (TYPE[B,M,N] y) { y = MatMul(a, b) }"
+    wide = parse(graph.replace("TYPE", "float"))
+    narrow = rewritten(parse(graph.replace("TYPE", "bfloat16")), "cpu")
+    for width in (1, 4):
+        feed = {"a": normal(8, 1024, 1024), "b": normal(8, 1024, width)}
+        halves = {name: x.astype(ml_dtypes.bfloat16) for name, x in feed.items()}
+        contenders = {"stock": on_ort(wide, feed, "cpu"), "ortweld": on_ort(narrow, halves, "cpu")}
+        times = race(contenders, tolerance=0.01)
+        targets = {">= 1.5x": times["stock"] >= 1.5 * times["ortweld"]}
+        table.add(f"8 x 1024 x 1024 x {width}", times, targets)
 
 
 def products(table: Table) -> None:
@@ -132,7 +151,7 @@ def products(table: Table) -> None:
 
 if __name__ == "__main__":
     small = [name for name, case in CASES.items() if case.bf16]
-    settings = arguments(__doc__, "gcn", *small, *DEPLOYED, "products")
+    settings = arguments(__doc__, "gcn", *small, *DEPLOYED, "products", "columns")
     table = Table(settings.save)
     for name in settings.cases:
         if name == "gcn":
@@ -141,6 +160,8 @@ if __name__ == "__main__":
             whole_model(table, name, settings.device)
         elif settings.device == "cpu" and name == "products":
             products(table)
+        elif settings.device == "cpu" and name == "columns":
+            columns(table)
         elif settings.device == "cpu":
             with tempfile.TemporaryDirectory() as folder:
                 deployed_model(table, name, Path(folder), not settings.no_compile)

@@ -81,8 +81,23 @@ def convnext() -> nn.Module:
 
 
 def mobilenet() -> nn.Module:
+    config = transformers.MobileNetV2Config(tf_padding=False)
+    return calibrated(transformers.MobileNetV2Model(config))
+
+
+def efficientnet() -> nn.Module:
+    """B0, initialized as PyTorch does. With transformers' own weights, its gates are all a half."""
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280
+    )
+    net = transformers.EfficientNetModel(config)
+    for convolution in (x for x in net.modules() if isinstance(x, nn.Conv2d)):
+        convolution.reset_parameters()
+    return calibrated(net)
+
+
+def calibrated(net: nn.Module) -> nn.Module:
     """With statistics from one batch. With the initial ones, its activations vanish."""
-    net = transformers.MobileNetV2Model(transformers.MobileNetV2Config(tf_padding=False))
     for norm in (x for x in net.modules() if isinstance(x, nn.BatchNorm2d)):
         norm.momentum = 1.0
         nn.init.constant_(norm.weight, 0.5)
@@ -149,6 +164,7 @@ CHECKPOINTS = {
     "resnet18_imagenet": vision(partial(resnet, 1000)),
     "convnext": vision(convnext),
     "mobilenet": vision(mobilenet),
+    "efficientnet": vision(efficientnet),
     "whisper": Checkpoint(
         lambda: transformers.WhisperModel.from_pretrained(WHISPER, dtype=torch.float32).encoder,
         perceive,

@@ -1,7 +1,7 @@
 """Real checkpoints on the CPU: 16 bits with ortweld, beside float32 and float16 on stock.
 
 whisper-tiny's encoder, and SmolLM2-135M-Instruct with a KV cache. They are downloaded and exported
-into FOLDER once. The targets are for a processor without bf16 instructions.
+into FOLDER once. The targets are for a processor with only AVX2, which avx2_only.c imitates.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ from common import THREADS, Table, race, verdicts
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # The model, its new and its cached tokens, and its speed-up without and with fast math.
 CASES = {
-    "whisper": ("whisper", 0, 0, 0.9, 1.0),
+    "whisper": ("whisper", 0, 0, 1.0, 1.0),
     "prompt": ("smollm", 64, 0, 0.9, 1.0),
-    "decode32": ("smollm", 1, 32, 1.4, 1.4),
+    "decode32": ("smollm", 1, 32, 1.8, 1.8),
     "decode1024": ("smollm", 1, 1024, 1.4, 1.4),
 }
 POSITIONS = 16

@@ -8,6 +8,7 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier, Lock
 
+import choosing_models
 import edge_models
 import layer_models
 import row_models
@@ -26,12 +27,14 @@ from common import (
 )
 
 MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD | layer_models.MODELS
+MODELS |= choosing_models.MODELS
 SCALES = {"cpu": 1, "cuda": 8}
 # The least gain over torch.compile's faster mode: in the geometric mean, and on any model.
 TARGETS = {
     "arithmetic": (row_models.MODELS, {"cpu": (2.5, 0.8), "cuda": (1.3, 0.9)}),
     "networks": (edge_models.MODELS, {"cpu": (2.0, 1.0), "cuda": (1.4, 1.0)}),
     "layers": (layer_models.MODELS, {"cpu": (3.0, 1.0), "cuda": (1.7, 1.0)}),
+    "choosing": (choosing_models.MODELS, {"cpu": (1.5, 1.0), "cuda": (1.5, 1.0)}),
 }
 
 

@@ -20,6 +20,20 @@ GAINS = {
     "pair_distances": 15,
     "batch_first": 25,
     "padded_sum": 12,
+    "gathered_weights": 5,
+    "all_experts": 1.8,
+    "repeated_heads": 2.5,
+    "bilinear_sum": 3,
+    "radius_graph": 8,
+    "loop_assign": 50,
+    "mask_assign": 5,
+    "masked_rows": 12,
+    "dropped_indices": 4,
+    "padded_segments": 10,
+    "block_by_coordinates": 20,
+    "gather_windows": 15,
+    "loop_recurrence": 8,
+    "loop_whole_slices": 15,
 }
 
 if __name__ == "__main__":
