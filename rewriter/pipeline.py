@@ -86,7 +86,7 @@ def _guard_old_runtimes(model: ir.Model, report: Report) -> None:
 def _without_custom_nodes(original: ir.Model, report: Report) -> ir.Model:
     if not (count := _count_custom_nodes(original)):
         return original
-    reason = f"replaced custom nodes by their definitions: {count}"
+    reason = f"replaced {count} custom node{'s' * (count > 1)} by standard ones"
     report.applied.append(Decision("restore", original.graph.name or "", "Graph", reason))
     return inline_definitions(original.clone())
 

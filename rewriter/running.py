@@ -110,7 +110,8 @@ class RuleRunner:
         if rule.summary is None:
             self.report.applied += applied
         else:
-            name, reason = self.editor.model.graph.name or "", f"{rule.summary}: {len(applied)}"
+            name = self.editor.model.graph.name or ""
+            reason = f"{rule.summary} in {len(applied)} place{'s' * (len(applied) > 1)}"
             self.report.applied.append(Decision(rule.name, name, "Graph", reason))
 
 

@@ -290,7 +290,7 @@ class _Body:
         else:
             found = self._on_numbers(node, [self._as_size(term) for term in terms])
         if found is None:
-            raise Declined(f"its {node.op_type} node is no part of a reduction of a bag")
+            raise Declined(f"an EmbeddingBag's Loop would have no such {node.op_type} node")
         return found
 
     def _as_size(self, term: _Term) -> _Term:

@@ -60,7 +60,7 @@ def recurrence_of(facts: Facts, loop: Loop) -> Recurrence:
             for x in loop.sliced_inputs
         }
     else:
-        require(is_bounded(facts, loop), "it has no bound, and only stock's can be terminated")
+        require(is_bounded(facts, loop), "it has no bound, so a run could not be terminated")
         found = {node.outputs[0]: _as_item(facts, loop, node) for node in loop.body}
         items = {value: item for value, item in found.items() if item}
     states = {x.current: Carried(x.initial, x.next, x.final) for x in loop.states}

@@ -36,7 +36,7 @@ from ortweld.rewriter.ort_bugs.fusions import guard_product
 from ortweld.rewriter.rules.rule import Finding
 
 _TILED = {
-    "MatMul": "multiplies tile by tile",
+    "MatMul": "multiplies in blocks that stay in the cache",
     "Conv": "convolves with 16-bit weights directly",
     "Concat": "rotates halves of rows in place",
 }

@@ -138,7 +138,7 @@ def _match_windows(editor: Editor, node: ir.Node) -> Finding | None:
         return None
     moves.require_movable(editor, node)
     is_folded = editor.target.is_device and facts[index].foldable
-    require(not is_folded, "with a constant index, stock is as fast on CUDA")
+    require(not is_folded, "with a constant index, ONNX Runtime is as fast on CUDA")
     is_known = len(space) == 2 or SizeBuilder(editor, node).can_build(space[:-1])
     require(is_known, "the number of its windows is unknown")
     return Finding(node, "copies whole windows", partial(_read, editor, node, starts, axis, flags))

@@ -60,7 +60,7 @@ def _swapped_keys(keeps_halves: bool, editor: Editor, node: ir.Node) -> Finding 
         editor.replace(node.outputs, [swapped])
         editor.facts[swapped] = fact
 
-    return Finding(node, "is one Transpose", rewrite)
+    return Finding(node, "one Transpose replaces the Reshapes of its keys", rewrite)
 
 
 def swapped_keys(editor: Editor) -> Iterator[Finding]:

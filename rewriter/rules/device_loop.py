@@ -34,7 +34,7 @@ def match(editor: Editor, node: ir.Node) -> Finding | None:
     facts = editor.facts
     loop = describe_loop(facts, node)
     require(editor.opset >= _OPSET_OF_INTEGER_MAX, "it needs opset 12 or newer")
-    require(is_bounded(facts, loop), "it has no trip count, and only stock's can be terminated")
+    require(is_bounded(facts, loop), "it has no trip count, so a run could not be terminated")
     require(not all(facts[value].foldable for value in graphs.reads(node)), "it is a constant")
     require(not editor.imitated, "its body needs the real type, which --imitate removes")
     require_weldable(editor, node)
@@ -57,7 +57,7 @@ def match(editor: Editor, node: ir.Node) -> Finding | None:
     )
     require(
         loop.counter is not None or _pays_for_a_session(editor, loop),
-        "outside a CUDA graph stock's Scan is faster, so only `--only device-loop` takes it",
+        "outside a CUDA graph a plain Scan is faster, so only `--only device-loop` takes it",
     )
     reason = "a CUDA graph can hold it, with its trip count and its condition on the device"
     return Finding(node, reason, partial(_rewrite, editor, loop))

@@ -173,7 +173,7 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
         if not step.pays_alone:
             _require_row_program(editor, node, contraction, step)
     count = len(contraction.steps)
-    reason = f"{count} product{'s' * (count > 1)} of plain nodes"
+    reason = f"spelled out as {count} product{'s' * (count > 1)} in plain arithmetic"
     return Finding(node, reason, _Speller(editor, node, contraction).rewrite)
 
 

@@ -48,7 +48,7 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
             editor, producer_of(result), "Compute", [sizes, data, index], [result], attributes
         )
 
-    return Finding(node, "reads its index unexpanded", rewrite)
+    return Finding(node, "its index is no longer expanded", rewrite)
 
 
 search = each("GatherElements", match=_match)

@@ -81,7 +81,7 @@ def _missed_gather(editor: Editor, node: ir.Node) -> None:
     strangers = (node for node in result.consumers() if not is_elementwise(editor.facts, node))
     readers = sorted(set(map(graphs.op_of, strangers)) - {"Shape", ""})
     if readers and not result.is_graph_output():
-        raise Declined(f"its rows go to {', '.join(readers)}, which no kernel takes in")
+        raise Declined(f"its rows go to {', '.join(readers)}, which cannot join its kernel")
 
 
 def _missed_mean(editor: Editor, node: ir.Node) -> None:

@@ -146,7 +146,7 @@ def _match(keeps_halves: bool, editor: Editor, node: ir.Node) -> Finding | None:
         inherit(producer_of(product), node)
         editor.replace(node.outputs, [_regrouped(editor, node, product, -2, -3, repeated.repeats)])
 
-    return Finding(node, f"reads each head once for {repeated.repeats}", rewrite)
+    return Finding(node, f"reads each head once, and not {repeated.repeats} times", rewrite)
 
 
 def search(editor: Editor) -> Iterator[Finding]:

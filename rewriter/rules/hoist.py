@@ -33,7 +33,7 @@ def _no_ops(editor: Editor, node: ir.Node) -> Finding | None:
         for child in nodes:
             editor.forward(child.outputs[0], operands(child)[0])
 
-    reason = f"dropped nodes of its body that do nothing: {len(nodes)}"
+    reason = f"its body loses {len(nodes)} node{'s' * (len(nodes) > 1)} that did nothing"
     return Finding(node, reason, rewrite) if nodes else None
 
 
@@ -71,7 +71,7 @@ def _sizes(editor: Editor, node: ir.Node) -> Finding | None:
 
     if not read or not editor.facts.undeclarable.isdisjoint(graphs.all_values(body)):
         return None
-    return Finding(node, f"took sizes before it, and not in each iteration: {len(read)}", rewrite)
+    return Finding(node, "its sizes are read once, and not in each iteration", rewrite)
 
 
 def _invariants(editor: Editor, node: ir.Node) -> Finding | None:
@@ -92,7 +92,7 @@ def _invariants(editor: Editor, node: ir.Node) -> Finding | None:
 
     move = partial(hoist_nodes, editor, loop.body, nodes, node)
     count = sum(op_of(each) != "Constant" for each in nodes)
-    reason = f"moved nodes that do not change out of its body: {count}"
+    reason = f"moved {count} node{'s' * (count > 1)} out of its body"
     if needs_guard:
         reason += ", to run only if it has an iteration"
         return Finding(node, reason, partial(looping.only_if_it_runs, editor, loop, move))

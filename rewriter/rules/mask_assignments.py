@@ -78,7 +78,7 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
             found = replace(found, rows=rows, work=work)
             break
     is_select = found.work or (found.repeats and _is_one_row(facts, found.source, found))
-    reason = "assigns by a select" if is_select else "assigns by its mask, with no coordinates"
+    reason = "assigns as a Where would" if is_select else "assigns straight by its mask"
     return Finding(node, reason, partial(_rewrite, editor, found))
 
 

@@ -153,7 +153,7 @@ def _match(
         dtype = facts[kept.table].dtype
         require(dtype in TYPE_NAMES, f"no kernel moves {dtype.name.lower()}")
     rewrite = _Compaction(editor, uses, after, order).rewrite
-    return Finding(first, "a kernel compacts what its mask keeps", rewrite)
+    return Finding(first, "one kernel copies what its mask keeps", rewrite)
 
 
 def _keep_all(editor: Editor, uses: _Uses, after: Sequence[ir.Node]) -> None:

@@ -44,7 +44,7 @@ def search(editor: Editor) -> Iterator[Finding]:
     for (_, index, rows), candidates in found.items():
         users = {node: scatters for node, scatters in candidates.items() if _has_room(editor, node)}
         if users and (keys := _constant_rows(editor, index, rows)) is not None:
-            reason = "its constant index is planned in advance"
+            reason = "its constant index is sorted in advance"
             yield Finding(next(iter(users)), reason, partial(_store_plan, editor, users, keys))
         elif len(users) > 1:
             reason = f"its index is sorted once for {len(users)} nodes"

@@ -35,7 +35,7 @@ def search(editor: Editor) -> Iterator[Finding]:
         return
     for graph in graphs_to_fuse(editor):
         if nodes := _worth_moving(editor, _movable(editor, graph)):
-            reason = f"channels come last in {len(nodes)} node{'s' * (len(nodes) > 1)}"
+            reason = f"moved the channels last in {len(nodes)} node{'s' * (len(nodes) > 1)}"
             yield Finding(nodes[0], reason, partial(_move_all, editor, nodes))
 
 

@@ -140,7 +140,7 @@ def _match_loop(editor: Editor, node: ir.Node) -> Finding | None:
     )
     require(
         not _needs_a_device_loop(editor, loop),
-        "the host would wait for its trip count, which a DeviceLoop leaves on the GPU",
+        "the host would wait for its trip count, which device-loop leaves on the GPU",
     )
     weld = _ScanWeld(editor, node, recurrence_of(editor.facts, loop))
     reason = "all its iterations run in one kernel"
@@ -189,7 +189,7 @@ def _match_unrolled(editor: Editor, found: Unrolled) -> Finding:
     types = {editor.facts[value].dtype for node in recurrence.body for value in node.outputs}
     require(
         ir.DataType.FLOAT16 not in types or not editor.target.widens_float16,
-        "stock keeps its float16 state in float32",
+        "ONNX Runtime keeps its float16 state in float32",
     )
     weld = _ScanWeld(editor, found.anchor, recurrence)
     reason = f"{recurrence.count} unrolled iterations run in one kernel"

@@ -36,7 +36,7 @@ def _match(editor: Editor, node: ir.Node) -> Finding:
     reduction, result = attribute(node, "reduction", "none"), editor.facts[node.outputs[0]]
     overwrites, is_nd = reduction == "none", node.op_type == "ScatterND"
     require(reduction in _REDUCTIONS, "its reduction is unknown")
-    require(not (is_nd and overwrites), "without a reduction, stock ScatterND is already fast")
+    require(not (is_nd and overwrites), "without a reduction, ONNX Runtime is already fast")
     require(
         result.dtype in (_COPYABLE_TYPES if overwrites else REDUCIBLE_TYPES),
         f"no kernel has the reduction {reduction} for {result.dtype.name.lower()}",
@@ -52,8 +52,8 @@ def _match(editor: Editor, node: ir.Node) -> Finding:
         not is_nd and indexing.as_broadcast(editor.facts, operands(node)[1]).shape is not None
     )
     if overwrites and editor.target.overwrites_fast and not editor.options.deterministic:
-        require(unexpands, "with a full-size index and no reduction, stock is as fast on CUDA")
-    reason = "reads its index unexpanded" if unexpands else "runs on ortweld's kernel"
+        require(unexpands, "with a full index and no reduction, ONNX Runtime is as fast on CUDA")
+    reason = "its index is no longer expanded" if unexpands else "runs on ortweld's kernel"
     return Finding(node, reason, partial(_rewrite, editor, node))
 
 

@@ -150,7 +150,7 @@ def _require_small_topk(facts: Facts, node: ir.Node, shown: Container[ir.Value])
     require(0 < _count_of(facts, node) <= most, f"its k is not a fixed number from 1 to {most}")
     require(
         attribute(node, "sorted", 1) == 1 or not any(value in shown for value in node.outputs),
-        "it is unsorted, and an output would show another order than stock's",
+        "it is unsorted, and an output would show another order than before",
     )
 
 

@@ -82,7 +82,7 @@ PREPARING = (
     # An unread node would count as a reader, and keep a value out of a kernel.
     Rule("tidy", tidy.dead_nodes, serves=RULES, summary="removed unread nodes"),
     Rule("tidy", tidy.cast_likes, serves=RULES, summary="turned CastLike nodes into Casts"),
-    Rule("tidy", tidy.unused_biases, serves=RULES, summary="removed biases that count 0 times"),
+    Rule("tidy", tidy.unused_biases, serves=RULES, summary="removed biases with no effect"),
     Rule("emulate", emulate.integer_types),
     Rule("emulate", small_floats.search),
     # The branch that is inlined may repeat what lies outside it, so repeats go after it.
@@ -107,7 +107,7 @@ REWRITING = (
     # These come before any rule that could round a float16 value anew.
     Rule("dense", float16.large_weights),
     Rule("emulate", float16.lacking_islands),
-    Rule("float16", float16.islands, serves=RULES, summary="spelled out stock's float32"),
+    Rule("float16", float16.islands, serves=RULES, summary="spelled out the float32 steps"),
     Analysis("float16", float16.find_nodes_left_to_stock, serves=RULES),
     # These write standard gathers of matrices, which the fuser is sure to take.
     Rule("experts", picked_experts.search),

@@ -153,7 +153,7 @@ def _written_afterwards(editor: Editor, loop: Loop) -> Finding | None:
         looping.rebuild(editor, describe_loop(facts, node), dropped)
 
     rewrite = partial(looping.only_if_it_runs, editor, loop, edit) if needs_guard else edit
-    reason = f"writes states once after it, where each iteration copied them: {len(records)}"
+    reason = "writes its results once after it, where each iteration copied them"
     return at_opset_16(editor, Finding(loop.node, reason, rewrite))
 
 

@@ -213,7 +213,7 @@ def test_a_scan_fails_where_stock_s_does(provider, lengths, message):
 
 def test_a_scan_that_stock_runs_faster_is_taken_only_on_request():
     model = built(SCAN.replace("q = Add(p, r) t = Tanh(q) u = Mul(t, s)", "u = Add(p, r)"))
-    assert "stock's Scan is faster" in reasons(model, "cuda", skip=["fuse", "scan"])
+    assert "a plain Scan is faster" in reasons(model, "cuda", skip=["fuse", "scan"])
     weld(model, "cuda", {"DeviceLoop": 1}, only=["device-loop"])
 
 
@@ -243,7 +243,7 @@ def test_a_loop_with_no_bound_can_be_terminated(provider):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (ENDLESS, "only stock's can be terminated"),
+        (ENDLESS, "could not be terminated"),
         (STACKING.replace("Loop(count, yes", "Loop(n, yes"), "depends on the data"),
         (STACKING.replace("Loop(count, yes", "Loop(count, start"), "depends on the data"),
         (
