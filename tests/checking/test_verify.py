@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
+from harness import MODELS
 from model_files import BF16, MESSAGES, parse
 
 import ortweld
@@ -237,6 +238,14 @@ def test_an_endless_run_is_stopped(monkeypatch):
     feed = {"x": np.ones(2, "f4")}
     (problem,) = ortweld.verify(serialized(IN_A_LOOP), serialized(endless), inputs=feed).problems
     assert "a run was stopped" in problem
+
+
+@pytest.mark.parametrize("name", ["jax_sum_jax2onnx", "bag_mean_dynamo"])
+def test_an_exporters_own_condition_gets_no_warning(name):
+    path = MODELS / "spellings" / f"{name}.onnx"
+    result = ortweld.verify(path, path)
+    assert any(len(condition.sides) < 2 for condition in result.conditions)
+    assert result.warnings == []
 
 
 def test_the_search_ends_in_time(monkeypatch):

@@ -29,7 +29,7 @@ class Condition:
     """Those in a SequenceMap's body are not, nor any if the watching copy does not run."""
     sides: set[bool] = field(default_factory=set)
     follows_data: bool = True
-    """Whether other values in the inputs may turn it. Exporters' own test sizes, NaN or inf."""
+    """Whether other values in the inputs may turn it, and it is not an exporter's own."""
 
 
 class SideFinder:
@@ -38,7 +38,9 @@ class SideFinder:
     def __init__(self, model: ir.Model) -> None:
         model = model.clone()
         facts = Facts(model)
-        watcher = _Watcher(facts, tracing.following_data(model, facts))
+        following_data = tracing.following_data(model, facts)
+        following_data -= tracing.exporters_conditions(model, facts)
+        watcher = _Watcher(facts, following_data)
         flags = watcher.watch(model.graph)
         self.conditions = watcher.watched + watcher.unwatched
         self._watched = watcher.watched

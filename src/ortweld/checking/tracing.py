@@ -86,6 +86,32 @@ def following_data(model: ir.Model, facts: Facts) -> set[ir.Value]:
     return found
 
 
+def exporters_conditions(model: ir.Model, facts: Facts) -> set[ir.Value]:
+    """Those that follow the data, but only spell out what indexing or an EmbeddingBag means."""
+    found = set()
+    for node in graphs.all_nodes(model.graph):
+        if _wraps_an_index(node, facts):
+            found.add(graphs.operands(node)[0])
+        elif as_bag_loop(facts, node):
+            ifs = (inner for inner in graphs.all_nodes([node]) if graphs.op_of(inner) == "If")
+            found.update(graphs.operands(inner)[0] for inner in ifs)
+    return found
+
+
+def _wraps_an_index(node: ir.Node, facts: Facts) -> bool:
+    """Whether it is Where(i < 0, i + size, i), which JAX puts before each gather."""
+    operands = graphs.operands(node)
+    if graphs.op_of(node) != "Where" or len(operands) != 3:
+        return False
+    condition, wrapped, index = operands
+    test = graphs.made_by(condition, "Less")
+    addition = graphs.made_by(wrapped, "Add")
+    if not (test and addition and facts[index].dtype.is_integer()):
+        return False
+    tests_sign = test.inputs[0] is index and facts[test.inputs[-1]].scalar == 0
+    return tests_sign and index in addition.inputs
+
+
 def thresholds(model: ir.Model, facts: Facts) -> list[float]:
     """The constants that the model compares data with."""
     found: dict[float, None] = {}
