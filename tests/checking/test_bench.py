@@ -47,6 +47,14 @@ def test_times_memory_and_ops(tmp_path, monkeypatch, provider, capsys):
     assert {node.node: node.outcome for node in a.nodes}["y"] == kernel.outcome
 
 
+def test_an_unchanged_model_is_listed_once_and_open_sizes_are_named(tmp_path, capsys):
+    path = write(tmp_path / "a.onnx", MESSAGES)
+    show_benchmark(bench(path, path, dims={"N": 10}, seconds=0))
+    output = capsys.readouterr().out
+    assert output.count("What ortweld did") == 1
+    assert "with --dim E=SIZE, or" in output
+
+
 def test_a_node_that_was_left_has_its_reason():
     text = """g (float[N] x, int64[E, 1] i, float[E] u) => (float[N] y) <int64[1] last = {1}> {
         s = ScatterND(x, i, u)  t = Softmax(s)  j = ReduceMax<keepdims = 0>(i, last)
@@ -65,7 +73,7 @@ def test_original_that_stock_cannot_run(tmp_path, capsys):
     assert result.to_dict()["speedup"] is None
     assert result.b.timing.runs > 0
     show_benchmark(result)
-    assert "original cannot run on ONNX Runtime" in capsys.readouterr().out
+    assert "original cannot run on ONNX Runtime alone: Could not" in capsys.readouterr().out
 
 
 def test_second_model_has_to_run(tmp_path):

@@ -1,6 +1,7 @@
 """Times two models in turns."""
 
 import multiprocessing
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,7 @@ from ortweld.rewriter.files import PathLike, load
 from ortweld.rewriter.running import Progress
 
 _TURNS = 7
+_MOST_DIMENSIONS = 4
 _SETTLING_SECONDS = 0.05  # for the other session's threads to stop spinning
 Run = Callable[[], object]
 
@@ -89,8 +91,8 @@ def bench(
     if inputs is None:
         maker = FeedMaker(analysis.model, analysis.facts, dims or {}, seed)
         feeds = [maker.make(layout, Recipe()) for layout in maker.layouts]
-        if len(feeds) > 1:
-            result.notes.append("the inputs are tiny: give real sizes with --dim, or --inputs")
+        if maker.open_dimensions:
+            result.notes.append(_ask_for_sizes(maker.open_dimensions))
     else:
         feeds = read_feeds(inputs, analysis.model, analysis.pinned, result.notes)
         if len(feeds) > 1:
@@ -122,6 +124,15 @@ def bench(
             own = f"{node.op_type}: made by ONNX Runtime's own optimizer"
             node.outcome = explained.get(node.node, own)
     return result
+
+
+def _ask_for_sizes(names: list[str]) -> str:
+    options = [f"--dim {shlex.quote(f'{name}=SIZE')}" for name in names[:_MOST_DIMENSIONS]]
+    if len(names) > _MOST_DIMENSIONS:
+        options.append("and so on")
+    return (
+        f"these sizes are made up and small: give real ones with {' '.join(options)}, or --inputs"
+    )
 
 
 def _time(contenders: list[tuple[Contender, Run]], seconds: float, progress: Progress) -> None:

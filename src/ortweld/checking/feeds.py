@@ -138,8 +138,12 @@ class FeedMaker:
         return free
 
     @property
+    def open_dimensions(self) -> list[str]:
+        return [name for name in self._free if name not in self._dims]
+
+    @property
     def layouts(self) -> tuple[str, ...]:
-        return LAYOUTS if self._free.keys() - self._dims.keys() else LAYOUTS[:1]
+        return LAYOUTS if self.open_dimensions else LAYOUTS[:1]
 
     @property
     def has_shrunk(self) -> bool:

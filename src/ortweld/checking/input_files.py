@@ -35,7 +35,8 @@ def read_feeds(inputs: Inputs, model: ir.Model, pinned: Feed, notes: list[str]) 
         raise OptionError("no inputs were given")
     feeds = [reader.checked(given) for given in reader.data_sets]
     if reader.spare:
-        notes.append(f"the model takes no {', '.join(map(repr, sorted(reader.spare)))}")
+        names = ", ".join(map(repr, sorted(reader.spare)))
+        notes.append(f"the model takes no {names} as an input, so that data was not used")
     return feeds
 
 

@@ -38,7 +38,8 @@ def show_benchmark(result: Benchmark) -> None:
     where = f"on {DEVICES[result.target]}, with {_shapes(result.shapes)}"
     if (speedup := result.speedup) is None:
         say(f"Only the rewritten model was timed, {where}.", "bold")
-        say(f"The original cannot run on ONNX Runtime alone: {result.a.error}", "yellow")
+        _, _, cause = str(result.a.error).rpartition(" : ")  # after ONNX Runtime's status code
+        say(f"The original cannot run on ONNX Runtime alone: {cause}", "yellow")
     else:
         caveat = ", which is within the noise," if result.within_spread else ""
         say(f"The rewritten model is {speedup:.2f} times as fast{caveat} {where}.", "bold")
@@ -48,6 +49,8 @@ def show_benchmark(result: Benchmark) -> None:
     columns = len(headings) - (result.target == "cpu")
     rows = [(label, *_cells(contender))[:columns] for label, contender in contenders.items()]
     show_table(headings[:columns], rows)
+    if _outcomes(result.a) == _outcomes(result.b):
+        del contenders["original"]  # Its nodes would only be listed twice.
     for label, contender in contenders.items():
         if contender.footprint and (rows := _costliest(contender.footprint.nodes)):
             say("")
@@ -67,6 +70,10 @@ def _cells(contender: Contender) -> tuple[str, ...]:
         f"{timing.runs:,}",
         *("" if size is None else f"{size / 1e6:,.0f} MB" for size in sizes),
     )
+
+
+def _outcomes(contender: Contender) -> set[str]:
+    return {node.outcome for node in contender.footprint.nodes} if contender.footprint else set()
 
 
 def _costliest(nodes: Sequence[NodeTime]) -> list[tuple[str, ...]]:
