@@ -54,7 +54,8 @@ def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]
 
 
 def explained(node: ir.Node, reason: str) -> str:
-    return f"{describe(node)} ({node.op_type}): {reason}"
+    kind = "a kernel of ortweld's" if node.domain == DOMAIN else node.op_type
+    return f"{describe(node)} ({kind}): {reason}"
 
 
 def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:

@@ -112,6 +112,37 @@ def test_explain_groups_reasons_that_differ_only_in_a_count(capsys):
     ]
 
 
+@pytest.mark.parametrize("rule", sorted(set(ortweld.RULES) - {"tidy", "plan"}))
+def test_the_summary_leaves_out_no_rule_that_gains(rule, capsys):
+    applied = [ortweld.Decision(name, "y", "Add", "a reason") for name in ("fuse", rule)]
+    rewrite_view.show_summary(ortweld.Report("cpu", applied=applied))
+    assert f"({rule}, " in capsys.readouterr().out
+
+
+def test_explain_counts_one_node_and_several_together(capsys):
+    applied = [ortweld.Decision("fuse", "y", "Add", text) for text in ("1 node", "3 nodes")]
+    rewrite_view.show_decisions(ortweld.Report("cpu", applied=applied))
+    assert "fuse: 1 to 3 nodes\n" in capsys.readouterr().out
+
+
+def test_explain_does_not_call_a_replaced_loop_declined(capsys):
+    applied = [ortweld.Decision("scan", "h", "Loop", "it is one kernel")]
+    declined = [ortweld.Decision("vectorize", name, "Loop", f"not {name}") for name in "hk"]
+    rewrite_view.show_decisions(ortweld.Report("cpu", applied, declined))
+    output = capsys.readouterr().out
+    assert "not k" in output and "not h" not in output
+
+
+def test_what_blocks_a_capture_is_grouped_and_names_no_op_of_ours(tmp_path):
+    text = """g (float[N] x) => (float[N] y, int64[1, K] a, int64[1, M] b) {
+        s = Shape(x)  n = Cast<to = 1>(s)  c = Less(x, n)  m = Neg(x)  y = Where(c, x, m)
+        a = NonZero(x)  b = NonZero(y) }"""
+    write(tmp_path / "in.onnx", text)
+    output = run("explain in.onnx --target cuda").stdout
+    assert "a (NonZero), b (NonZero): " in output
+    assert "y (a kernel of ortweld's)" in output and "Compute" not in output
+
+
 def test_failed_verification_writes_nothing(tmp_path, monkeypatch):
     wrong = write(tmp_path / "wrong.onnx", MESSAGES.replace('"add"', '"max"'))
     assert "Failed" in run("verify in.onnx wrong.onnx", 1).stdout

@@ -11,16 +11,27 @@ from ortweld.rewriter import Decision, Report
 from ortweld.rewriter.rules.standard_scatter import SLOWER
 
 _COUNT = re.compile(r"(?<!\S)[0-9]{1,9}(?!\S)")
+_PLURAL = re.compile(r"s\b")
+_REPLACING_A_LOOP = ("bags", "scan")
+_COSTS = {
+    "then_us": "true side",
+    "else_us": "false side",
+    "if_us": "an If",
+    "product_us": "product",
+    "scatter_us": "scatter",
+}
 # What the summary says of each rule. Rules that only prepare for these are left to `explain`.
 _CHANGES = {
     "message-passing": "Rows are gathered, combined and scattered in one pass",
-    "segment-softmax": "A softmax over each node's edges is one kernel",
+    "segment-softmax": "A softmax or another share of each node's total is one kernel",
     "scatter": "A scatter takes a faster or safer form",
     "bags": "An EmbeddingBag's Loop is one scatter",
     "segments": "TensorFlow's segment reduction is a scatter",
     "masks": "What a mask chooses needs no NonZero",
     "blocks": "A block or a window is copied by its corner",
     "one-hot": "A product with a one-hot matrix is a scatter",
+    "experts": "Only the matrices that an index chooses are read, and none is copied",
+    "heads": "What several heads share is no longer repeated",
     "gather": "A GatherElements copies whole rows",
     "gather-nd": "A GatherND copies whole rows",
     "algebra": "Products and other costly work are regrouped to do less",
@@ -49,7 +60,8 @@ def show_summary(report: Report) -> None:
         say(f"Rewritten for {DEVICES[report.target]}:", "bold")
     rules = [rule for rule in _CHANGES if rule in counts]
     for rule in rules:
-        say(f"  {_CHANGES[rule]} ({rule}, {count(counts[rule], 'time')}).")
+        how_often = "once" if counts[rule] == 1 else count(counts[rule], "time")
+        say(f"  {_CHANGES[rule]} ({rule}, {how_often}).")
     if not rules:
         show_some([f"  {d.rule}: {d.reason}" for d in report.applied])
     _show_outcome(report)
@@ -58,7 +70,9 @@ def show_summary(report: Report) -> None:
 def show_decisions(report: Report) -> None:
     _show_repairs(report)
     _show_groups(f"Rewritten for {DEVICES[report.target]}:", report.applied)
-    _show_groups("Left as it is:", report.declined)
+    # Once a rule has replaced a loop, it does not matter why the others did not.
+    gone = {(d.node, d.op_type) for d in report.applied if d.rule in _REPLACING_A_LOOP}
+    _show_groups("Not applied:", [d for d in report.declined if (d.node, d.op_type) not in gone])
     _show_outcome(report)
 
 
@@ -86,7 +100,8 @@ def _show_groups(heading: str, decisions: Sequence[Decision]) -> None:
     groups = defaultdict(list)
     for decision in decisions:
         if decision.rule != "repair":
-            groups[decision.rule, _COUNT.sub("", decision.reason)].append(decision)
+            wording = _PLURAL.sub("", _COUNT.sub("", decision.reason))
+            groups[decision.rule, wording].append(decision)
     if groups:
         say(heading, "bold")
     for (rule, _), group in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
@@ -98,16 +113,25 @@ def _show_groups(heading: str, decisions: Sequence[Decision]) -> None:
 def _with_ranges(reasons: Sequence[str]) -> str:
     columns = zip(*(map(int, _COUNT.findall(reason)) for reason in reasons), strict=False)
     ranges = (" to ".join(map(str, sorted({min(each), max(each)}))) for each in columns)
-    return _COUNT.sub(lambda match: next(ranges, match[0]), reasons[0])
+    plural = max(reasons, key=len)
+    return _COUNT.sub(lambda match: next(ranges, match[0]), plural)
 
 
 def _describe(decision: Decision) -> str:
     # A custom node's op would mean nothing to the user.
     details = [decision.op_type] if onnx.defs.has(decision.op_type) else []
-    details += (
-        f"{key.removesuffix('_us')} about {us:,.1f} us" for key, us in decision.figures.items()
-    )
-    return f"{decision.node} ({', '.join(details)})" if details else decision.node
+    costs = [f"{_COSTS[key]} {us:,.0f} us" for key, us in decision.figures.items() if key in _COSTS]
+    if costs:
+        details.append(f"estimates: {', '.join(costs)}")
+    return f"{decision.node} ({'; '.join(details)})" if details else decision.node
+
+
+def _show_blockers(blockers: Sequence[str]) -> None:
+    nodes = defaultdict(list)
+    for blocker in blockers:
+        node, _, reason = blocker.rpartition(": ")
+        nodes[reason].append(node)
+    show_some([f"  {listed(each, 3)}: {reason}" for reason, each in nodes.items()])
 
 
 def _show_outcome(report: Report) -> None:
@@ -126,7 +150,7 @@ def _show_outcome(report: Report) -> None:
         say("If the model will run on one thread, --skip scatter keeps it.")
     if report.capture_blockers:
         say("It cannot be captured as a CUDA graph. In the way:")
-        show_some([f"  {blocker}" for blocker in report.capture_blockers])
+        _show_blockers(report.capture_blockers)
     elif report.capture_blockers is not None:
         say("It can be captured as a CUDA graph (enable_cuda_graph).")
     show_warnings(report.warnings)
