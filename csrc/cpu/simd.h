@@ -71,6 +71,7 @@ struct Shuffle {
 struct Formula {
   static constexpr size_t kMaxSlots = 40;
   static constexpr int kRegisters = 3;
+  static constexpr int kMostElements = 16 * Shuffle::kMostVectors;  // of a register
   // An operand is a register's number or one of these. A scalar is a slot of equal elements.
   static constexpr int kSlot = kRegisters, kScalar = kSlot + 1, kOperands = kScalar + 1;
 
@@ -118,7 +119,11 @@ struct Formula {
 
 // A step's operands, among all values.
 struct Operands {
+  // Element k of a value is at k & mask, so rows that repeat need not fill the tile.
+  static constexpr int64_t kWholeTile = -1;
+
   const char* const* values;
+  const int64_t* masks;
   const int* ids;
   const char* workspace;  // what lies elsewhere is a tensor, and may come from memory
   size_t workspace_bytes;

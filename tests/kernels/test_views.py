@@ -126,3 +126,28 @@ def test_a_flat_program_broadcasts_along_short_axes(shapes, dtype):
     body = "c = Less(a, b) d = Sub(a, b) y = Where(c, d, b)"
     welded = weld(parse(f"({signature(feed)}) => ({result}[] y) {{ {body} }}"), "cpu")
     assert_all_same(run_kernels(welded, feed, "cpu"), [np.where(a < b, a - b, b)])
+
+
+@pytest.mark.parametrize("count", [1, 37])
+@pytest.mark.parametrize("channels", [8, 16, 20, 64])
+@pytest.mark.parametrize(("step", "columns"), [(5, range(5)), (15, range(15)), (40, (1, 2, 30))])
+def test_interleaved_columns_behind_other_elements(count, channels, step, columns):
+    p = Program(count)
+    row = p.load(floats(count, 3 + channels * step))
+    pieces = [row.slice(0, 3 + k, channels, step) * float(k) for k in columns]
+    p.store(p.concat(0, *reversed(pieces)))
+    check(p)
+
+
+@pytest.mark.parametrize("group", [None, 6])
+@pytest.mark.parametrize("width", [1, 2, 16, 24, 64, 256])
+def test_long_runs_of_one_row_beside_shared_rows(width, group):
+    """Some tiles lie within a run, and one only starts and ends with the same row."""
+    members = np.repeat([0, 2, 4, 2, 3, 5], [700, 1, 1, 599, 40, 2 * 256 + 3])
+    p = Program(len(members))
+    index = p.index(members, group=group)
+    centred = p.load(floats(p.count, width)) - p.gather(floats(6, width, seed=1), index)
+    scaled = centred * p.shared(floats(width, seed=2)) + p.shared(floats(width, seed=3))
+    p.store(scaled)
+    p.scatter(scaled, index, "add", 0, 6)
+    check(p)

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cpu/interpreter/passes.h"
@@ -13,7 +14,7 @@ class BufferAllocator {
   void run() {
     for (int id : code_.uniform_steps) {
       Value& value = graph_[id];
-      value.buffer = acquire(value.row_bytes() * (value.fills_tile ? code_.tile : 1));
+      value.buffer = acquire(value.row_bytes() * (value.fills_tile ? value.copies(code_.tile) : 1));
       value.scratch = acquire(scratch_bytes(value));
     }
     assign(code_.steps, graph_.results);
@@ -107,6 +108,7 @@ void mark_needs(Graph& graph, Value& step) {
     const bool is_scalar = formula && formula->inputs[k].is_scalar;
     operand.fills_tile |= operand.is_uniform && !is_matrix && !is_scalar;
     operand.is_padded |= shuffles || (formula && formula->inputs[k].shuffle);
+    if (!formula || formula->inputs[k].shuffle) operand.period = 0;
   }
 }
 
@@ -116,6 +118,8 @@ void allocate_buffers(Bytecode& code) {
   Graph& graph = code.graph;
   for (Value& value : graph.values) {
     value.element_bytes = size_of(value.type);
+    if (std::has_single_bit(unsigned(value.width)))
+      value.period = std::max(value.width, Formula::kMostElements);
     if (!value.is_uniform) mark_needs(graph, value);
   }
   BufferAllocator(code).run();

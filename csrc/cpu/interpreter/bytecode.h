@@ -91,6 +91,11 @@ struct Move {
   std::optional<Shuffle> shuffle = {};  // or by this
 };
 
+// Slices of a row with one step, which start at neighbouring elements, one after another.
+struct Deinterleave {
+  int first, slices, step;
+};
+
 // Along one axis of a row.
 struct Reduce {
   Fold fold;
@@ -130,8 +135,8 @@ struct MatMul {
   int64_t sums_stride() const { return round_up(columns, microkernel->column_unit); }
 };
 
-using Operation = std::variant<Constant, Load, Output, Apply, Convert, Select, Move, Reduce, Dot,
-                               PackMatrix, MatMul, Formula, Sample, Lookup>;
+using Operation = std::variant<Constant, Load, Output, Apply, Convert, Select, Move, Deinterleave,
+                               Reduce, Dot, PackMatrix, MatMul, Formula, Sample, Lookup>;
 
 struct Value {
   Operation operation;
@@ -146,8 +151,13 @@ struct Value {
   int64_t buffer = 0, scratch = 0;  // offsets in the workspace
   bool fills_tile = false;          // it is uniform, and repeated for the steps that read it
   bool is_padded = false;           // a shuffle reads or writes past its last row
+  // If its rows are all equal, its readers need only this many elements of them. 0 if they need
+  // all.
+  int period = 0;
 
   int64_t row_bytes() const { return int64_t(width) * element_bytes; }
+  // How many of n equal rows its readers need.
+  int copies(int n) const { return period == 0 ? n : lesser(n, period / width); }
 
   template <class Kind>
   const Kind* as() const {

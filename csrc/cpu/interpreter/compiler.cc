@@ -138,6 +138,8 @@ Bytecode compile(Graph graph, std::optional<int> given_tile) {
   graph = unroll_reductions(graph, likely_tile);
   graph = push_slices(graph, likely_tile);
   graph = remove_dead_values(std::move(graph));
+  deinterleave(graph);
+  graph = remove_dead_values(std::move(graph));
   leave_factors_in_tables(graph);
 
   // A shuffle is planned for a whole tile, and a formula takes over those that it can read by.

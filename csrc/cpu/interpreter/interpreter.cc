@@ -28,6 +28,10 @@ void move_elements(const Runs& runs, DType type, const char* row, char* out) {
   });
 }
 
+bool are_all_equal(const int64_t* rows, int n) {
+  return rows[0] == rows[n - 1] && std::equal(rows + 1, rows + n, rows);
+}
+
 // Saves the places of a side's captures, which the caller then points elsewhere.
 class Rebinding {
  public:
@@ -55,9 +59,11 @@ class Rebinding {
 Interpreter::Interpreter(const Bytecode& code, TileIo& io, int longest, size_t extra_bytes)
     : code_(code), graph_(code.graph), io_(io) {
   const size_t tables = code.workspace_bytes + extra_bytes;
-  workspace_ = thread_workspace(tables + 2 * graph_.size() * sizeof(char*));
+  workspace_ = thread_workspace(tables + graph_.size() * (2 * sizeof(char*) + sizeof(int64_t)));
   places_ = reinterpret_cast<char**>(workspace_ + tables);
   rows_ = const_cast<const char**>(places_ + graph_.size());
+  masks_ = reinterpret_cast<int64_t*>(rows_ + graph_.size());
+  std::fill_n(masks_, graph_.size(), Operands::kWholeTile);
   for (int id = 0; id < graph_.size(); ++id) places_[id] = workspace_ + graph_[id].buffer;
   run_steps(code.uniform_steps, 1);
   for (int id : code.uniform_steps) {
@@ -70,8 +76,9 @@ void Interpreter::fill_tile(int id, int n) {
   char* buffer = places_[id];
   memmove(buffer, rows_[id], value.row_bytes());
   rows_[id] = buffer;
-  simd_.blocks.copy({buffer, value.type, n - 1, value.width, 0, 1}, buffer + value.row_bytes(),
-                    value.width);
+  if (value.period != 0) masks_[id] = value.period - 1;
+  const Block copies{buffer, value.type, value.copies(n) - 1, value.width, 0, 1};
+  simd_.blocks.copy(copies, buffer + value.row_bytes(), value.width);
 }
 
 void Interpreter::run(int n, char* const* targets) {
@@ -112,7 +119,14 @@ const char* Interpreter::execute(const Constant& constant, const Value&, int, ch
 const char* Interpreter::execute(const Load& load, const Value& value, int n, char* out) {
   if (load.stays_in_table) return nullptr;
   const TableRows from = io_.locate(value, n, out);
+  int64_t& mask = masks_[&value - graph_.values.data()];
+  mask = Operands::kWholeTile;
   if (from.rows == nullptr) return from.table;
+  // A sorted index names one row many times over, as for the graphs of a batch.
+  if (value.period != 0 && are_all_equal(from.rows, n)) {
+    mask = value.period - 1;
+    n = value.copies(n);
+  }
   const int size = value.element_bytes;
   const int row_bytes = int(value.row_bytes());
   if (load.columns.empty()) simd_.tiles.gather(out, row_bytes, from, n, row_bytes);
@@ -190,6 +204,17 @@ const char* Interpreter::execute(const Move& move, const Value& value, int n, ch
         simd_.tiles.gather(out + to * size, value.row_bytes(), rows, n, runs.length * size);
       }
     }
+  }
+  return out;
+}
+
+const char* Interpreter::execute(const Deinterleave& lines, const Value& value, int n, char* out) {
+  const int count = value.width / lines.slices;
+  const int64_t row_bytes = graph_[value.operands[0]].row_bytes();
+  const char* first = operand(value, 0) + lines.first * value.element_bytes;
+  for (int row = 0; row < n; ++row) {
+    const Block slices{first + row * row_bytes, value.type, lines.slices, count, 1, lines.step};
+    simd_.blocks.copy(slices, out + row * value.row_bytes(), count);
   }
   return out;
 }

@@ -45,7 +45,7 @@ class Interpreter {
   TableRows table_rows(int id, int n);
   const char* operand(const Value& value, size_t k) const { return rows_[value.operands[k]]; }
   Operands operands_of(const Value& value) const {
-    return {rows_, value.operands.data(), workspace_,
+    return {rows_, masks_, value.operands.data(), workspace_,
             size_t(reinterpret_cast<char*>(places_) - workspace_)};
   }
 
@@ -58,6 +58,7 @@ class Interpreter {
   const char* execute(const Convert&, const Value&, int n, char* out);
   const char* execute(const Select&, const Value&, int n, char* out);
   const char* execute(const Move&, const Value&, int n, char* out);
+  const char* execute(const Deinterleave&, const Value&, int n, char* out);
   const char* execute(const Reduce&, const Value&, int n, char* out);
   const char* execute(const Dot&, const Value&, int n, char* out);
   const char* execute(const PackMatrix&, const Value&, int n, char* out);
@@ -75,9 +76,10 @@ class Interpreter {
   TileIo& io_;
   char* workspace_;
   char* const* targets_ = nullptr;
-  // By value: where it is to be computed, and where its rows are.
+  // By value: where it is to be computed, where its rows are, and how a formula reads them.
   char** places_;
   const char** rows_;
+  int64_t* masks_;
 };
 
 }  // namespace ortweld::cpu

@@ -17,6 +17,10 @@ Graph unroll_reductions(const Graph& graph, int tile);
 // Moves slices up through arithmetic and into loads, so that only what is read is computed.
 Graph push_slices(const Graph& graph, int tile);
 
+// Has strided slices of one value read its transposition. That is added after its readers, so
+// remove_dead_values must follow.
+void deinterleave(Graph& graph);
+
 // Chooses how each move is made.
 void plan_moves(Graph& graph, int tile);
 

@@ -69,6 +69,32 @@ void copy_transposed(const Block& block, float* out, int64_t stride) {
   }
 }
 
+#ifdef __AVX2__
+// The same for at most kLines rows, which are interleaved. The other lines are never computed.
+template <int kLines>
+void copy_deinterleaved(const Block& block, float* out, int64_t stride) {
+  const float* from = reinterpret_cast<const float*>(block.data);
+  const int64_t rows = block.rows, step = block.column_stride;
+  // The processor's own prefetch stops whenever the caller turns to other work.
+  constexpr int kAhead = 4096;
+  for (int64_t next_column = 0; next_column < block.columns; next_column += kLanes) {
+    const int64_t column = lesser(next_column, block.columns - kLanes);
+    Vector lines[kLanes];
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) {
+      const float* column_k = from + (column + k) * step;
+      __builtin_prefetch(column_k + kAhead, 0, 2);
+      lines[k] = load_first(column_k, int(rows));
+    }
+    transpose(lines);
+#pragma GCC unroll 16
+    for (int k = 0; k < kLines; ++k) {
+      if (k < rows) ORTWELD_ISA::store(out + k * stride + column, lines[k]);
+    }
+  }
+}
+#endif
+
 template <class T>
 void copy_as(const Block& given, T* __restrict out, int64_t stride) {
   Block block = given;
@@ -87,6 +113,11 @@ void copy_as(const Block& given, T* __restrict out, int64_t stride) {
   int64_t row = 0;
 #ifdef __AVX2__
   if constexpr (sizeof(T) == sizeof(float)) {
+    if (block.row_stride == 1 && step > 2 && block.rows > 2 && n >= kLanes) {
+      const auto loop =
+          block.rows > kLanes / 2 ? copy_deinterleaved<kLanes> : copy_deinterleaved<kLanes / 2>;
+      return loop(block, reinterpret_cast<float*>(out), stride);
+    }
     if (n < kLanes && stride == n && block.rows >= 16 && block.row_stride >= 0 && step >= 0)
       row = copy_short_rows(block, reinterpret_cast<float*>(out));
   }

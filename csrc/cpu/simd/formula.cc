@@ -38,6 +38,11 @@ ORTWELD_INLINE Vector pick(Mask mask, Vector yes, Vector no) {
 }
 #endif
 
+// The processor's own minimum and maximum pass over a NaN in one of their operands.
+ORTWELD_INLINE Vector unless_nan(Vector a, Vector result) {
+  return pick(ORTWELD_COMPARE(a, a, _CMP_UNORD_Q), a, result);
+}
+
 ORTWELD_INLINE LaneNumbers picks_of(const Shuffle::Window& window) {
   const auto* bytes = reinterpret_cast<const __m128i*>(window.picks);
 #ifdef __AVX512F__
@@ -98,11 +103,11 @@ void shuffle(const Shuffle& shuffle, const Operands& operands, char* to, int n) 
   merge_windows(shuffle, operands, out, n);
 }
 
-// An input or the result moves on with each chunk, and a scalar or a value in between stays in its
-// place.
+// An input or the result moves on with each chunk. A scalar or a value in between has the mask 0,
+// and so stays in its place.
 struct Slot {
   float* data;
-  int64_t moves;                   // all ones, or 0
+  int64_t mask;
   const Shuffle::Window* windows;  // for a strided input
 };
 
@@ -169,7 +174,7 @@ template <int kVectors, bool kHasFunctions>
     for (const Formula::Step* step = first; step != last; ++step) {
       const auto place = [=] {
         const Slot& slot = slots[step->slot];
-        return reinterpret_cast<Unaligned*>(slot.data + (done & slot.moves));
+        return reinterpret_cast<Unaligned*>(slot.data + (done & slot.mask));
       };
       switch (step->code) {
         ORTWELD_CASE(store, 0, Formula::kSlot, x, slot[k] = x)
@@ -185,8 +190,8 @@ template <int kVectors, bool kHasFunctions>
         ORTWELD_STEP(mul, x *= a)
         ORTWELD_STEP(div, x /= a)
         ORTWELD_STEP(div_into, x = a / x)
-        ORTWELD_STEP(max, x = (a > x) | (a != a) ? a : x)
-        ORTWELD_STEP(min, x = (a < x) | (a != a) ? a : x)
+        ORTWELD_STEP(max, x = unless_nan(a, greater(alone(x), alone(a))[0]))
+        ORTWELD_STEP(min, x = unless_nan(a, lesser(alone(x), alone(a))[0]))
         ORTWELD_STEP(leaky_relu, x = x < 0.0f ? x * a : x)
         ORTWELD_STEP(neg, x = -a)
         ORTWELD_STEP(abs, x = Vector(VectorBits(a) & 0x7fffffff))
@@ -219,15 +224,16 @@ void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
   for (int k = 0; k < result; ++k) {
     const auto& [is_scalar, shuffle] = formula.inputs[k];
     float* data = reinterpret_cast<float*>(const_cast<char*>(operands[k]));
-    slots[k] = {data, is_scalar || shuffle ? 0 : -1, shuffle ? shuffle->windows.data() : nullptr};
+    const int64_t mask = is_scalar || shuffle ? 0 : operands.masks[operands.ids[k]];
+    slots[k] = {data, mask, shuffle ? shuffle->windows.data() : nullptr};
   }
-  slots[result] = {out, -1, nullptr};
+  slots[result] = {out, Operands::kWholeTile, nullptr};
   for (int k = result + 1; k < formula.slots; ++k) slots[k] = {spare[k], 0, nullptr};
   Streams streams;
   const bool is_short = n <= 4 * Streams::kAhead;
   for (int k = 0; is_short && k <= result; ++k) {
     const uintptr_t offset = uintptr_t(slots[k].data) - uintptr_t(operands.workspace);
-    if (slots[k].moves != 0 && offset >= operands.workspace_bytes)
+    if (slots[k].mask != 0 && offset >= operands.workspace_bytes)
       streams.data[streams.count++] = slots[k].data;
   }
   int64_t done = 0;
@@ -238,9 +244,10 @@ void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
   if (rest == 0) return;
   // An input may end where its elements do, so the last of them are copied to whole vectors.
   for (int k = 0; k < result; ++k) {
-    if (slots[k].moves == 0) continue;
+    if (slots[k].mask == 0) continue;
+    const float* last = slots[k].data + (done & slots[k].mask);
     for (int j = 0; j < kTail; j += kLanes)
-      store(spare[k] + j, j < rest ? load_first(slots[k].data + done + j, rest - j) : Vector{});
+      store(spare[k] + j, j < rest ? load_first(last + j, rest - j) : Vector{});
     slots[k] = {spare[k], 0, nullptr};
   }
   slots[result] = {spare[result], 0, nullptr};

@@ -59,7 +59,26 @@ ORTWELD_INLINE int64_t sweep_rows(const Index* index, const Destinations& to, Sw
   return signs;
 }
 
+// The usual index has one row number for each position, and this loop vectorizes.
+template <class Index>
+ORTWELD_INLINE bool find_listed_rows(const Index* index, int64_t n, int64_t limit,
+                                     int64_t* __restrict rows) {
+  int64_t signs = 0;
+  for (int64_t k = 0; k < n; ++k) {
+    const int64_t entry = index[k];
+    signs |= range_sign(entry, limit);
+    rows[k] = entry + (entry < 0 ? limit : 0);
+  }
+  return signs >= 0;
+}
+
 bool find_rows(const Destinations& to, Range positions, int64_t* rows) {
+  const bool is_list = to.rank == 1 && to.index_strides[0] == 1 && to.row_strides[0] == 0;
+  if (is_list && to.components == 1 && to.steps[0] == 1) {
+    return visit_index(to.index, [&](const auto* index) {
+      return find_listed_rows(index + positions.begin, positions.size(), to.limits[0], rows);
+    });
+  }
   const Sweep sweep = longest_sweep(to);
   const int64_t span = sweep.period * to.sizes[sweep.axis];
   int64_t signs = 0;
@@ -175,7 +194,7 @@ struct Accumulator {
     for (int j = 0; j < kLength; ++j) sums[j] = place[j];
     const int64_t row = updates.rows[k];
     do {
-      prefetch<kLength * sizeof(T)>(updates.source[k + ahead] + column * sizeof(T));
+      if (ahead > 0) prefetch<kLength * sizeof(T)>(updates.source[k + ahead] + column * sizeof(T));
       if constexpr (kScaled) __builtin_prefetch(updates.scales[k + updates.scales.distance(1)]);
       add<kLength>(sums, k, column, head);
     } while (++k < updates.n && updates.rows[k] == row);
@@ -204,11 +223,19 @@ struct Accumulator {
     }
   }
 
+  // Each update of such a run would wait for the one before it to pass through memory.
+  ORTWELD_INLINE bool has_long_runs() const {
+    constexpr int kLongRun = 32;
+    if (!totals.is_owned || updates.n < kLongRun) return false;
+    return updates.rows[updates.n - 1] - updates.rows[0] < updates.n / kLongRun;
+  }
+
   // It works on copies, which stores to the totals cannot alias.
   static void accumulate(const Totals& totals, const Updates& updates) {
     const Accumulator self{totals, updates};
     const int64_t width = totals.columns.end;
-    if (width >= (totals.is_owned ? 16 : 32) || (kScaled && updates.head_width < width))
+    const bool is_wide = width >= (totals.is_owned ? 16 : 32);
+    if (is_wide || self.has_long_runs() || (kScaled && updates.head_width < width))
       return self.add_runs();
     if (width == 1) return self.template add_short_rows<1>();
     if (width == 2) return self.template add_short_rows<2>();
