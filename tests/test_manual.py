@@ -1,5 +1,6 @@
 """The README and the guide run as they are written, and the manual's links lead somewhere."""
 
+import dataclasses
 import importlib.util
 import os
 import re
@@ -10,6 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
+
+import ortweld
+from ortweld.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -72,6 +77,16 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
+def test_the_reference_has_every_rule_option_and_public_name():
+    commands = typer.main.get_command(app).commands.values()
+    flags = [flag for command in commands for each in command.params for flag in each.opts]
+    options = [flag for flag in flags if flag.startswith("--")]
+    keywords = [field.name for field in dataclasses.fields(ortweld.Options)]
+    page = (ROOT / "docs" / "reference.md").read_text()
+    names = [*ortweld.RULES, *options, *keywords, *ortweld.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`( ]", page)] == []
 
 
 def test_a_release_has_a_readme_that_works_on_pypi(tmp_path):
