@@ -80,7 +80,7 @@ def disjoint_writes(facts: Facts, loop: Loop, state: State) -> Updates | None:
     if node is None or node.inputs[0] is not state.current:
         return None
     _, indices, values = operands(node)
-    coordinates = _coordinates(facts, indices)
+    coordinates = coordinates_of(facts, indices)
     if attribute(node, "reduction", "none") != "none" or not facts[state.current].rank:
         return None
     swept = {
@@ -91,7 +91,7 @@ def disjoint_writes(facts: Facts, loop: Loop, state: State) -> Updates | None:
 
     def is_own(reader: ir.Node) -> bool:
         if op_of(reader) == "GatherND" and not attribute(reader, "batch_dims"):
-            read = dict(enumerate(_coordinates(facts, operands(reader)[1])))
+            read = dict(enumerate(coordinates_of(facts, operands(reader)[1])))
         elif op_of(reader) == "Gather":
             axis = attribute(reader, "axis", 0) % (facts[state.current].rank or 1)
             read = {axis: _key(facts, operands(reader)[1])}
@@ -119,7 +119,7 @@ def _scatter(facts: Facts, node: ir.Node) -> Update:
     require(None not in (facts[x].shape for x in (data, indices, values)), "its shapes are unknown")
     if node.op_type == "ScatterElements":
         return update
-    coordinates = _coordinates(facts, indices)
+    coordinates = coordinates_of(facts, indices)
     require(0 < len(coordinates) <= (facts[data].rank or 0), "its shapes are unknown")
     update = replace(update, depth=len(coordinates))
 
@@ -155,7 +155,7 @@ def _read_at(facts: Facts, value: ir.Value, tensor: ir.Value) -> list[Hashable] 
     """The coordinates of `tensor[a][b]` or `tensor[a, b]`."""
     value = indexing.without_views(value)
     if (node := made_by(value, "GatherND")) and node.inputs[0] is tensor:
-        return None if attribute(node, "batch_dims") else _coordinates(facts, operands(node)[1])
+        return None if attribute(node, "batch_dims") else coordinates_of(facts, operands(node)[1])
     found: list[Hashable] = []
     while value is not tensor:
         node = made_by(value, "Gather")
@@ -168,7 +168,7 @@ def _read_at(facts: Facts, value: ir.Value, tensor: ir.Value) -> list[Hashable] 
     return found
 
 
-def _coordinates(facts: Facts, indices: ir.Value) -> list[Hashable]:
+def coordinates_of(facts: Facts, indices: ir.Value) -> list[Hashable]:
     """A key for each axis that the indices of a ScatterND name, or none if the depth is unknown."""
     shape = facts[indices].shape or ()
     depth = shape[-1] if shape else None

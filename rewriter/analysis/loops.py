@@ -185,6 +185,11 @@ def is_bounded(facts: Facts, loop: Loop) -> bool:
     return max(facts[loop.trip_count].integers or [0]) < _NO_BOUND
 
 
+def has_count_on_host(facts: Facts, loop: Loop) -> bool:
+    """Whether its trip count is a size or a constant, which no device has to be asked for."""
+    return facts[loop.trip_count].on_host or facts[loop.trip_count].foldable
+
+
 def number_in(facts: Facts, value: ir.Value | None) -> dims.Dim | None:
     """The one element of an int64 value, as a polynomial."""
     contents = facts[value].contents or ()
@@ -226,8 +231,9 @@ def conjuncts(facts: Facts, condition: ir.Value) -> Iterator[ir.Value]:
         if node is None:
             return []
         if op_of(node) == "If":
-            otherwise = graphs.branches(node)[1].outputs[node.outputs.index(value)]
-            return operands(node) if facts[otherwise].truth is False else []
+            position = node.outputs.index(value)
+            taken, otherwise = (branch.outputs[position] for branch in graphs.branches(node))
+            return [*operands(node), taken] if facts[otherwise].truth is False else []
         if op_of(node) in graphs.VIEW_OPS or op_of(node) == "Cast":
             return operands(node)[:1] if facts[node.inputs[0]].dtype == ir.DataType.BOOL else []
         return operands(node) if op_of(node) == "And" else []

@@ -9,7 +9,7 @@ from ortweld.rewriter.analysis import graphs
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of
 from ortweld.rewriter.analysis.loop_updates import RECURRENCE, Updates
-from ortweld.rewriter.analysis.loops import Loop, SlicedInput, number_in
+from ortweld.rewriter.analysis.loops import Loop, SlicedInput, has_count_on_host, number_in
 from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.batching import Batcher, can_batch
@@ -125,11 +125,11 @@ class BatchedWork:
         scalar = editor.scalar
         assert loop.trip_count is not None and loop.counter is not None
         count = loop.trip_count
-        fact = self._facts[loop.trip_count]
-        if fact.shape != ():
+        if self._facts[count].shape != ():
             count = add("Reshape", count, [])
         reads = [each for each in loop.sliced_inputs if each.item in self.batched]
-        if reads and editor.target.gather_checks_indices and not (fact.on_host or fact.foldable):
+        is_data = not has_count_on_host(self._facts, loop)
+        if reads and is_data and editor.target.gather_checks_indices:
             # A count past the end of an input fails the run, and should not first take its memory.
             size = add("Gather", add("Shape", reads[0].tensor), scalar(reads[0].axis))
             count = add("Min", count, add("Add", size, scalar(1)))

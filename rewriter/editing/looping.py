@@ -12,15 +12,23 @@ from ortweld.rewriter.analysis.graphs import made_by, op_of, operands
 from ortweld.rewriter.analysis.loops import Loop, ScanOutput, SlicedInput, conjuncts
 from ortweld.rewriter.editing.branching import MAX_NESTING
 from ortweld.rewriter.editing.editor import Editor, inherit
-from ortweld.rewriter.editing.pruning import remove_unread
+from ortweld.rewriter.editing.pruning import is_removable, remove_unread
 from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.transposes import transposed
+
+Edit = Callable[[], object] | None
+"""What a step of tidying gives: its change, if it has one."""
 
 
 def is_pure(node: ir.Node) -> bool:
     """Whether equal operands give equal results, and nothing else happens."""
     ops = [op_of(each) for each in graphs.all_nodes([node])]
     return all(ops) and graphs.RANDOM_OPS.isdisjoint(ops)
+
+
+def can_lose_nodes(editor: Editor, loop: Loop) -> bool:
+    """Whether `rebuild` may remove whatever the body's results do not need."""
+    return all(is_removable(editor, node) for node in graphs.all_nodes(loop.body))
 
 
 def dependents(body: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value]:
@@ -42,27 +50,34 @@ def refresh(editor: Editor, node: ir.Node) -> None:
 
 
 def rebuild(
-    editor: Editor, loop: Loop, dropped: Collection[ir.Value], items: Sequence[ir.Value] = ()
+    editor: Editor,
+    loop: Loop,
+    dropped: Collection[ir.Value],
+    items: Sequence[ir.Value] = (),
+    added: Sequence[tuple[ir.Value, ir.Value, ir.Value]] = (),
 ) -> ir.Node:
     """Replace a Loop by one before it, without some results and with a last scan output for each
-    of the `items`. The dropped results' readers have to be given other values."""
+    of the `items`. The dropped results' readers have to be given other values.
+
+    Its first states are the `added` ones, each as its initial, current and next value."""
     old = loop.node
     body = loop.body
     kept = [k for k, value in enumerate(old.outputs) if value not in dropped]
-    states = [k for k in kept if k < len(loop.states)]
+    states = [loop.states[k] for k in kept if k < len(loop.states)]
     results = list(body.outputs)
+    nexts = [result_for(editor, body, following) for _, _, following in added]
     copies = [result_for(editor, body, item) for item in items]
-    body.outputs[:] = [results[0], *(results[1 + k] for k in kept), *copies]
-    formals = [*body.inputs[:2], *(loop.states[k].current for k in states)]
-    inputs = [*old.inputs[:2], *(loop.states[k].initial for k in states)]
+    body.outputs[:] = [results[0], *nexts, *(results[1 + k] for k in kept), *copies]
+    formals = [*body.inputs[:2], *(each[1] for each in added), *(x.current for x in states)]
+    inputs = [*old.inputs[:2], *(each[0] for each in added), *(x.initial for x in states)]
     remove_unread(editor, body)
     body.inputs[:] = formals
 
     del old.attributes["body"]
-    new = editor.insert(old, "Loop", inputs, {"body": body}, len(kept) + len(items))
+    new = editor.insert(old, "Loop", inputs, {"body": body}, len(body.outputs) - 1)
     inherit(new, old)
     editor.facts.infer(new)
-    editor.replace([old.outputs[k] for k in kept], new.outputs[: len(kept)])
+    editor.replace([old.outputs[k] for k in kept], new.outputs[len(added) :][: len(kept)])
     editor.released += old.outputs
     return new
 

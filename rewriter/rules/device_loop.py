@@ -15,7 +15,13 @@ from ortweld.rewriter.analysis import dims, graphs, nesting
 from ortweld.rewriter.analysis.costs import Costs
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.loops import LOOP_OPS, Loop, describe_loop, is_bounded
+from ortweld.rewriter.analysis.loops import (
+    LOOP_OPS,
+    Loop,
+    describe_loop,
+    has_count_on_host,
+    is_bounded,
+)
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.editor import Editor, inherit
 from ortweld.rewriter.editing.nested_models import NestedModel, prepare_for_nesting
@@ -44,7 +50,7 @@ def match(editor: Editor, node: ir.Node) -> Finding | None:
         conditions = filter(None, (loop.first_condition, loop.condition))
         require(all(facts[each].is_single for each in conditions), "its condition is no scalar")
         require(
-            not loop.scan_outputs or (_has_count_on_host(facts, loop) and not _has_condition(loop)),
+            not loop.scan_outputs or (has_count_on_host(facts, loop) and not _has_condition(loop)),
             "the length of its scan outputs depends on the data",
         )
     require_passable(editor, list(loop.body), _results(loop))
@@ -74,10 +80,6 @@ def _pays_for_a_session(editor: Editor, loop: Loop) -> bool:
     time = Costs(editor.facts, machine, editor.options.dims).time(loop.body)
     is_busy = time >= machine.launch * 2 * (len(loop.body) + _SESSION_LAUNCHES)
     return saved >= _SESSION_LAUNCHES or is_busy or "device-loop" in editor.options.only
-
-
-def _has_count_on_host(facts: Facts, loop: Loop) -> bool:
-    return facts[loop.trip_count].on_host or facts[loop.trip_count].foldable
 
 
 def _has_condition(loop: Loop) -> bool:
@@ -138,7 +140,7 @@ def _rewrite(editor: Editor, loop: Loop) -> None:
         attributes["has_condition"] = 1
     sliced = [(x.tensor, x.item) for x in loop.sliced_inputs] if loop.counter is None else []
     attributes["scan_inputs"] = len(sliced)
-    attributes["count_is_size"] = int(bool(sliced) or _has_count_on_host(editor.facts, loop))
+    attributes["count_is_size"] = int(bool(sliced) or has_count_on_host(editor.facts, loop))
 
     model = NestedModel(editor, body, _results(loop))
     invariants = [(value, value) for value in model.inputs if value.graph is not body]
@@ -156,7 +158,7 @@ def _trip_count(editor: Editor, loop: Loop) -> ir.Value:
     the device would keep ONNX Runtime from capturing the model."""
     if loop.trip_count is None:
         return loop.sliced_inputs[0].tensor
-    if not _has_count_on_host(editor.facts, loop):
+    if not has_count_on_host(editor.facts, loop):
         return loop.trip_count
     add = partial(editor.add, loop.node)
     fact = editor.facts[loop.trip_count]

@@ -20,6 +20,8 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.ort_bugs.fusions import fixed_reshape_size
 from ortweld.rewriter.rules.rule import Finding, each
 
+_OPSET_OF_ZERO_SIZES = 14
+
 
 def _no_ops(editor: Editor, node: ir.Node) -> Finding | None:
     # ONNX Runtime removes an Identity by itself.
@@ -67,11 +69,23 @@ def _sizes(editor: Editor, node: ir.Node) -> Finding | None:
 
     def rewrite() -> None:
         for value in read:
+            for reader in value.consumers():
+                _allow_zero(editor, reader)
             editor.forward(value, looping.taken_before(editor, node, value))
 
     if not read or not editor.facts.undeclarable.isdisjoint(graphs.all_values(body)):
         return None
     return Finding(node, "its sizes are read once, and not in each iteration", rewrite)
+
+
+def _allow_zero(editor: Editor, node: ir.Node) -> None:
+    """Stock's optimizer puts a -1 for a Reshape's one computed size, so a 0 there stays a 0. It
+    cannot do that once the sizes have left the body."""
+    if op_of(node) != "Reshape" or editor.opset < _OPSET_OF_ZERO_SIZES:
+        return
+    sizes = editor.facts[node.inputs[1]].contents
+    if sizes and 0 not in sizes and editor.facts[node.outputs[0]].shape == sizes:
+        node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
 
 
 def _invariants(editor: Editor, node: ir.Node) -> Finding | None:

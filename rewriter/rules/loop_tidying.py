@@ -1,14 +1,14 @@
 """Brings the exporters' spellings of a loop to the one that the other rules read.
 
     while i < n and go: ...; i += 1        ->   a trip count of n, and the condition `go`
-    ys.append(y); torch.stack(ys)          ->   a scan output
+    for i in range(1, n)                   ->   a trip count of n - 1
     a state that is constant or unread     ->   no state
     x[i : i + 1]                           ->   a Gather
 
 These count as a change only together with one of another rule.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
@@ -19,11 +19,10 @@ from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.fact import MAX_CONTENTS
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands
+from ortweld.rewriter.analysis.graphs import made_by, op_of, operands
 from ortweld.rewriter.analysis.loops import (
     LOOP_OPS,
     Loop,
-    ScanOutput,
     State,
     conjuncts,
     describe_loop,
@@ -37,13 +36,12 @@ from ortweld.rewriter.analysis.shape_rules import slice_bounds
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.branching import hoist_nodes
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.editing.pruning import is_read, is_removable
+from ortweld.rewriter.editing.pruning import is_read
 from ortweld.rewriter.editing.sizes import SizeBuilder
+from ortweld.rewriter.rules import loop_lists, loop_rereads
 from ortweld.rewriter.rules.rule import Finding
 
-_Edit = Callable[[], object] | None
 _OLDEST_OPSET = 12
-_OPSET_OF_ZERO_SIZES = 14
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _MOST_TESTS = 12
 # No loop gets this far.
@@ -53,8 +51,7 @@ _FARTHEST = 2**62
 def search(editor: Editor) -> Iterator[Finding]:
     if editor.opset < _OLDEST_OPSET:
         return
-    steps = (_vector_counter, _constant_states, _counters, _int32_counters, _trip_count)
-    for step in (*steps, _windows, _lists, _unread_results):
+    for step in _STEPS:
         ops = LOOP_OPS if step is _constant_states else ("Loop",)
         for node in editor.nodes(*ops, backwards=True):
             try:
@@ -66,7 +63,7 @@ def search(editor: Editor) -> Iterator[Finding]:
                 yield Finding(node, "it has a simpler form", edit)
 
 
-def _vector_counter(editor: Editor, loop: Loop) -> _Edit:
+def _vector_counter(editor: Editor, loop: Loop) -> looping.Edit:
     counter = loop.body.inputs[0]
 
     def edit() -> None:
@@ -81,7 +78,7 @@ def _vector_counter(editor: Editor, loop: Loop) -> _Edit:
     return edit if is_vector and len(loop.body) else None
 
 
-def _constant_states(editor: Editor, loop: Loop) -> _Edit:
+def _constant_states(editor: Editor, loop: Loop) -> looping.Edit:
     states = [each for each in loop.states if each.next is each.current and _is_used(each)]
 
     def edit() -> None:
@@ -97,7 +94,7 @@ def _is_used(state: State) -> bool:
     return is_read(state.final) or bool(state.current.uses())
 
 
-def _counters(editor: Editor, loop: Loop) -> _Edit:
+def _counters(editor: Editor, loop: Loop) -> looping.Edit:
     """A state that goes up or down by a constant is computed from the iteration's number."""
     facts = editor.facts
     steps = {}
@@ -123,7 +120,7 @@ def _counters(editor: Editor, loop: Loop) -> _Edit:
     return edit if steps and facts[loop.counter].shape == () else None
 
 
-def _int32_counters(editor: Editor, loop: Loop) -> _Edit:
+def _int32_counters(editor: Editor, loop: Loop) -> looping.Edit:
     """TensorFlow and JAX count in int32, whose values the facts do not follow."""
     facts = editor.facts
 
@@ -164,6 +161,30 @@ def _int32_counters(editor: Editor, loop: Loop) -> _Edit:
     return edit if states else None
 
 
+def _range_length(editor: Editor, loop: Loop) -> looping.Edit:
+    """TorchScript divides the length of `range(a, b)` by its step as a float, even if that is 1."""
+    facts = editor.facts
+    value = loop.trip_count
+    for op in ("Cast", "Ceil", "Div"):
+        node = made_by(value, op)
+        if node is None:
+            return None
+        value = operands(node)[0]
+    assert node is not None
+    step = facts[node.inputs[1]].scalar
+    cast = made_by(value, "Cast")
+    if cast is None or facts[value].dtype != ir.DataType.FLOAT or step not in (1, -1):
+        return None
+    length = operands(cast)[0]
+
+    def edit() -> None:
+        count = length if step == 1 else editor.add(loop.node, "Sub", editor.scalar(0), length)
+        editor.set_input(loop.node, 0, count)
+        looping.refresh(editor, loop.node)
+
+    return edit if number_in(facts, length) is not None else None
+
+
 def _window(editor: Editor, loop: Loop, node: ir.Node) -> tuple[int, int] | None:
     """The axis and the length of a Slice that moves with the counter and never meets the edge."""
     facts = editor.facts
@@ -181,7 +202,7 @@ def _window(editor: Editor, loop: Loop, node: ir.Node) -> tuple[int, int] | None
     return None
 
 
-def _windows(editor: Editor, loop: Loop) -> _Edit:
+def _windows(editor: Editor, loop: Loop) -> looping.Edit:
     slices = [node for node in loop.body if op_of(node) == "Slice"]
     windows = {node: found for node in slices if (found := _window(editor, loop, node))}
 
@@ -209,7 +230,7 @@ def _margin(facts: Facts, test: ir.Value) -> dims.Dim | None:
     return dims.add(dims.subtract(b, a) if is_less else dims.subtract(a, b), int(may_equal))
 
 
-def _trip_count(editor: Editor, loop: Loop) -> _Edit:
+def _trip_count(editor: Editor, loop: Loop) -> looping.Edit:
     """For a condition with a test whose margin shrinks by 1 in each iteration."""
     facts = editor.facts
     counter = number_in(facts, loop.counter)
@@ -269,53 +290,18 @@ def _assuming(editor: Editor, test: ir.Value, condition: ir.Value) -> ir.Value:
     rest = _assuming(editor, test, operands(node)[0])
     if op_of(node) != "If":
         return rest
-    # In `while i < n and x[i] > 0`, the test keeps the last iteration from failing.
     taken = graphs.branches(node)[0]
+    result = taken.outputs[node.outputs.index(condition)]
+    if without_copies(result) is test:
+        return rest
+    # In `while i < n and x[i] > 0`, the test keeps the last iteration from failing.
     if not facts[rest].truth or not all(cannot_fail(facts, each) for each in taken):
         return condition
-    result = taken.outputs[node.outputs.index(condition)]
     hoist_nodes(editor, taken, list(taken), node)
     return result
 
 
-def _lists(editor: Editor, loop: Loop) -> _Edit:
-    facts = editor.facts
-    joins = {}
-    for state in loop.states:
-        insert = made_by(state.next, "SequenceInsert")
-        readers = state.final.consumers()
-        if insert is None or not made_by(state.initial, "SequenceEmpty"):
-            continue
-        if operands(insert)[:-1] != [state.current] or len(state.current.uses()) != 1:
-            continue
-        if state.next.uses() or state.final.is_graph_output() or len(readers) != 1:
-            continue
-        join = readers[0]
-        item = operands(insert)[1]
-        shape = facts[item].shape
-        if op_of(join) != "ConcatFromSequence" or shape is None:
-            continue
-        is_stack = bool(attribute(join, "new_axis", 0))
-        is_even = editor.opset >= _OPSET_OF_ZERO_SIZES and SizeBuilder(editor, loop.node).can_build(
-            shape
-        )
-        rank = len(shape) + is_stack
-        if (is_stack or is_even) and -rank <= attribute(join, "axis") < rank:
-            joins[state.final] = (join, item, attribute(join, "axis") % rank)
-
-    def edit() -> None:
-        items = [item for _, item, _ in joins.values()]
-        stacks = looping.rebuild(editor, loop, joins.keys(), items).outputs[-len(items) :]
-        for (join, item, axis), stacked in zip(joins.values(), stacks, strict=True):
-            result = looping.laid_out(editor, join, stacked, ScanOutput(item, stacked, axis))
-            if not attribute(join, "new_axis", 0):
-                result = looping.merged(editor, join, result, axis)
-            looping.give(editor, join, join.outputs[0], result)
-
-    return edit if joins and _is_pure(editor, loop) else None
-
-
-def _unread_results(editor: Editor, loop: Loop) -> _Edit:
+def _unread_results(editor: Editor, loop: Loop) -> looping.Edit:
     body = loop.body
     results = dict(zip(loop.node.outputs, body.outputs[1:], strict=True))
     following = {state.current: results[state.final] for state in loop.states}
@@ -330,9 +316,20 @@ def _unread_results(editor: Editor, loop: Loop) -> _Edit:
     needed = set(graphs.reachable([body.outputs[0], *read], sources))
     unread = {output for output in results if not is_read(output)}
     unread -= {state.final for state in loop.states if state.current in needed}
-    can_go = read and unread and _is_pure(editor, loop)
+    can_go = read and unread and looping.can_lose_nodes(editor, loop)
     return partial(looping.rebuild, editor, loop, unread) if can_go else None
 
 
-def _is_pure(editor: Editor, loop: Loop) -> bool:
-    return all(is_removable(editor, node) for node in graphs.all_nodes(loop.body))
+_STEPS = (
+    _vector_counter,
+    _range_length,
+    loop_lists.unbound,
+    _constant_states,
+    _counters,
+    _int32_counters,
+    _trip_count,
+    _windows,
+    loop_lists.appended,
+    loop_rereads.carried,
+    _unread_results,
+)

@@ -24,6 +24,7 @@ from ortweld.rewriter.analysis.loops import (
     LOOP_OPS,
     Loop,
     describe_loop,
+    has_count_on_host,
     is_bounded,
     step_of,
     without_copies,
@@ -121,9 +122,8 @@ def _without_a_loop(editor: Editor, loop: Loop) -> Finding:
 
 def _written_afterwards(editor: Editor, loop: Loop) -> Finding | None:
     facts = editor.facts
-    count = editor.facts[loop.trip_count]
     # A device has to know the length of a scan output.
-    if editor.target.is_device and not (count.on_host or count.foldable):
+    if editor.target.is_device and not has_count_on_host(facts, loop):
         return None
     records = dict(_records(editor, loop))
     if not 0 < len(records) < len(loop.node.outputs) or not looping.is_pure(loop.node):
@@ -164,7 +164,12 @@ def _records(editor: Editor, loop: Loop) -> Iterator[tuple[Updates, ir.Value | N
     body = loop.body
     stateful = looping.dependents(body, (state.current for state in loop.states))
     results = Counter(map(without_copies, body.outputs))
-    sizes = SizeBuilder(editor, loop.node)
+
+    def is_even(item: ir.Value) -> bool:
+        """Only items of one shape can be stacked."""
+        shape = facts[item].shape
+        return shape is not None and SizeBuilder(editor, loop.node).can_build(shape)
+
     for state in loop.states:
         updates = disjoint_writes(facts, loop, state)
         if updates is None or len(state.current.uses()) > 1:
@@ -173,13 +178,11 @@ def _records(editor: Editor, loop: Loop) -> Iterator[tuple[Updates, ir.Value | N
             continue
         if any(op_of(n) != "Identity" or n.outputs[0].uses() for n in state.next.consumers()):
             continue
-        item = updates.steps[0].values
-        while (view := made_by(item, "Expand", *graphs.VIEW_OPS)) and view.graph is body:
-            item = operands(view)[0]
-        # Only items of one shape can be stacked.
-        shape = facts[item].shape
-        is_even = shape is not None and sizes.can_build(shape)
-        if is_even and is_read(state.final) and updates.steps[0].indices not in stateful:
+        spellings = [updates.steps[0].values]
+        while (view := made_by(spellings[-1], "Expand", *graphs.VIEW_OPS)) and view.graph is body:
+            spellings.append(operands(view)[0])
+        item = next(filter(is_even, reversed(spellings)), None)
+        if item and is_read(state.final) and updates.steps[0].indices not in stateful:
             yield updates, item if item in stateful else None
 
 

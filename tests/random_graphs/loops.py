@@ -120,3 +120,26 @@ def recorded(s):
     at = scope.view("Reshape", body.counter, (1,), [1])
     written = scope.like(history, "ScatterND", history, at, after)
     s.made += body.close(length_of(s, body.initial[1]), [after, written])
+
+
+def reread(s):
+    """A recurrence that reads its earlier states back from the rows that it writes."""
+    x, body = s.bounded(s.data(shape=("N", *s.choice(*ROWS)), exact=True), 3), Body(s)
+    scope, history = body.scope, body.state(x)
+    skipped, step = s.choice(0, 1, 2), s.choice(1, -1)
+    count = s.op("Sub", [length_of(s, x), s.constant(skipped)], I64, ())
+    if step > 0:
+        position = scope.op("Add", [body.counter, scope.constant(skipped)], I64, ())
+    else:
+        position = scope.op(
+            "Sub", [s.like(count, "Sub", count, s.constant(1)), body.counter], I64, ()
+        )
+
+    def row(lag):
+        index = scope.like(position, "Sub", position, scope.constant(lag * step))
+        return scope.view("Gather", history, x.shape[1:], index)
+
+    old, other = row(s.choice(1, max(skipped, 1))), row(s.choice(0, 1))
+    new = scope.bounded(scope.like(old, "Sub", other, old, bound=6), 3)
+    at = scope.view("Reshape", position, (1,), [1])
+    s.keep(*body.close(count, [scope.like(history, "ScatterND", history, at, new)]))

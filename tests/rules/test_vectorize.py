@@ -195,7 +195,7 @@ def test_an_iteration_may_read_the_row_that_only_it_writes(provider):
     check(updating(body, feed), with_counts(feed, 8, 3, 0), provider, 1e-6)
     for other in ("Gather(s, i)", "Gather<axis = 1>(s, j)"):
         model = updating(body.replace("Gather(s, j)", other), feed)
-        assert "reads what the one before" in reasons(model)
+        assert "reads what the one before" in reasons(model, skip=["tidy"])
 
 
 @pytest.mark.parametrize("name", ["overwrite", "add", "add_to_cell", "sum"])
