@@ -58,7 +58,8 @@ def sources_in_scan(
     if op == "Einsum" and is_float:
         _einsum_terms(facts, node)
         return given
-    if op in rowwise.REDUCERS and (is_float or op in ("ReduceMax", "ReduceMin")):
+    is_reduction = op in rowwise.REDUCERS or op == "ReduceLogSumExp"
+    if is_reduction and (is_float or op in ("ReduceMax", "ReduceMin")):
         require(bool(_reduced_axes(facts, node)), f"the axes of its {op} are unknown")
         return given[:1]
     if op in (*rowwise.NORMS, "Softmax") and rowwise.last_if_normalized(facts, node) is not None:
@@ -130,6 +131,8 @@ class BodyLowering(RowLowering):
         if op in ("MatMul", "Einsum"):
             result = self._product(node) if op == "MatMul" else self._einsum(node)
             return self.program.cast(result, self.kept_type(self.facts[value].dtype))
+        if op == "ReduceLogSumExp":
+            return self._log_sum_exp(node)
         if op == "Expand":
             return self._expanded(step, value)
         return super()._lower_alone(value)
@@ -191,6 +194,23 @@ class BodyLowering(RowLowering):
             total = program.reduce(total, "sum", axis)
         total = program.transpose(total, [*map(labels.index, kept), *summed])
         return self._shaped_like(total, (*self._shape(result), *(1 for _ in summed)), result)
+
+    def _log_sum_exp(self, node: ir.Node) -> int:
+        program, apply = self.program, self.program.apply
+        source, result = operands(node)[0], node.outputs[0]
+        axes = self._reduced_axes(node)
+        x = program.claimed(self.widened(source), self._shape(source))
+        peak = reduce(lambda number, axis: program.reduce(number, "max", axis), axes, x)
+        # An infinite peak, as in a row that is masked throughout, would turn into NaN.
+        zero = program.scalar(program.type_of(x), 0)
+        is_finite = apply("lt", apply("abs", peak), program.scalar(program.type_of(x), np.inf))
+        peak = program.select(is_finite, peak, zero, "auto")
+        terms = apply("exp", apply("sub", x, peak))
+        total = reduce(lambda number, axis: program.reduce(number, "sum", axis), axes, terms)
+        number = apply("add", apply("log", total), peak)
+        number = program.cast(number, self.kept_type(self.facts[result].dtype))
+        kept = tuple(1 if k in axes else size for k, size in enumerate(self._shape(source)))
+        return self._shaped_like(number, kept, result)
 
     def _position_of_best(self, node: ir.Node) -> int:
         """As on stock, a NaN wins if it comes first, and is otherwise passed over."""

@@ -105,6 +105,18 @@ def test_bodies(provider, body):
     check(model, feed_for(9) | {"w": floats(8, 8) / 4}, provider, 1e-5)
 
 
+@pytest.mark.parametrize("masked", [0, -np.inf, 200])
+def test_a_log_sum_exp(provider, masked):
+    """This is a CRF's forward pass. One sequence has scores that no exponential could hold."""
+    body = """column = Unsqueeze(h, last)  scores = Add(column, w)  xi = Gather(x, i)
+        total = ReduceLogSumExp<keepdims = 0>(scores, axes)  next = Add(total, xi)"""
+    inputs = "float[T,B,8] x, float[B,8] h0, float[8,8] w"
+    feed = feed_for(9) | {"w": floats(8, 8)}
+    feed["h0"][1] += masked
+    feed["h0"][2, :3] += masked
+    check(loop(body, inputs, more=", int64[1] axes = {1}"), feed, provider, 1e-5)
+
+
 def test_a_reduction_of_the_whole_state(provider):
     body = "p = MatMul(w, h)  r = ReduceL2(p)  next = Div(p, r)"
     model = loop(body, "float[40,1] h0, float[40,40] w", "float[40,1]")
