@@ -16,12 +16,17 @@ from ortweld.rewriter.analysis import dims, graphs, indexing, masks
 from ortweld.rewriter.analysis.declined import Declined
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, made_by, operands
+from ortweld.rewriter.analysis.loops import LOOP_OPS
 from ortweld.rewriter.analysis.opcodes import is_elementwise
+from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES
+from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.analysis.shape_rules import slice_bounds
 from ortweld.rewriter.editing import moves
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.emulation import select
 from ortweld.rewriter.editing.narrowing import with_inputs
 from ortweld.rewriter.lowering.elementwise import Lowering
+from ortweld.rewriter.narrow_types import NARROW
 from ortweld.rewriter.rules.rule import Finding, each
 
 _MAX_NODES, _MAX_INPUTS = 96, 24
@@ -49,8 +54,14 @@ class _Assignment:
     source: ir.Value
     repeats: bool = False
     """The source is broadcast to the chosen rows. Otherwise its elements are taken in order."""
+    is_expanded: bool = False
+    """The export broadcasts it to the chosen rows, even if it has their shape already."""
     work: tuple[ir.Node, ...] = ()
     """The filters and elementwise nodes that make the source, if the kernel takes them in."""
+
+    @property
+    def accumulates(self) -> bool:
+        return bool(attribute(self.node, "reduction", "none") == "add")
 
 
 def recount(editor: Editor) -> None:
@@ -65,21 +76,55 @@ def recount(editor: Editor) -> None:
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
     facts, (start, indices, _) = editor.facts, operands(node)
     mask, shape = masks.mask_of_coordinates(facts, indices), facts[start].shape
-    if mask is None or facts[mask].foldable or attribute(node, "reduction", "none") != "none":
+    reductions = ("none", "add") if facts[start].dtype in REDUCIBLE_TYPES - NARROW else ("none",)
+    reduction = attribute(node, "reduction", "none")
+    if mask is None or facts[mask].foldable or reduction not in reductions:
         return None
     moves.require_movable(editor, node)
     if not shape or len(shape) < (facts[mask].rank or 0):
         raise Declined("the rank of what it assigns to is unknown")
     found = _assignment(facts, node, _as_rows(facts, mask, shape))
+    # Other updates may come flat, and could not be added to the chosen rows.
+    if found.accumulates and not found.is_expanded:
+        return None
     # By an index of rows, stock touches no others, and a GPU cannot sample the mask to do likewise.
     may_select = facts[mask].rank == len(shape) or not editor.target.is_device
     for rows in (found.rows, _Rows(mask, facts[mask].rank or 0)) if may_select else ():
         if work := _elementwise_work(editor, found, rows):
             found = replace(found, rows=rows, work=work)
             break
+    if _is_where_in_loop(editor, found):
+        reason = "assigns by a Where, which a scan can hold"
+        return Finding(node, reason, partial(_as_where, editor, found))
     is_select = found.work or (found.repeats and _is_one_row(facts, found.source, found))
     reason = "assigns as a Where would" if is_select else "assigns straight by its mask"
     return Finding(node, reason, partial(_rewrite, editor, found))
+
+
+def _is_where_in_loop(editor: Editor, found: _Assignment) -> bool:
+    """Whether it lies in a loop, and can as well compute its source for every element."""
+    facts, start = editor.facts, operands(found.node)[0]
+    owners = editor.owners(found.node)
+    if not (found.work and owners and graphs.op_of(owners[0]) in LOOP_OPS) or found.accumulates:
+        return False
+    tensors = [found.rows.mask]
+    for step in found.work:
+        if kept := masks.as_filter(facts, step):
+            tensors.append(kept.table)
+        elif not cannot_fail(facts, step):
+            return False
+    fits = all(facts[value].shape == facts[start].shape for value in tensors)
+    return fits and facts[found.source].rank == 1
+
+
+def _as_where(editor: Editor, found: _Assignment) -> None:
+    node = found.node
+    wholes: dict[ir.Value, ir.Value] = {}
+    for step in found.work:
+        kept = masks.as_filter(editor.facts, step)
+        wholes[step.outputs[0]] = kept.table if kept else with_inputs(editor, node, step, wholes)
+    result = select(editor, node, found.rows.mask, wholes[found.source], operands(node)[0])
+    editor.replace_node(node, result)
 
 
 def _as_rows(facts: Facts, mask: ir.Value, start: dims.Shape) -> _Rows:
@@ -135,7 +180,7 @@ def _assignment(facts: Facts, node: ir.Node, rows: _Rows) -> _Assignment:
         if _is_shape_of_rows(facts, target, rows.mask, row):
             own = facts[source].shape or ()
             is_whole = own[1:] == row and _is_count(facts, own[:1], rows.mask)
-            return _Assignment(node, rows, source, repeats=not is_whole)
+            return _Assignment(node, rows, source, repeats=not is_whole, is_expanded=True)
     raise Declined("its updates are not provably as many as its mask chooses")
 
 
@@ -226,9 +271,12 @@ def _rewrite(editor: Editor, found: _Assignment) -> None:
     program = lowering.program
     numbers = [moves.input_for(editor, program, value) for value in (start, mask)]
     source = lowering.stored(found.source)
-    if found.repeats:
+    if found.repeats or found.accumulates:
         rows = moves.compact(editor, program, masks.Filter(node, start, mask, 0))
-        source = program.broadcast_with(source, rows)
+        if found.accumulates:
+            source = program.apply("add", rows, source)
+        else:
+            source = program.broadcast_with(source, rows)
     flags = {"broadcast"} if found.rows.broadcasts else set()
     move = program.move("masked_scatter", [numbers[0], source, numbers[1]], [], [], flags)
     moves.weld_move(editor, node, program, move, _definition(editor, found, mask))
@@ -245,7 +293,9 @@ def _definition(editor: Editor, found: _Assignment, mask: ir.Value) -> ir.Value:
         else:
             copies[step.outputs[0]] = with_inputs(editor, node, step, copies)
     source = copies.get(found.source, found.source)
-    if found.repeats:
+    if found.accumulates:
+        source = add("Add", add("GatherND", start, chosen), source)
+    elif found.repeats:
         source = add("Expand", source, add("Shape", add("GatherND", start, chosen)))
     if found.rows.broadcasts:
         whole = add("Expand", mask, moves.sizes_of(editor, node, start, 0, axes))

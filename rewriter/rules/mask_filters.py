@@ -1,4 +1,4 @@
-"""What a mask chooses on its way to a scatter is compacted in one kernel, with no NonZero.
+"""What a mask chooses is compacted in one kernel, with no NonZero.
 
     k = Transpose(NonZero(mask)); GatherND(dst, k); GatherND(w, k); GatherND(x, k)
         ->   dst', w', rows = Compute(mask, dst, w, x); Gather(x, rows)
@@ -18,12 +18,12 @@ import onnx_ir as ir
 
 from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import dims, folding, graphs, indexing, masks
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.fact import Fact
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.masks import Filter
-from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS
 from ortweld.rewriter.editing import moves, narrowing
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import (
@@ -92,8 +92,7 @@ def search(editor: Editor) -> Iterator[Finding]:
     facts = editor.facts
     order: dict[ir.Node, int] = {}
     seen: set[ir.Node] = set()
-    may_scatter = editor.has(*SCATTER_OPS)
-    for node in editor.nodes("NonZero", "Compress") if may_scatter else ():
+    for node in editor.nodes("NonZero", "Compress"):
         mask = operands(node)[-1]
         if node in seen or not masks.is_mask(facts, mask):
             continue
@@ -102,13 +101,20 @@ def search(editor: Editor) -> Iterator[Finding]:
         seen.update(uses.sources)
         is_used = uses.filters or (uses.reads_positions and facts[mask].rank == 1)
         after = masks.up_to_scatters(facts, uses.results()) if is_used else []
-        if not any(map(masks.is_scatter, after)):
+        if not (any(map(masks.is_scatter, after)) or _gains_alone(editor, uses)):
             continue
         try:
             if finding := _match(editor, uses, after, order):
                 yield finding
         except Declined as refusal:
             yield Finding(node, refusal.reason)
+
+
+def _gains_alone(editor: Editor, uses: _Uses) -> bool:
+    """On a device, only padding up to a scatter saves the wait for the count."""
+    length = known_size(dims.product(editor.facts[uses.mask].shape or ()), editor.options.dims)
+    is_large = length is None or length >= editor.target.least_fused
+    return is_large and bool(uses.filters) and not (uses.reads_positions or editor.target.is_device)
 
 
 def _uses_of(facts: Facts, first: ir.Node, mask: ir.Value, order: dict[ir.Node, int]) -> _Uses:
@@ -260,13 +266,14 @@ class _Compaction:
         numbers = {kept: moves.compact(editor, program, kept) for kept in self._pending}
         distinct = {number: kept for kept, number in numbers.items()}
         results = [moves.filtered(editor, anchor, kept, chosen) for kept in distinct.values()]
-        for kept, result in zip(distinct.values(), results, strict=True):
-            shape = list(facts[result].shape or ())
-            shape[0 if kept.numbers else kept.axis] = self._count
-            facts[result] = Fact(facts[result].dtype, tuple(shape))
         attributes = {"program": str(program.finish(list(distinct))), **index_attributes(editor)}
         node = weld(editor, anchor, "Compute", moves.inputs_of(program), results, attributes)
         outputs = dict(zip(distinct, node.outputs, strict=True))
+        # A size is taken from the first value to have it, which must not lie in the definition.
+        for kept, output in zip(distinct.values(), node.outputs, strict=True):
+            shape = list(facts[output].shape or ())
+            shape[0 if kept.numbers else kept.axis] = self._count
+            facts[output] = Fact(facts[output].dtype, tuple(shape))
         for kept, number in numbers.items():
             output = outputs[number]
             is_first = distinct[number] is kept

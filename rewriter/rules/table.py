@@ -32,6 +32,7 @@ from ortweld.rewriter.rules import (
     loop_filters,
     loop_tidying,
     mask_assignments,
+    mask_coordinates,
     mask_filters,
     mask_padding,
     neighbours,
@@ -116,6 +117,7 @@ REWRITING = (
     # An assignment takes in its own filters. Padding is judged on standard nodes, before they fuse.
     Rule("segments", segments.search),
     Analysis("masks", mask_assignments.recount),
+    Rule("tidy", mask_coordinates.search, serves=("masks",), summary="joined masks' coordinates"),
     Rule("masks", mask_assignments.search, standard_ops=False),
     Rule("masks", mask_filters.updates, standard_ops=False),
     Rule("masks", mask_filters.search, standard_ops=False),

@@ -62,7 +62,8 @@ def _unused_bias(editor: Editor, node: ir.Node) -> Finding | None:
 
 def repeats(editor: Editor) -> Iterator[Finding]:
     """The rules for gathers and scatters compare values, so equal ones have to be the same one."""
-    if "tidy" not in editor.options.only and not any(editor.nodes(*SCATTER_OPS, "GatherElements")):
+    has_indices = any(editor.nodes(*SCATTER_OPS, "GatherElements", "NonZero"))
+    if not has_indices and "tidy" not in editor.options.only:
         return
     facts = editor.facts
     first: dict[Hashable, ir.Value] = {}

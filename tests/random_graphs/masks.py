@@ -13,7 +13,11 @@ def _mask(s, shape):
 def _coordinates(s, mask):
     rank = len(mask.shape)
     found = s.op("NonZero", [mask], I64, (rank, "?K"), MAX_SIZE, True)
-    return s.view("Transpose", found, ("?K", rank), perm=[1, 0])
+    coordinates = s.view("Transpose", found, ("?K", rank), perm=[1, 0])
+    if rank == 1 or s.chance(0.7):
+        return coordinates
+    columns = [s.view("Slice", coordinates, ("?K", 1), [k], [k + 1], [1]) for k in range(rank)]
+    return s.like(coordinates, "Concat", *columns, axis=1)
 
 
 def assignment(s):
@@ -40,6 +44,21 @@ def assignment(s):
         flat = s.view("Reshape", u, ("?F",), [-1])
         u = s.view("Slice", flat, ("?K",), [0], s.size_of(chosen, 0))
     s.keep(s.like(y, "ScatterND", y, chosen, u, bound=max(y.bound, u.bound)))
+
+
+def accumulation(s):
+    """As the dynamo exporter writes it, with a sum of the mask for the count."""
+    if s.opset < 16:
+        return
+    y = s.data(shape=s.choice(("N", 4), ("N", "C"), ("N",)), types=(F32, F64, I64))
+    mask = _mask(s, y.shape)
+    u = s.view("GatherND", s.data(y.dtype, y.shape), ("?K",), _coordinates(s, mask))
+    if s.chance(0.3):
+        s.keep(u)
+    count = s.op("ReduceSum", [s.cast(s.view("Reshape", mask, ("?F",), [-1]), I64)], I64, (1,))
+    u = s.view("Expand", s.choice(u, s.constant(2, y.dtype)), ("?K",), count)
+    chosen = _coordinates(s, s.view("Expand", mask, y.shape, s.shape_of(y)))
+    s.keep(s.like(y, "ScatterND", y, chosen, u, bound=y.bound + u.bound, reduction="add"))
 
 
 def filtered_edges(s):

@@ -325,11 +325,22 @@ def test_rows_are_assigned_by_a_filtered_index(provider, density):
     assert ortweld.rewrite(model, "cuda").report.capture_blockers == []
 
 
-def test_a_filter_without_a_scatter_is_left_alone():
-    model = parse(
-        "(float[N, 4] x, bool[N] mask) => (float[K, 4] y) { y = Compress<axis = 0>(x, mask) }"
-    )
-    assert not ortweld.rewrite(model, "cpu").report.changed
+@pytest.mark.parametrize("density", DENSITIES)
+def test_a_filter_without_a_scatter_is_compacted_on_the_cpu_alone(density):
+    text = """(float[N, C] x, bool[N, C] mask) => (float[K] y) {
+        found = NonZero(mask)  i = Transpose(found)  y = GatherND(x, i) }"""
+    parity(parse(text), {"x": floats(70, 9), "mask": flags(density, 70, 9)}, "cpu")
+    assert not ortweld.rewrite(parse(text), "cuda").report.changed
+    assert not ortweld.rewrite(parse(text.replace("N, C", "7, 9")), "cpu").report.changed
+
+
+def test_a_compacted_length_is_not_taken_from_the_definition(provider):
+    """The gathered rows' shape is read, and they are never stored."""
+    messages = "m = Mul(rows, v)  size = Shape<end = 1>(m)"
+    text = EDGES.replace("FILTERS", FILTERS["nonzero"]).replace("MESSAGES", messages)
+    text = text.replace("REDUCTION", "add").replace("32] y)", "32] y, int64[1] count)")
+    model = parse(text.replace("    y = Scatter", "    count = Neg(size)  y = Scatter"))
+    parity(model, edge_feed(0.5), provider, 1e-4)
 
 
 @pytest.mark.kernel
