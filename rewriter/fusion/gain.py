@@ -69,9 +69,20 @@ def of_dense_rows(editor: Editor, region: Region) -> bool:
         return False
     if any(node.op_type in rowwise.REDUCERS for node in nodes):
         passes = sum(node.op_type != "Expand" for node in nodes)
+        # Stock's CPU kernels start anew for each pair, which costs more than another pass.
+        if not editor.target.is_device:
+            passes += any(_meets_all_pairs(editor, node) for node in nodes)
         return passes >= _LEAST_PASSES and not stock_fusions.is_part_of_a_pattern(facts, nodes)
     # Only an elementwise kernel skips the side of a Where that it does not take.
     return all(node.op_type != "Where" for node in nodes) and of_plain_arithmetic(editor, region)
+
+
+def _meets_all_pairs(editor: Editor, node: ir.Node) -> bool:
+    """Whether it broadcasts two operands against each other, as in `p[:, None] - q[None]`."""
+    facts = editor.facts
+    shape = facts[node.outputs[0]].shape
+    are_smaller = all(is_smaller(facts[value].shape, shape) for value in operands(node))
+    return are_smaller and opcodes.is_elementwise(facts, node)
 
 
 def of_conditions_and_types(editor: Editor, region: Region) -> bool:

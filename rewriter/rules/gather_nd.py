@@ -12,6 +12,7 @@ from functools import partial
 import onnx_ir as ir
 
 from ortweld.rewriter.analysis import dims, indexing
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import made_by, operands
@@ -20,6 +21,8 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.rules.gather import gather_unless_empty, require_allowzero
 from ortweld.rewriter.rules.index_checks import Check, checking_nodes, checks_of
 from ortweld.rewriter.rules.rule import Finding, each
+
+_TALLEST_COLUMN = 2
 
 
 def search(editor: Editor) -> Iterator[Finding]:
@@ -51,11 +54,17 @@ def _match(checks: set[Check], editor: Editor, node: ir.Node) -> Finding:
     if before and len(readers) == 1 and not result.is_graph_output():
         after = readers[0]
         swaps = all(indexing.is_matrix_transpose(facts, each) for each in (before, after))
-        if swaps and after.graph is node.graph:
+        if swaps and after.graph is node.graph and _gathers_columns_faster(editor, table):
             rewrite = partial(_rewrite, editor, after, operands(before)[0], index, 1, may_be_empty)
             return Finding(node, "gathers whole columns", rewrite)
     rewrite = partial(_rewrite, editor, node, table, index, 0, may_be_empty)
     return Finding(node, "gathers whole rows", rewrite)
+
+
+def _gathers_columns_faster(editor: Editor, table: ir.Value) -> bool:
+    """On the CPU stock copies a column's elements one by one, which is slower than transposing."""
+    height = known_size((editor.facts[table].shape or ())[-1], editor.options.dims)
+    return editor.target.is_device or (height is not None and height <= _TALLEST_COLUMN)
 
 
 def _positions_below(facts: Facts, index: ir.Value) -> dims.Dim | None:

@@ -157,6 +157,15 @@ def test_gather_nd_keeps_its_index_check(source, target, stays):
     assert ("GatherND" in standard_ops(welded)) == stays
 
 
+@pytest.mark.parametrize(("height", "transposes"), [(2, 0), (64, 2)])
+def test_tall_columns_are_gathered_as_rows_on_the_cpu(height, transposes):
+    model = parse(f"""(float[{height},N] x, int64[E,1] i) => (float[{height},E] y) {{
+        t = Transpose(x) g = GatherND(t, i) y = Transpose(g) }}""")
+    feed = {"x": floats(height, 9), "i": indices(9, 20, 1)}
+    ops = standard_ops(check_parity(model, feed, "cpu", {}))
+    assert (ops["GatherND"], ops["Transpose"]) == (0, transposes)
+
+
 def test_index_checks_merge_only_within_one_graph():
     cases = MODELS.parent / "tests" / "cases"
     model = onnx.parser.parse_model((cases / "index_check_in_untaken_branch.onnxtxt").read_text())

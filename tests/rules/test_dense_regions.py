@@ -87,6 +87,13 @@ def test_a_function_of_all_pairs_is_one_node(provider, name, sizes):
     assert not standard_ops(check_parity(model, feed, provider, {"Compute": 1}, tolerance=2e-6))
 
 
+def test_two_passes_over_all_pairs_are_one_node_on_the_cpu():
+    model = parse("""(float[N, 1, 3] p, float[1, M, 3] q) => (float[N, M] y)
+        <int64[1] last = {-1}> { d = Sub(p, q)  y = ReduceL2<keepdims = 0>(d, last) }""")
+    feed = {"p": floats(40, 1, 3), "q": floats(1, 50, 3, seed=1)}
+    check_parity(model, feed, "cpu", {"Compute": 1}, tolerance=1e-6)
+
+
 def test_pairs_that_cannot_be_unrolled_are_not_compiled_for_each_size(provider):
     more = ", ".join(f"float[N,1,8] c{k}" for k in range(4))
     model = parse(
