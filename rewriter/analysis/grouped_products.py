@@ -112,21 +112,3 @@ def is_grouped_product(facts: Facts, node: ir.Node) -> bool:
         return as_grouped_product(facts, node) is not None
     except Declined:
         return False
-
-
-def is_in_range(facts: Facts, index: ir.Value, table: ir.Value) -> bool:
-    """Whether the index provably names a row of the table, as a router's choice of experts does."""
-    rows = (facts[table].shape or (None,))[0]
-    index = indexing.without_views(index)
-    while (maker := made_by(index, "Cast")) and facts[index].dtype in _INDEX_TYPES:
-        index = indexing.without_views(operands(maker)[0])
-    maker = made_by(index, "TopK", "ArgMax", "ArgMin", "Clip")
-    if maker is None or index is not maker.outputs[-1] or not isinstance(rows, int):
-        return False
-    if maker.op_type == "Clip":
-        bounds = [facts[value].integers for value in maker.inputs[1:]]
-        return len(bounds) == 2 and all(bound and 0 <= bound[0] < rows for bound in bounds)
-    shape = facts[maker.inputs[0]].shape or ()
-    axis = attribute(maker, "axis", -1 if maker.op_type == "TopK" else 0)
-    choices = shape[axis] if -len(shape) <= axis < len(shape) else None
-    return isinstance(choices, int) and choices <= rows

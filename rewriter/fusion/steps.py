@@ -11,9 +11,10 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, rowwise
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, is_read_once, made_by, operands
-from ortweld.rewriter.analysis.grouped_products import GroupedProduct, is_in_range
+from ortweld.rewriter.analysis.grouped_products import GroupedProduct
 from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.means import Mean
+from ortweld.rewriter.analysis.ranges import is_in_range
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter
 from ortweld.rewriter.lowering.elementwise import Spelling
 

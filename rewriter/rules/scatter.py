@@ -16,6 +16,7 @@ from ortweld import _native
 from ortweld.rewriter.analysis import indexing
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import attribute, operands
+from ortweld.rewriter.analysis.ranges import is_in_range
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES, SCATTER_OPS
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.spreading import expanded, filled, unexpanded
@@ -70,7 +71,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
         whole = indexing.without_crop(editor.facts, updates, indices)
         inputs.update(indices=source, indices_shape=shape, updates=whole)
         indices = expanded(editor, node, source, shape)
-        if editor.target.is_device and _is_in_range(editor, source, data, attributes["axis"]):
+        if editor.target.is_device and is_in_range(editor.facts, source, data, attributes["axis"]):
             settings["check"] = 0  # which would wait for the device
         if whole is not updates:
             starts = [0] * (editor.facts[operands(node)[1]].rank or 0)
@@ -85,15 +86,6 @@ def _rewrite(editor: Editor, node: ir.Node) -> None:
     else:
         definition = editor.add(node, node.op_type, data, indices, updates, **attributes)
     weld_scatter(editor, node, node.op_type, inputs, definition, attributes | settings)
-
-
-def _is_in_range(editor: Editor, index: ir.Value, data: ir.Value, axis: int) -> bool:
-    """Whether the index is a constant that fits the axis, as in an assignment to a slice."""
-    tensor, shape = editor.facts[indexing.without_views(index)].constant, editor.facts[data].shape
-    if tensor is None or shape is None or not -len(shape) <= axis < len(shape):
-        return False
-    length, entries = shape[axis], tensor.numpy()
-    return isinstance(length, int) and bool(((entries >= -length) & (entries < length)).all())
 
 
 def spelled_mean(

@@ -29,6 +29,7 @@ from ortweld.rewriter.analysis.loops import (
     step_of,
     without_copies,
 )
+from ortweld.rewriter.analysis.ranges import is_in_range
 from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.batched_updates import StateUpdater, is_in_any_order
@@ -280,10 +281,9 @@ def _is_safe(facts: Facts, work: BatchedWork) -> bool:
         op = op_of(node)
         inputs = [facts[value] for value in operands(node)]
         if op == "Gather" and inputs[0].shape:
-            size = inputs[0].shape[attribute(node, "axis", 0) % len(inputs[0].shape)]
-            picks = inputs[1].integers
-            is_within = isinstance(size, int) and picks and all(-size <= k < size for k in picks)
-            return bool(is_within) or node.inputs[1] in work.batched
+            table, index = operands(node)
+            axis = attribute(node, "axis", 0)
+            return index in work.batched or is_in_range(facts, index, table, axis)
         if op == "Reshape":
             shapes = inputs[0].shape, facts[node.outputs[0]].shape
             counts = {dims.product(shape or ()) for shape in shapes}
