@@ -109,7 +109,7 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     if factor := SPEEDUPS.get(name):
         targets[f">= {factor}x"] = times["stock"] >= factor * times["ortweld"]
     if compiles and name in ("bert768", "llama1024"):
-        targets["<= 1.1x torch.compile"] = times["ortweld"] <= 1.1 * times["torch.compile"]
+        targets[">= 1.1x torch.compile"] = times["torch.compile"] >= 1.1 * times["ortweld"]
     table.add(name, times, targets)
     report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)
 
