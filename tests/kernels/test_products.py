@@ -82,6 +82,7 @@ def check(model, feed, expected, ops, tolerance=0.0, **options):
         (33, 385, 65),
         (300, 64, 33),
         (270, 530, 130),
+        (150, 333, 36),
     ],
 )
 def test_bias_activation_and_residual_join_the_product(way, rows, depth, width, transposed):
@@ -286,6 +287,7 @@ def test_rotary_embedding_is_one_pass(length):
 CONVOLUTIONS = [
     ((2, 50, 7, 7), (40, 50, 3, 3), "pads = [1, 1, 1, 1]"),
     ((1, 3, 37, 90), (9, 3, 7, 7), "pads = [3, 3, 3, 3], strides = [2, 2]"),
+    ((1, 16, 9, 30), (8, 16, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
     ((2, 5, 9, 11), (300, 5, 1, 1), "strides = [1, 1]"),
     ((1, 2, 11, 13), (8, 2, 2, 3), "pads = [0, 5, 4, 0], strides = [2, 3], dilations = [3, 2]"),
     ((3, 4, 150), (8, 4, 3), "pads = [1, 1], strides = [2]"),

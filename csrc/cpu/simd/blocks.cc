@@ -95,6 +95,41 @@ void copy_deinterleaved(const Block& block, float* out, int64_t stride) {
 }
 #endif
 
+// The second vector starts one element early, so that nothing is read past the last even one.
+template <int kLength>
+struct EvenLanes {
+  static constexpr int at(int k) { return 2 * k + (2 * k >= kLength); }
+};
+
+template <int kLength, int kStep, class T>
+ORTWELD_INLINE void copy_piece(T* to, const T* from) {
+  if constexpr (kStep == 1 || kLength == 1) {
+    copy<kLength>(to, from);
+  } else {
+    using Piece = typename VectorOf<T, kLength>::Type;
+    const Piece first = *reinterpret_cast<const Piece*>(from);
+    const Piece second = *reinterpret_cast<const Piece*>(from + kLength - 1);
+    *reinterpret_cast<Piece*>(to) = shuffle<EvenLanes<kLength>>(first, second);
+  }
+}
+
+// In the longest pieces that fit a row. Its last piece overlaps the one before.
+template <int kLength, int kStep, class T>
+void copy_in_pieces(const Block& block, T* __restrict out, int64_t stride) {
+  const int64_t last = block.columns - kLength;
+  if constexpr (kLength > 1) {
+    if (last < 0) return copy_in_pieces<kLength / 2, kStep>(block, out, stride);
+  }
+  const T* from = reinterpret_cast<const T*>(block.data);
+  const int64_t from_stride = block.row_stride;
+  for (int64_t row = block.rows; row > 0; --row, from += from_stride, out += stride) {
+    for (int64_t next = 0; next < last + kLength; next += kLength) {
+      const int64_t k = lesser(next, last);
+      copy_piece<kLength, kStep>(out + k, from + k * kStep);
+    }
+  }
+}
+
 template <class T>
 void copy_as(const Block& given, T* __restrict out, int64_t stride) {
   Block block = given;
@@ -122,16 +157,20 @@ void copy_as(const Block& given, T* __restrict out, int64_t stride) {
       row = copy_short_rows(block, reinterpret_cast<float*>(out));
   }
 #endif
-  const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride;
-  for (out += row * stride; row < block.rows; ++row, from += block.row_stride, out += stride) {
+  block.rows -= row;
+  block.data += row * block.row_stride * sizeof(T);
+  out += row * stride;
+  if (step == 1 && n > 0 && n <= 256) return copy_in_pieces<16, 1>(block, out, stride);
+  if (step == 2 && n > 0 && sizeof(T) == 2)
+    return copy_in_pieces<16 / sizeof(T), 2>(block, out, stride);
+  const T* from = reinterpret_cast<const T*>(block.data);
+  for (row = 0; row < block.rows; ++row, from += block.row_stride, out += stride) {
     if (step == 0) {
       const T value = *from;
 #pragma GCC unroll 4
       for (int64_t k = 0; k < n; ++k) out[k] = value;
-    } else if (step == 1 && n > 256) {
-      memcpy(out, from, n * sizeof(T));
     } else if (step == 1) {
-      in_pieces<16>(int(n), [&]<int kLength>(int k) { copy<kLength>(out + k, from + k); });
+      memcpy(out, from, n * sizeof(T));
     } else if (step == 2) {
       for (int64_t k = 0; k < n; ++k) out[k] = from[2 * k];
     } else {

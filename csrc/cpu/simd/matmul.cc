@@ -124,7 +124,10 @@ class Multiplication {
   }
 
   void rows_from(int row, int column, PackedPanel panel) {
-    const bool is_narrow = product_.columns - column <= kLanes;
+    const int columns = product_.columns - column;
+    if (columns <= kMemoryBoundRows && product_.depth >= kLeastDottedDepth)
+      return dot_columns(column, panel);
+    const bool is_narrow = columns <= kLanes;
     for (; row < product_.rows; row += kTileRows)
       is_narrow ? tile<1>(row, column, panel) : tile<2>(row, column, panel);
   }
@@ -168,6 +171,32 @@ class Multiplication {
   }
 
  private:
+  static constexpr int kLeastDottedDepth = 8 * kLanes;
+
+  // A last few columns, as of the 49 positions of a small image, would leave most of a vector idle.
+  // So their vectors run along the depth.
+  [[gnu::noinline]] void dot_columns(int first, PackedPanel panel) {
+    const int columns = product_.columns - first;
+    float lines[kMemoryBoundRows][kDepth];
+    for (int k = 0; k < columns; ++k) {
+      for (int d = 0; d < product_.depth; ++d) lines[k][d] = panel.data[d * kTileColumns + k];
+    }
+    // The rows are the many, and so take the place of weights.
+    constexpr int kRowsAtOnce = 64;
+    const Block left{product_.left, DType::f32, product_.rows, product_.depth, kLeftStride, 1};
+    for (int row = 0; row < product_.rows; row += kRowsAtOnce) {
+      const Range rows{row, lesser(product_.rows, row + kRowsAtOnce)};
+      float sums[kMemoryBoundRows][kRowsAtOnce];
+      dots<float>(left.part(rows, {0, left.columns}).flipped(), lines[0], kDepth, columns, sums[0],
+                  kRowsAtOnce);
+      for (int r = 0; r < rows.size(); ++r) {
+        float* out = product_.out + (row + r) * product_.out_stride + first;
+        for (int k = 0; k < columns; ++k)
+          out[k] = product_.accumulates ? out[k] + sums[k][r] : sums[k][r];
+      }
+    }
+  }
+
   const PackedProduct& product_;
   Prefetcher prefetcher_;
   int lines_;

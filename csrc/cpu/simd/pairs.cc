@@ -306,9 +306,12 @@ void multiply_strips(const Panel& panel) {
   for (int row = 0; row < product.rows; row += kRows) {
     const char* left = product.left + row / kStrip * apart.strip + row % kStrip * apart.line;
     __m512 sums[kStrip] = {};
+    int pairs_left = (product.depth + 1) / 2;
     for (int64_t tile = 0; tile < strip; tile += kTileBytes, left += apart.tile) {
       panel.prefetcher.fetch(lines);
-      for (int d = 0; d < kStrip; ++d) {
+      const int filled = lesser(kStrip, pairs_left);
+      pairs_left -= filled;
+      for (int d = 0; d < filled; ++d) {
         const char* line = panel.right + tile + d * kLineBytes;
         const __m512i b[] = {_mm512_load_si512(line), _mm512_load_si512(line + strip)};
 #pragma GCC unroll 16
