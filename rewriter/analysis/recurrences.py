@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, op_of, operands
@@ -33,7 +33,7 @@ class Carried:
 @dataclass(frozen=True)
 class Recurrence:
     body: Collection[ir.Node]
-    """The nodes of one iteration."""
+    """The nodes of one iteration, with those in its branches."""
     nodes: Collection[ir.Node]
     """Those of the graph around it that compute all the iterations."""
     count: ir.Value | int | None
@@ -63,6 +63,11 @@ def recurrence_of(facts: Facts, loop: Loop) -> Recurrence:
         require(is_bounded(facts, loop), "it has no bound, so a run could not be terminated")
         found = {node.outputs[0]: _as_item(facts, loop, node) for node in loop.body}
         items = {value: item for value, item in found.items() if item}
+    in_branches = [node for node in graphs.all_nodes(loop.body) if node.graph is not loop.body]
+    for node in in_branches if loop.counter else ():
+        # An entry that every iteration reads anyway is sure to be there.
+        if (item := _as_item(facts, loop, node)) and item in items.values():
+            items[node.outputs[0]] = item
     states = {x.current: Carried(x.initial, x.next, x.final) for x in loop.states}
     condition = None
     if loop.condition is not None:
@@ -70,7 +75,7 @@ def recurrence_of(facts: Facts, loop: Loop) -> Recurrence:
         condition = loop.body.inputs[1]
         states[condition] = Carried(operands(loop.node)[1], loop.condition, None)
     return Recurrence(
-        set(loop.body),
+        {*loop.body, *in_branches},
         [loop.node],
         loop.trip_count,
         states,
@@ -88,7 +93,8 @@ def _as_item(facts: Facts, loop: Loop, node: ir.Node) -> Item | None:
     tensor, index = operands(node)
     shape, axis = facts[tensor].shape or (), attribute(node, "axis", 0)
     entry, counter, count = (number_in(facts, x) for x in (index, loop.counter, loop.trip_count))
-    is_invariant = tensor.graph is not loop.body or facts[tensor].constant is not None
+    is_outside = tensor.graph not in list(graphs.all_graphs(loop.body))
+    is_invariant = is_outside or facts[tensor].constant is not None
     if not is_invariant or entry is None or not isinstance(counter, dims.Polynomial):
         return None
     if not -len(shape) <= axis < len(shape):

@@ -14,7 +14,14 @@ from ortweld import _native
 from ortweld.rewriter.analysis import dims, rowwise
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
-from ortweld.rewriter.analysis.graphs import VIEW_OPS, attribute, op_of, operands, optional_input
+from ortweld.rewriter.analysis.graphs import (
+    VIEW_OPS,
+    attribute,
+    branches,
+    op_of,
+    operands,
+    optional_input,
+)
 from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.products import as_product
 from ortweld.rewriter.fusion.steps import Step
@@ -131,6 +138,8 @@ class BodyLowering(RowLowering):
         if op in ("MatMul", "Einsum"):
             result = self._product(node) if op == "MatMul" else self._einsum(node)
             return self.program.cast(result, self.kept_type(self.facts[value].dtype))
+        if op == "If":
+            return self._chosen(node, value)
         if op == "ReduceLogSumExp":
             return self._log_sum_exp(node)
         if op == "Expand":
@@ -194,6 +203,12 @@ class BodyLowering(RowLowering):
             total = program.reduce(total, "sum", axis)
         total = program.transpose(total, [*map(labels.index, kept), *summed])
         return self._shaped_like(total, (*self._shape(result), *(1 for _ in summed)), result)
+
+    def _chosen(self, node: ir.Node, result: ir.Value) -> int:
+        position = node.outputs.index(result)
+        sides = [self.stored(branch.outputs[position]) for branch in branches(node)]
+        condition = self.program.at_rank(self.lower(operands(node)[0]), 0)
+        return self.program.select(condition, sides[0], sides[1], "auto")
 
     def _log_sum_exp(self, node: ir.Node) -> int:
         program, apply = self.program, self.program.apply

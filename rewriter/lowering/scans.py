@@ -12,16 +12,18 @@ from ortweld import _native
 from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.declined import require
-from ortweld.rewriter.analysis.graphs import operands
+from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.loops import ScanOutput
 from ortweld.rewriter.analysis.opcodes import is_elementwise
 from ortweld.rewriter.analysis.recurrences import Item, Recurrence
+from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.lowering.elementwise import Lowering
 from ortweld.rewriter.lowering.scan_bodies import BodyLowering, sources_in_scan
 
 _MOST_NODES_BEFORE_AN_ITEM = 16
+_MOST_NODES_IN_BRANCHES = 16
 
 
 class ScanLowering(BodyLowering):
@@ -69,8 +71,30 @@ class ScanLowering(BodyLowering):
         if node is None or self._is_invariant(value) or is_given or fact.integers is not None:
             return ()
         require(node not in self._editor.left_to_stock, self._editor.left_to_stock.get(node, ""))
-        self._steps[node] = Step(node, sources_in_scan(self.facts, node, self._is_invariant))
-        return self._steps[node].sources
+        if op_of(node) == "If":
+            sources = self._sources_of_choice(node)
+        else:
+            sources = sources_in_scan(self.facts, node, self._is_invariant)
+        self._steps[node] = Step(node, sources)
+        return sources
+
+    def _sources_of_choice(self, node: ir.Node) -> list[ir.Value]:
+        """Each iteration computes both branches, so they have to be cheap and safe."""
+        facts = self.facts
+        yes, no = graphs.branches(node)
+        inside = [each for each in graphs.all_nodes([*yes, *no]) if op_of(each) != "Constant"]
+        work = [each for each in inside if each.outputs[0] not in self._recurrence.items]
+        is_light = len(work) <= _MOST_NODES_IN_BRANCHES and all(
+            op_of(each) == "If" or (is_elementwise(facts, each) and cannot_fail(facts, each))
+            for each in work
+        )
+        require(is_light, "a branch in it is more than light arithmetic that cannot fail")
+        are_alike = all(
+            facts[a].shape is not None and facts[a].shape == facts[b].shape
+            for a, b in zip(yes.outputs, no.outputs, strict=True)
+        )
+        require(are_alike and facts[node.inputs[0]].is_single, "its branches' shapes may differ")
+        return [operands(node)[0], *yes.outputs, *no.outputs]
 
     def _is_invariant(self, value: ir.Value) -> bool:
         recurrence = self._recurrence

@@ -81,11 +81,14 @@ def _sizes(editor: Editor, node: ir.Node) -> Finding | None:
 def _allow_zero(editor: Editor, node: ir.Node) -> None:
     """Stock's optimizer puts a -1 for a Reshape's one computed size, so a 0 there stays a 0. It
     cannot do that once the sizes have left the body."""
-    if op_of(node) != "Reshape" or editor.opset < _OPSET_OF_ZERO_SIZES:
+    sizes = editor.facts[node.inputs[-1]].contents if op_of(node) == "Reshape" else None
+    if not sizes or 0 in sizes or editor.facts[node.outputs[0]].shape != sizes:
         return
-    sizes = editor.facts[node.inputs[1]].contents
-    if sizes and 0 not in sizes and editor.facts[node.outputs[0]].shape == sizes:
+    numbers = [size if isinstance(size, int) else -1 for size in sizes]
+    if editor.opset >= _OPSET_OF_ZERO_SIZES:
         node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
+    elif numbers.count(-1) == 1:
+        editor.set_input(node, 1, editor.vector(numbers))
 
 
 def _invariants(editor: Editor, node: ir.Node) -> Finding | None:

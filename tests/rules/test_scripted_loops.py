@@ -6,8 +6,10 @@ import pytest
 from harness import (
     all_nodes,
     assert_all_same,
+    check_parity,
     floats,
     programs,
+    reasons,
     run_kernels,
     session,
     standard_ops,
@@ -46,9 +48,9 @@ def series(*shapes):
 
 def row_written(row="new"):
     """Makes `s_next`, as for `s[t] = row`."""
-    return f"""a = Unsqueeze(t, first) at = Unsqueeze(a, last) own = Shape<start = 1>(s)
-        lead = Shape(a) shape = Concat<axis = 0>(lead, own) r = Reshape({row}, shape)
-        s_next = ScatterND(s, at, r)"""
+    return f"""a = Unsqueeze(t, first) at = Unsqueeze(a, last) all = Shape(s)
+        own = Slice(all, second, end) lead = Shape(a) shape = Concat<axis = 0>(lead, own)
+        r = Reshape({row}, shape) s_next = ScatterND(s, at, r)"""
 
 
 ROWS = series((9, 4), (3, 1), (2, 4), (1, 4), (0, 4))
@@ -126,9 +128,11 @@ def test_columns_that_are_read_back_are_carried():
     check(model, series((4, 9), (4, 1), (1, 2)))
 
 
-def test_rows_of_no_elements_are_written_as_on_stock():
+@pytest.mark.parametrize("opset", [13, 20])
+def test_rows_of_no_elements_are_written_as_on_stock(opset):
     """Stock's optimizer keeps the Reshape from failing, as long as its sizes lie beside it."""
     model = rereading(f"old = Gather(s, two) {DECAY}")
+    model.opset_import[0].version = opset
     body = onnx.helper.get_node_attr_value(model.graph.node[-2], "body")
     body.input[2].type.CopyFrom(model.graph.input[0].type)
     (feed,) = series((9, 0))
@@ -188,3 +192,40 @@ def test_a_limit_that_is_tested_second_bounds_the_loop(scale):
         then_branch = t () => (bool b) { most = Constant<value_int = 9>() b = Less(k_next, most) },
         else_branch = e () => (bool d) { d = Identity(no) }>"""
     check(looped(feed, body, {"s": "x", "k": "zero"}, count="forever", after=LAST), [feed])
+
+
+def branching(yes, no="kept = Identity(h)"):
+    """A state that a test of itself sends through one of two branches."""
+    body = f"""v = Gather(x, i) top = ReduceMax<keepdims = 0>(h) is_large = Greater(top, half)
+        h_next = If(is_large) <then_branch = t () => (made) {{ {yes} }},
+                               else_branch = e () => (kept) {{ {no} }}> item = Add(h_next, v)"""
+    feed = {"x": floats(9, 4), "h0": floats(4, seed=1), "n": np.array(9)}
+    model = looped(feed, body, {"h": "h0"}, ["item"])
+    for value in model.graph.input[:2]:
+        value.type.tensor_type.shape.dim[-1].dim_value = 4
+    return model, feed
+
+
+def test_light_branches_are_both_computed(provider):
+    model, feed = branching("w = Gather(x, i) made = Sub(w, h)", "l = Abs(v) kept = Add(h, l)")
+    welded = check_parity(model, feed, provider, {"Compute": 1}, skip=["device-loop"])
+    assert " = scan " in programs(welded)[0]
+
+
+def test_a_branch_that_may_fail_runs_only_when_it_is_taken():
+    model, _ = branching("j = Add(i, one) made = Gather(x, j)", "kept = Sub(h, half)")
+    assert "more than light arithmetic" in reasons(model)
+
+
+@pytest.mark.parametrize("scale", [0, 0.1, 9])
+def test_a_break(provider, scale):
+    feed = {"x": np.full((9, 4), scale, np.float32), "h0": np.zeros(4, np.float32)}
+    body = """v = Gather(x, i) h_next = Add(h, v) top = ReduceMax<keepdims = 0>(h_next)
+        is_large = Greater(top, half) again = If(is_large) <
+        then_branch = t () => (bool b) { b = Identity(no) },
+        else_branch = e () => (bool d) { d = Identity(yes) }>"""
+    model = looped(feed, body, {"h": "h0"}, count="rows", before=SIZES)
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[-1].dim_value = 4
+    welded = check_parity(model, feed, provider, {"Compute": 1}, skip=["device-loop"])
+    assert " = scan " in programs(welded)[0]
