@@ -288,6 +288,8 @@ def _is_safe(facts: Facts, work: BatchedWork) -> bool:
             shapes = inputs[0].shape, facts[node.outputs[0]].shape
             counts = {dims.product(shape or ()) for shape in shapes}
             return all(map(_is_fixed, shapes)) and len(counts) == 1
+        if op == "MatMul" and _broadcasts_a_factor(facts, work, node):
+            return False
         if op == "MatMul" and inputs[0].rank == 1 and inputs[1].rank in (1, 2):
             return (inputs[0].shape or ())[0] == (inputs[1].shape or ())[0]
         if op == "If":
@@ -298,6 +300,14 @@ def _is_safe(facts: Facts, work: BatchedWork) -> bool:
         return cannot_fail(facts, node)
 
     return all(map(is_safe, work.nodes)) and all(_all_fit(facts, each) for each in work.updates)
+
+
+def _broadcasts_a_factor(facts: Facts, work: BatchedWork, node: ir.Node) -> bool:
+    """Older releases of ONNX Runtime cannot broadcast a matrix against an empty batch of them."""
+    left, right = operands(node)
+    if right in work.batched:
+        return left not in work.batched and (facts[left].rank, facts[right].rank) != (2, 1)
+    return left in work.batched and (facts[right].rank or 0) > 2
 
 
 def _is_fixed(shape: dims.Shape | None) -> bool:

@@ -395,6 +395,9 @@ def test_mamba_stores_nothing_for_each_step_and_state(provider):
         "float[D,10,1] delta, float[D,1,16] a, float[10,16] b, float[10,16,1] c, float[D,16] h0"
     )
     model = unrolled(step, inputs, "float[D,10] y, float[D,16] h10", before, f"y = {joined('y')}")
+    # ONNX Runtime 1.20 merges the Gathers, and fails unless their names tell the results apart.
+    for node in model.graph.node:
+        node.name = node.output[0]
     shapes = {
         "delta": (70, 10, 1),
         "a": (70, 1, 16),

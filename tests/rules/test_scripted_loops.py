@@ -12,6 +12,7 @@ from harness import (
     reasons,
     run_kernels,
     session,
+    skip_before,
     standard_ops,
     stock,
     weld,
@@ -131,6 +132,7 @@ def test_columns_that_are_read_back_are_carried():
 @pytest.mark.parametrize("opset", [13, 20])
 def test_rows_of_no_elements_are_written_as_on_stock(opset):
     """Stock's optimizer keeps the Reshape from failing, as long as its sizes lie beside it."""
+    skip_before(1, 32)
     model = rereading(f"old = Gather(s, two) {DECAY}")
     model.opset_import[0].version = opset
     body = onnx.helper.get_node_attr_value(model.graph.node[-2], "body")

@@ -12,6 +12,7 @@ from harness import (
     reasons,
     session,
     skip_before,
+    skip_before,
     standard_ops,
     stock,
     sum_tolerance,
@@ -161,6 +162,8 @@ def test_a_nan_stays_in_an_extreme(provider, name):
 
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_scalar_start_is_broadcast_only_by_an_iteration(provider, shape):
+    if shape:
+        skip_before(1, 27)  # those give such a vector a scalar's buffer, and fail
     feed = {"s0": floats(1).reshape(()), "x": floats(9), "n": N}
     model = looped(feed, UPDATES["sum"], {"s": "s0"})
     feed["s0"] = feed["s0"].reshape(shape)
