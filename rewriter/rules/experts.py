@@ -1,6 +1,7 @@
 """Other spellings of a grouped product become the one that the fuser takes.
 
 MatMul(x, Reshape(Gather(w[G,B,K,N], ids), [-1,K,N]))   ->   MatMul(x, Gather(w[G*B,K,N], blocks))
+MatMul(x, Reshape(Gather(w[G,K*N], ids), [-1,K,N]))     ->   MatMul(x, Gather(w[G,K,N], ids))
 Einsum<"ti,taoi->tao">(x, Gather(w, ids))               ->   MatMul(x[T,1,1,I], Transpose(Gather))
 """
 
@@ -60,6 +61,31 @@ def _blocks(editor: Editor, node: ir.Node) -> Finding | None:
     return Finding(node, "chooses each block of its matrices", rewrite)
 
 
+def _flat_matrices(editor: Editor, node: ir.Node) -> Finding | None:
+    """An Embedding keeps each matrix as one row."""
+    facts, gathered = editor.facts, operands(node)[0]
+    lookup = as_lookup(facts, gathered)
+    if lookup is None or not any(op_of(reader) == "MatMul" for reader in node.successors()):
+        return None
+    table, index, batch = lookup
+    result = facts[node.outputs[0]]
+    match facts[table].shape, result.shape:
+        case (int(groups), int(size)), (*leading, int(depth), int(width)):
+            is_unflattened = tuple(leading) == batch and depth * width == size and groups > 0
+        case _:
+            return None
+    is_taken = result.dtype in MATRIX_TYPES and is_large((depth, width))
+    if not (is_unflattened and is_taken and is_read_once(gathered)):
+        return None
+    require_weldable(editor, node)
+
+    def rewrite() -> None:
+        matrices = editor.add(node, "Reshape", table, [groups, depth, width])
+        editor.replace_node(node, editor.add(node, op_of(gathered.producer()), matrices, index))
+
+    return Finding(node, "chooses its matrices in their own shape", rewrite)
+
+
 def _einsum(editor: Editor, node: ir.Node) -> Finding | None:
     facts, given = editor.facts, operands(node)
     sides = [k for k, value in enumerate(given) if as_chosen_matrices(facts, value)]
@@ -91,4 +117,5 @@ def _einsum(editor: Editor, node: ir.Node) -> Finding | None:
 
 
 blocks = each("Reshape", match=_blocks)
+flat_matrices = each("Reshape", match=_flat_matrices)
 einsums = each("Einsum", match=_einsum)

@@ -24,6 +24,7 @@ from ortweld.rewriter.rules import (
     gates,
     gather,
     gather_nd,
+    head_layouts,
     heads,
     hoist,
     imitate,
@@ -113,6 +114,7 @@ REWRITING = (
     # These write standard gathers of matrices, which the fuser is sure to take.
     Rule("experts", picked_experts.search),
     Rule("experts", experts.blocks),
+    Rule("experts", experts.flat_matrices),
     Rule("experts", experts.einsums),
     # An assignment takes in its own filters. Padding is judged on standard nodes, before they fuse.
     Rule("segments", segments.search),
@@ -170,6 +172,7 @@ REWRITING = (
     Rule("emulate", opsets.raising, serves=choose.NAMES),
     # `dense` takes products in 16 bits before `emulate` widens whatever is left.
     Rule("dense", convolutions.search),
+    Rule("tidy", head_layouts.search, serves=("heads",), summary="laid out repeated heads"),
     Rule("dense", dense.swapped_keys, serves=("heads",)),
     Rule("heads", heads.search),
     Rule("dense", dense.search),

@@ -67,6 +67,10 @@ SPELLINGS = {
         *((18, 1, 16), (5, 2, 16, 12), (9,)),
         "m = Gather(w, i) b = Reshape(m, blocks) y = MatMul(x, b)",
     ),
+    "flat": (
+        *((9, 1, 16), (5, 192), (9,)),
+        "m = Gather(w, i) b = Reshape(m, blocks) y = MatMul(x, b)",
+    ),
     "einsum": (
         *((9, 16), (5, 12, 16), (9, 2)),
         'm = Gather(w, i) y = Einsum<equation = "ti,taoi->tao">(x, m)',

@@ -91,3 +91,50 @@ def test_heads_that_come_round_again_are_left_alone():
         <int64[5] thrice = {1,3,1,1,1}, int64[4] heads = {1,6,-1,8}> {
         r = Expand(v, thrice) h = Reshape(r, heads) y = MatMul(p, h) }""")
     assert not ortweld.rewrite(model).report.changed
+
+
+LAYOUTS = {
+    # The legacy exporter's `repeat_interleave`.
+    "sizes that copy a 0": (
+        "B,2,L,8",
+        """u = Unsqueeze(k, two) r = Tile(u, thrice) b = Shape<end = 1>(r) l = Shape<start = 3>(r)
+        s = Concat<axis = 0>(b, any, l) h = Reshape(r, s) t = Transpose<perm = [0,1,3,2]>(h)""",
+    ),
+    "heads after tokens": (
+        "B,L,2,8",
+        """u = Unsqueeze(k, three) b = Shape<end = 2>(k) wide = Concat<axis = 0>(b, split)
+        r = Expand(u, wide) s = Concat<axis = 0>(b, joined) h = Reshape(r, s)
+        t = Transpose<perm = [0,2,3,1]>(h)""",
+    ),
+    "the queries' batch": (
+        "B,L,2,8",
+        """u = Unsqueeze(k, three) b = Shape<end = 1>(q) l = Shape<start = 1, end = 2>(k)
+        wide = Concat<axis = 0>(b, l, split) r = Expand(u, wide) s = Concat<axis = 0>(b, l, joined)
+        h = Reshape<allowzero = 1>(r, s) t = Transpose<perm = [0,2,3,1]>(h)""",
+    ),
+}
+
+
+def scores(layout):
+    shape, body = LAYOUTS[layout]
+    return parse(f"""(float[B,6,T,8] q, float[{shape}] k) => (float[] y)
+        <int64[1] two = {{2}}, int64[1] three = {{3}}, int64[1] any = {{-1}},
+        int64[5] thrice = {{1,1,3,1,1}}, int64[3] split = {{2,3,8}}, int64[2] joined = {{6,8}}> {{
+        {body} y = MatMul(q, t) }}""")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_other_layouts(provider, layout, batch):
+    keys = floats(batch, 2, 5, 8) if "2,L" in LAYOUTS[layout][0] else floats(batch, 5, 2, 8)
+    feed = {"q": floats(2, 6, 3, 8, seed=1), "k": keys}
+    model = scores(layout)
+    assert "heads" in ortweld.rewrite(model, provider, dims=SIZES).report.counts()
+    check_parity(model, feed, provider, {}, dims=SIZES, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("only", ["tidy", "heads"])
+@pytest.mark.parametrize("sizes", [(0, 5), (2, 0)])
+def test_another_layout_may_be_empty(only, sizes):
+    feed = {"q": floats(sizes[0], 6, 3, 8), "k": floats(*sizes, 2, 8)}
+    check_parity(scores("the queries' batch"), feed, "cpu", {}, only=[only])
