@@ -1,7 +1,7 @@
 """Loops in a few words."""
 
 import numpy as np
-from harness import parse, signature
+from harness import check_parity, parse, programs, signature, standard_ops
 
 CONSTANTS = """bool yes = {1}, bool no = {0}, int64 zero = {0}, int64 one = {1}, int64 two = {2},
     int64[1] first = {0}, int64[1] second = {1}, int64[1] last = {-1}, float half = {0.5},
@@ -32,3 +32,11 @@ def looped(
 
 def with_counts(feed, *counts):
     return [feed | {"n": np.array(count)} for count in counts]
+
+
+def check_scan(model, feed, provider, tolerance=0.0, **options):
+    settings = {"only": ["scan"]} | options
+    welded = check_parity(model, feed, provider, None, tolerance=tolerance, **settings)
+    assert any(" = scan " in text for text in programs(welded))
+    assert not {"Loop", "Scan"} & set(standard_ops(welded))
+    return welded

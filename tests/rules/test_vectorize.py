@@ -12,7 +12,6 @@ from harness import (
     reasons,
     session,
     skip_before,
-    skip_before,
     standard_ops,
     stock,
     sum_tolerance,
