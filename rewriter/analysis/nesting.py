@@ -43,8 +43,10 @@ def foldable_nodes(facts: Facts, nodes: Sequence[ir.Node]) -> list[ir.Node]:
     left: set[ir.Node | None] = set(nodes)
     found = []
     for node in nodes:
-        result = facts[node.outputs[0]]
-        if result.foldable and left.isdisjoint(value.producer() for value in graphs.reads(node)):
+        result, read = facts[node.outputs[0]], graphs.reads(node)
+        # The numbers of `state * 0` are known, but only the body has the state.
+        reads_state = any(value.graph is node.graph and value.is_graph_input() for value in read)
+        if result.foldable and not reads_state and left.isdisjoint(x.producer() for x in read):
             is_filled = graphs.op_of(node) in ("ConstantOfShape", "Expand") and _is_fixed(result)
             if is_filled or cannot_fail(facts, node):
                 left.remove(node)

@@ -128,6 +128,9 @@ def _rewrite(editor: Editor, loop: Loop) -> None:
     node = loop.node
     body = loop.body
     prepare_for_nesting(editor, node)
+    # One that is known to be true may come of values that the new node does not get.
+    if loop.counter is not None and node.inputs[1] is not None and loop.first_condition is None:
+        editor.set_input(node, 1, editor.constant(np.array(True)))
     empties = [editor.constant(looping.empty_scan_output(editor, x)) for x in loop.scan_outputs]
     attributes = {"scan_outputs": len(empties)}
 

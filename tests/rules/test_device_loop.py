@@ -282,3 +282,20 @@ def test_a_damaged_node_is_refused(attribute, value, message):
     node.attribute.extend([*kept, onnx.helper.make_attribute(attribute, value)])
     with pytest.raises(Exception, match=message):
         session(welded).run(None, next(feeds("solver")))
+
+
+@pytest.mark.parametrize(
+    ("start", "step"),
+    [("Equal(rank, one)", "Add(k, one)"), ("Identity(yes)", "Mul(k, zero)")],
+    ids=["first condition", "state"],
+)
+def test_a_known_number_may_come_of_any_value(provider, start, step):
+    model = parse(f"""(float[4] b, float[N] other, int64 n) => (float[4] y) {CONSTANTS} {{
+        sizes = Shape(other) rank = Size(sizes) start = {start}
+        y, steps = Loop(n, start, b, zero) <body = g (int64 i, bool go, float[4] x, int64 k)
+            => (bool again, float[4] next, int64 counted) {{
+            again = Identity(go) known = {step} counted = Add(known, i)
+            shift = Cast<to = 1>(counted) next = Add(x, shift) }}> }}""")
+    feed = {"b": floats(4), "other": floats(3), "n": np.array(3)}
+    welded = weld(model, "cuda", {"DeviceLoop": 1}, only=["device-loop"])
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed))

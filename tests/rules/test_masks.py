@@ -334,13 +334,14 @@ def test_a_filter_without_a_scatter_is_compacted_on_the_cpu_alone(density):
     assert not ortweld.rewrite(parse(text.replace("N, C", "7, 9")), "cpu").report.changed
 
 
-def test_a_compacted_length_is_not_taken_from_the_definition(provider):
-    """The gathered rows' shape is read, and they are never stored."""
-    messages = "m = Mul(rows, v)  size = Shape<end = 1>(m)"
+def test_a_compacted_length_is_not_taken_from_the_definition():
+    """Only the shape of one filter is read."""
+    messages = "m = Mul(rows, v)  all = Gather(x, src)  some = Gather(all, k)  size = Shape(some)"
     text = EDGES.replace("FILTERS", FILTERS["nonzero"]).replace("MESSAGES", messages)
-    text = text.replace("REDUCTION", "add").replace("32] y)", "32] y, int64[1] count)")
+    text = text.replace("REDUCTION", "add").replace("32] y)", "32] y, int64[2] count)")
     model = parse(text.replace("    y = Scatter", "    count = Neg(size)  y = Scatter"))
-    parity(model, edge_feed(0.5), provider, 1e-4)
+    parity(model, edge_feed(0.5) | {"src": indices(50, 3000)}, "cpu")
+    assert ortweld.rewrite(model, "cpu").report.counts()["masks"] == 1
 
 
 @pytest.mark.kernel
