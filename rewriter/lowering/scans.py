@@ -11,6 +11,7 @@ from onnx_ir import DataType
 from ortweld import _native
 from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis import dims, graphs
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.loops import ScanOutput
@@ -23,7 +24,8 @@ from ortweld.rewriter.lowering.elementwise import Lowering
 from ortweld.rewriter.lowering.scan_bodies import BodyLowering, sources_in_scan
 
 _MOST_NODES_BEFORE_AN_ITEM = 16
-_MOST_NODES_IN_BRANCHES = 16
+# These take about as long as stock does to run an If.
+_MOST_ELEMENTS_IN_BRANCHES = 2048
 
 
 class ScanLowering(BodyLowering):
@@ -84,11 +86,15 @@ class ScanLowering(BodyLowering):
         yes, no = graphs.branches(node)
         inside = [each for each in graphs.all_nodes([*yes, *no]) if op_of(each) != "Constant"]
         work = [each for each in inside if each.outputs[0] not in self._recurrence.items]
-        is_light = len(work) <= _MOST_NODES_IN_BRANCHES and all(
+        is_safe = all(
             op_of(each) == "If" or (is_elementwise(facts, each) and cannot_fail(facts, each))
             for each in work
         )
-        require(is_light, "a branch in it is more than light arithmetic that cannot fail")
+        require(is_safe, "a branch in it is more than light arithmetic that cannot fail")
+        shapes = (facts[each.outputs[0]].nominal_shape or () for each in work)
+        sizes = [known_size(dims.product(shape), self._editor.options.dims) for shape in shapes]
+        is_small = None not in sizes and sum(filter(None, sizes)) <= _MOST_ELEMENTS_IN_BRANCHES
+        require(is_small, "a branch in it may be too large to compute in every iteration")
         are_alike = all(
             facts[a].shape is not None and facts[a].shape == facts[b].shape
             for a, b in zip(yes.outputs, no.outputs, strict=True)

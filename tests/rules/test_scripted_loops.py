@@ -196,7 +196,7 @@ def test_a_limit_that_is_tested_second_bounds_the_loop(scale):
     check(looped(feed, body, {"s": "x", "k": "zero"}, count="forever", after=LAST), [feed])
 
 
-def branching(yes, no="kept = Identity(h)"):
+def branching(yes, no, width=4):
     """A state that a test of itself sends through one of two branches."""
     body = f"""v = Gather(x, i) top = ReduceMax<keepdims = 0>(h) is_large = Greater(top, half)
         h_next = If(is_large) <then_branch = t () => (made) {{ {yes} }},
@@ -204,7 +204,7 @@ def branching(yes, no="kept = Identity(h)"):
     feed = {"x": floats(9, 4), "h0": floats(4, seed=1), "n": np.array(9)}
     model = looped(feed, body, {"h": "h0"}, ["item"])
     for value in model.graph.input[:2]:
-        value.type.tensor_type.shape.dim[-1].dim_value = 4
+        value.type.tensor_type.shape.dim[-1].dim_value = width
     return model, feed
 
 
@@ -217,6 +217,11 @@ def test_light_branches_are_both_computed(provider):
 def test_a_branch_that_may_fail_runs_only_when_it_is_taken():
     model, _ = branching("j = Add(i, one) made = Gather(x, j)", "kept = Sub(h, half)")
     assert "more than light arithmetic" in reasons(model)
+
+
+def test_a_large_branch_runs_only_when_it_is_taken():
+    model, _ = branching("made = Erf(h)", "kept = Identity(h)", width=60000)
+    assert "too large to compute in every iteration" in reasons(model)
 
 
 @pytest.mark.parametrize("scale", [0, 0.1, 9])
