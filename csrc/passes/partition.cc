@@ -43,6 +43,7 @@ class Partitioner final : public Memory {
   }
 
   Pipeline run() {
+    find_long_terms();
     std::vector<Result> by_rows;
     for (size_t k = 0; k < outputs_.size(); ++k) {
       const Result result{without_reshapes(program_, program_.outputs[k]), outputs_[k]};
@@ -129,6 +130,7 @@ class Partitioner final : public Memory {
 
   bool is_stored(int id) const override {
     const int source = without_reshapes(program_, id);
+    if (long_terms_.contains(id) && (lone_ < 0 || !is_flat(lone_))) return true;
     return program_[source].is_input() || is_grouped_product(program_, source) ||
            (fusion_ == Fusion::none && id != lone_);
   }
@@ -147,6 +149,17 @@ class Partitioner final : public Memory {
     ir::Kind kind;
     size_t kernel;
   };
+
+  // A whole tensor's reduction has one position. A row kernel would compute its terms on one thread
+  // and a step at a time, so a flat kernel makes them first.
+  void find_long_terms() {
+    for (const ir::Instruction& reduce : program_.instructions) {
+      if (reduce.kind != ir::Kind::reduce || ir::product(reduce.type.sizes) != 1) continue;
+      const int terms = reduce.operands[0];
+      const auto count = pipeline_.solver.value(ir::product(program_[terms].type.sizes));
+      if (count > kMaxRowSize && is_flat(terms)) long_terms_.insert(terms);
+    }
+  }
 
   // As in edge_index[0].
   bool is_contiguous_slice(const ir::Instruction& slice) const {
@@ -235,7 +248,8 @@ class Partitioner final : public Memory {
   Pipeline pipeline_;
   Fusion fusion_;
   int nesting_ = 0;
-  int lone_ = -1;  // without fusion, the instruction whose kernel is being written
+  int lone_ = -1;  // the instruction whose own kernel is being written
+  std::set<int> long_terms_;
   std::map<int, int> tensors_, first_columns_;  // by instruction
   std::map<std::pair<int, ir::Size>, int> row_numbers_;
   std::map<std::pair<int, std::vector<int64_t>>, Selected> selections_;  // by scores and settings

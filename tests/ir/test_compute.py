@@ -293,3 +293,15 @@ def test_a_stored_float16_scatter_may_come_as_float32():
     x = np.full((2, 4), 40000, np.float32)
     (y,) = run_kernels(model, feed_of([x, np.array([0, 0]), np.array([0])]), "cpu")
     assert y.tolist() == [[120000] * 4]
+
+
+@pytest.mark.parametrize(("count", "kernels"), [(500, 1), (50_000, 2)])
+def test_a_flat_kernel_makes_the_terms_of_one_long_sum(count, kernels):
+    program = program_of(
+        *("input f32[N]", "input f32[N]", "sub f32 %0 %1", "abs f32 %2", "reduce f32 %3 sum 0"),
+        "output %4",
+    )
+    inputs = [whole_numbers(count), whole_numbers(count, seed=1)]
+    assert program.show_kernels([[count]] * 2).count("kernel") == kernels
+    outputs = run_kernels(compute_model(program), feed_of(inputs), "cpu")
+    assert_all_same(outputs, [np.abs(inputs[0] - inputs[1]).sum(keepdims=True)])

@@ -280,6 +280,13 @@ def test_outputs_of_two_shapes_share_a_reduction(provider):
     assert_all_same(outputs, [x * x.max(), z - x.max(), x.max()])
 
 
+def test_an_output_of_another_shape_needs_no_reduction(provider):
+    program = numbered("input f32", "neg f32 %0", "reduce f32 %1 max", "neg f32 %2", "output %1 %3")
+    feed = {"x": floats(3000)}
+    outputs = run_kernels(fused(program, feed, 2), feed, provider)
+    assert_all_same(outputs, [-feed["x"], feed["x"].min()])
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize("width", [256, 1024, 1300])
 @pytest.mark.parametrize("order", [("row", "column"), ("column", "row")])
