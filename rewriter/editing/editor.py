@@ -18,6 +18,8 @@ from ortweld.rewriter.narrow_types import IMITABLE
 from ortweld.rewriter.options import Options
 from ortweld.rewriter.targets import TARGETS
 
+OPSET_OF_ALLOWZERO = 14
+"""From here on, a Reshape can be told that a size of 0 means 0."""
 _OPSET_OF_AXES_INPUTS = 13
 
 

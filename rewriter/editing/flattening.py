@@ -14,9 +14,7 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, indexing, neighbours
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, made_by, operands, producer_of
 from ortweld.rewriter.analysis.neighbours import Features, Leaf
-from ortweld.rewriter.editing.editor import Editor
-
-_OPSET_WITH_ALLOWZERO = 14
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor
 
 
 class Flattening:
@@ -97,7 +95,7 @@ class Flattening:
 
     def _reshaped(self, value: ir.Value, shape: ir.Value) -> ir.Value:
         """A 0 in the shape means 0."""
-        if self._editor.opset >= _OPSET_WITH_ALLOWZERO:
+        if self._editor.opset >= OPSET_OF_ALLOWZERO:
             return self.add("Reshape", value, shape, allowzero=1)
         if self._facts[shape].integers is not None:
             return self.add("Reshape", value, shape)

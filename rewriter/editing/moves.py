@@ -10,11 +10,11 @@ from ortweld.customops.schemas import TYPE_NAMES
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import operands, producer_of
 from ortweld.rewriter.analysis.masks import Filter
-from ortweld.rewriter.editing.editor import Editor, inherit
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor, inherit
 from ortweld.rewriter.editing.welding import index_attributes, require_weldable, weld_in_place
 from ortweld.rewriter.lowering.programs import Program
 
-_OPSET_WITH_COORDINATES, _OPSET_WITH_ALLOWZERO = 11, 14
+_OPSET_WITH_COORDINATES = 11
 
 
 def require_movable(editor: Editor, node: ir.Node) -> None:
@@ -95,7 +95,7 @@ def reshaped(
 ) -> ir.Value:
     """A size of 0 means 0."""
     add = partial(editor.add, anchor)
-    if editor.opset >= _OPSET_WITH_ALLOWZERO:
+    if editor.opset >= OPSET_OF_ALLOWZERO:
         return add("Reshape", value, shape, allowzero=1)
     if isinstance(shape, ir.Value):
         # A 0 copies the operand's size here, so the operand first gets a 0 at each such axis.

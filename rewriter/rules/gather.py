@@ -8,17 +8,15 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.graphs import attribute, operands
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.rules.rule import Finding, each
-
-_OPSET_WITH_ALLOWZERO = 14
 
 
 def require_allowzero(editor: Editor) -> None:
     require(
-        editor.opset >= _OPSET_WITH_ALLOWZERO,
-        f"its rows may be empty, which takes opset {_OPSET_WITH_ALLOWZERO} to handle",
+        editor.opset >= OPSET_OF_ALLOWZERO,
+        f"its rows may be empty, which takes opset {OPSET_OF_ALLOWZERO} to handle",
     )
 
 

@@ -13,17 +13,15 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis import dims, indexing
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import is_read_once, made_by, op_of, operands
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.editing.transposes import transposed
 from ortweld.rewriter.rules.rule import Finding, each
 
-_OPSET_OF_ZERO_SIZES = 14
-
 
 def _match(editor: Editor, node: ir.Node) -> Finding | None:
     facts, spread = editor.facts, operands(node)[0]
-    if not made_by(spread, "Expand", "Tile") or editor.opset < _OPSET_OF_ZERO_SIZES:
+    if not made_by(spread, "Expand", "Tile") or editor.opset < OPSET_OF_ALLOWZERO:
         return None
     source = indexing.as_broadcast(facts, spread).source
     if not isinstance(source, ir.Value) or facts[spread].foldable:

@@ -16,11 +16,9 @@ from ortweld.rewriter.analysis.no_ops import does_nothing
 from ortweld.rewriter.analysis.safety import cannot_fail
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.branching import hoist_nodes
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor
 from ortweld.rewriter.ort_bugs.fusions import fixed_reshape_size
 from ortweld.rewriter.rules.rule import Finding, each
-
-_OPSET_OF_ZERO_SIZES = 14
 
 
 def _no_ops(editor: Editor, node: ir.Node) -> Finding | None:
@@ -85,7 +83,7 @@ def _allow_zero(editor: Editor, node: ir.Node) -> None:
     if not sizes or 0 in sizes or editor.facts[node.outputs[0]].shape != sizes:
         return
     numbers = [size if isinstance(size, int) else -1 for size in sizes]
-    if editor.opset >= _OPSET_OF_ZERO_SIZES:
+    if editor.opset >= OPSET_OF_ALLOWZERO:
         node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
     elif numbers.count(-1) == 1:
         editor.set_input(node, 1, editor.vector(numbers))

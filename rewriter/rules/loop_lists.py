@@ -13,10 +13,8 @@ from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands, optional_input
 from ortweld.rewriter.analysis.loops import Loop, ScanOutput, State
 from ortweld.rewriter.editing import looping
-from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.editor import OPSET_OF_ALLOWZERO, Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
-
-_OPSET_OF_ZERO_SIZES = 14
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def _as_joined(editor: Editor, loop: Loop, state: State) -> _Joined | None:
     # A scan output's items have one shape. The join itself asks that of their other axes.
     if not is_stack:
         is_even = SizeBuilder(editor, loop.node).can_build([shape[axis]])
-        if not is_even or editor.opset < _OPSET_OF_ZERO_SIZES:
+        if not is_even or editor.opset < OPSET_OF_ALLOWZERO:
             return None
     return _Joined(join, earlier, item, axis % rank)
 
