@@ -224,21 +224,21 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
 class Table:
     """Prints each row as it comes, with each target met or missed."""
 
-    def __init__(self, save: Path | None = None) -> None:
+    def __init__(self, save: Path | None = None, unit: str = "us") -> None:
         self.rows: dict[str, dict[str, float]] = {}
         self._save = save
+        self._unit = unit
 
     def add(self, case: str, times: dict[str, float], targets: Mapping[str, bool] = {}) -> None:
         self.rows[case] = times
         figures = ", ".join(f"{name} {us:,.{0 if us >= 100 else 1}f}" for name, us in times.items())
         if {"stock", "ortweld"} <= times.keys():
             figures += f" ({times['stock'] / times['ortweld']:.2f}x stock)"
-        print(f"{case} [us]: {figures}", *verdicts(targets), sep=" | ", flush=True)
+        print(f"{case} [{self._unit}]: {figures}", *verdicts(targets), sep=" | ", flush=True)
         if self._save:
-            saved = json.loads(self._save.read_text()) if self._save.exists() else {}
-            tables = saved.get("tables", {})
-            tables.setdefault(Path(sys.argv[0]).stem, {})[case] = times
-            self._save.write_text(json.dumps({**RUN, "tables": tables}, indent=1) + "\n")
+            row = {"script": Path(sys.argv[0]).stem, "case": case, "unit": self._unit}
+            with self._save.open("a") as file:
+                print(json.dumps({**RUN, **row, "figures": times}), file=file)
 
 
 def verdicts(targets: Mapping[str, bool]) -> list[str]:

@@ -118,13 +118,13 @@ if __name__ == "__main__":
         # ONNX Runtime refuses to capture a model that copies to the host.
         contenders = {
             "stock": on_ort(model, feed, "cuda", use_tf32=0),
-            "ordinary": on_ort(welded, feed, "cuda", use_tf32=0),
-            "ortweld": on_ort(welded, feed, "cuda", use_tf32=0, enable_cuda_graph=1),
+            "ortweld": on_ort(welded, feed, "cuda", use_tf32=0),
+            "as a CUDA graph": on_ort(welded, feed, "cuda", use_tf32=0, enable_cuda_graph=1),
         }
         times = race(contenders, tolerance=1e-3)
         targets = {
-            ">= 2x stock as a graph": 2 * times["ortweld"] <= times["stock"],
-            f"<= {MOST}x its time in an ordinary run": times["ordinary"] <= MOST * times["stock"],
+            ">= 2x stock as a graph": 2 * times["as a CUDA graph"] <= times["stock"],
+            f"<= {MOST}x its time in an ordinary run": times["ortweld"] <= MOST * times["stock"],
         }
         table.add(name, times, targets)
     if "memory" in settings.cases:

@@ -14,12 +14,12 @@ from common import (
     MODELS,
     THREADS,
     Feed,
+    Table,
     arguments,
     exported,
     normal,
     power_law_graph,
     rewritten,
-    verdicts,
 )
 
 from ortweld.checking.measuring import measure
@@ -56,10 +56,11 @@ if __name__ == "__main__":
     settings = arguments(__doc__, *CASES, devices=["cpu"])
     one_tensor = EDGES * 64 * 4 / 1e6
     print(f"{EDGES} edges into {NODES} rows: one edges x features tensor is {one_tensor:.0f} MB")
+    table = Table(settings.save, unit="MB")
     for name in settings.cases:
         model, feed = case(name)
         stock, welded = (megabytes(m, feed) for m in (model, rewritten(model, "cpu")))
-        targets = verdicts({"less than that tensor": welded < one_tensor})
+        targets = {"less than that tensor": welded < one_tensor}
         if name == "interaction":  # it has to keep its edges' state from one step to the next
-            targets = verdicts({"at most a third of stock's": 3 * welded <= stock})
-        print(f"{name} [MB]: stock {stock:.0f}, ortweld {welded:.0f}", *targets, sep=" | ")
+            targets = {"at most a third of stock's": 3 * welded <= stock}
+        table.add(name, {"stock": stock, "ortweld": welded}, targets)

@@ -1,23 +1,32 @@
 #!/usr/bin/env bash
-# Measures this machine into results/DEVICE.json, and rewrites the manual's tables from that.
+# Measures this machine into build/DEVICE.jsonl, and rewrites the manual's tables from that.
 # usage: benchmarks/run.sh cpu|cuda
 set -euo pipefail
 device=$1
 cd "$(dirname "$0")"
-results=results/$device.json
-mkdir -p results
+results=../build/$device.jsonl
+mkdir -p ../build
 rm -f "$results"
 
-if [[ -d ../build/force_fields ]]; then
-  OMP_NUM_THREADS=1 python force_fields.py "$device" --save "$results"
-fi
+measure() { python "$1.py" "$device" "${@:2}" --save "$results"; }
+on_one_thread() { OMP_NUM_THREADS=1 measure "$@"; }
+
 published=(gcn sage gat minilm piper)
 if [[ $device == cpu ]]; then published+=(smollm); fi
-python published.py "$device" "${published[@]}" --save "$results"
-python rows.py "$device" gatv2 graph_transformer interaction edge_conv particle_net egnn \
-  tensor_product link_scores lift_splat --save "$results"
-python scatter.py "$device" small --save "$results"
+measure published "${published[@]}"
+if [[ -d ../build/force_fields ]]; then on_one_thread force_fields; fi
+measure rows gatv2 graph_transformer interaction edge_conv particle_net egnn tensor_product \
+  link_scores lift_splat
+measure scatter small
+on_one_thread experts {float32,bf16}:{1,16,512} rgcn
 if [[ $device == cpu ]]; then
-  python fusion.py cpu where_sqrt softplus select cond --save "$results"
+  measure fusion where_sqrt softplus select_elementwise cond_elementwise
+  on_one_thread small_models fast
+  on_one_thread bags sum
+  on_one_thread scatter_spellings rotary
+  on_one_thread standard_ops gcn_dynamo sage_max_dynamo index_add
+  measure memory gcn_dynamo gatv2 interaction
+else
+  measure device_loops decoder
 fi
 python tables.py "$results"

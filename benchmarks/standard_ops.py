@@ -74,15 +74,15 @@ def main() -> None:
     table = Table(settings.save)
     for name in settings.cases:
         model, feed = CASES[name]()
-        models = {"stock": model, "ortweld": rewritten(model, "cpu", standard_ops=True)}
+        models = {"stock": model, "standard ops": rewritten(model, "cpu", standard_ops=True)}
         if settings.device == "web":
             times = race_on_web(models, feed)
         else:
             contenders = {key: on_ort(each, feed, "cpu") for key, each in models.items()}
-            contenders["with the library"] = on_ort(rewritten(model, "cpu"), feed, "cpu")
+            contenders["ortweld"] = on_ort(rewritten(model, "cpu"), feed, "cpu")
             # Where the exporter wrote a ScatterND, stock loses updates.
             times = race(dict(reversed(contenders.items())), inexact=["stock"])
-        target = {"no slower (5%)": times["ortweld"] <= 1.05 * times["stock"]}
+        target = {"no slower (5%)": times["standard ops"] <= 1.05 * times["stock"]}
         table.add(name, times, {} if name == "index_add" else target)
 
 

@@ -1,7 +1,7 @@
-"""Rewrites the tables of the README and docs/benchmarks.md from files that `--save` wrote.
+"""Rewrites the tables of the README and docs/benchmarks.md from a file that `--save` wrote.
 
-A table lies between `<!-- table: NAME DEVICE -->` and `<!-- end -->`. It is replaced whole, or left
-as it is if no file has its figures.
+A table lies between `<!-- table: SCRIPT... DEVICE -->` and `<!-- end -->`. It is replaced whole, or
+left as it is if the file has none of its figures.
 """
 
 import argparse
@@ -12,14 +12,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
-BLOCK = re.compile(r"(<!-- table: (\w+) (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-# A column shows the fastest of its contenders.
+BLOCK = re.compile(r"(<!-- table: ([\w ]+) (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# A column shows the least figure of its contenders.
 COLUMNS = {
     "Stock": ("stock",),
+    "MoE": ("MoE",),
     "OpenVINO": ("OpenVINO",),
     "torch.compile": ("default", "max-autotune-no-cudagraphs"),
+    "`--standard-ops`": ("standard ops",),
     "ortweld": ("ortweld",),
+    "As a CUDA graph": ("as a CUDA graph",),
 }
+# Times are shown in ms.
+DIVISORS = {"us": 1000, "MB": 1}
 # By the script: the cases that its table shows, with their labels.
 ROWS = {
     "published": {
@@ -48,39 +53,76 @@ ROWS = {
         "lift_splat": "Lift-splat",
     },
     "scatter": {size: size for size in ("4096 x 1024", "4096 x 256", "65536 x 32")},
-    "fusion": {name: name for name in ("where_sqrt", "softplus", "select", "cond")},
+    "fusion": {
+        "where_sqrt": "A Where between a root and an exponential",
+        "softplus": "Softplus with a threshold",
+        "select_elementwise": "A choice on a mean, by Where",
+        "cond_elementwise": "The same choice, by If",
+    },
+    "experts": {
+        "float32:1": "Experts, 1 token",
+        "float32:16": "Experts, 16 tokens",
+        "float32:512": "Experts, 512 tokens",
+        "bf16:1": "Experts in bf16, 1 token",
+        "bf16:16": "Experts in bf16, 16 tokens",
+        "bf16:512": "Experts in bf16, 512 tokens",
+        "rgcn": "FastRGCNConv",
+    },
+    "small_models": {
+        "loop_recurrence": "A linear recurrence in a Loop",
+        "loop_assign": "Assignments in a Loop",
+        "mask_assign": "`y[mask] = f(x[mask])`",
+        "bilinear_sum": "GridSample and a weighted sum",
+        "radius_graph": "All pairs within a radius",
+    },
+    "bags": {"sum": "An EmbeddingBag's sum of 2,048 bags"},
+    "scatter_spellings": {"rotary, dynamo": "`x[..., ::2] = u` on 8 x 512 x 64"},
+    "device_loops": {"decoder": "A greedy decoder's 48 steps"},
+    "memory": {"gcn_dynamo": "PyG's GCN", "gatv2": "GATv2", "interaction": "MeshGraphNets"},
+    "standard_ops": {
+        "gcn_dynamo": "PyG's GCN",
+        "sage_max_dynamo": "PyG's GraphSAGE, with a maximum",
+        "index_add": "`index_add`, whose original loses updates on several threads",
+    },
 }
 
 
-def milliseconds(times: dict[str, float], contenders: tuple[str, ...]) -> str:
-    found = [times[name] / 1000 for name in contenders if name in times]
+def cell(row: dict, contenders: tuple[str, ...]) -> str:
+    found = [figure for name, figure in row["figures"].items() if name in contenders]
     if not found:
         return ""
-    decimals = max(0, 2 - math.floor(math.log10(min(found))))
-    return f"{min(found):,.{decimals}f}"
+    least = min(found) / DIVISORS[row["unit"]]
+    decimals = max(0, 2 - math.floor(math.log10(least)))
+    return f"{least:,.{decimals}f}"
 
 
-def table(script: str, run: dict) -> str | None:
-    cases = run["tables"].get(script, {})
-    rows = {label: cases[case] for case, label in ROWS[script].items() if case in cases}
+def table(scripts: list[str], saved: list[dict]) -> str | None:
+    by_case = {(row["script"], row["case"]): row for row in saved}
+    rows = {
+        label: by_case[script, case]
+        for script in scripts
+        for case, label in ROWS[script].items()
+        if (script, case) in by_case
+    }
     if not rows:
         return None
     columns = {
         heading: contenders
         for heading, contenders in COLUMNS.items()
-        if any(milliseconds(times, contenders) for times in rows.values())
+        if any(cell(row, contenders) for row in rows.values())
     }
     lines = [f"| Model | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
-    for label, times in rows.items():
-        cells = (milliseconds(times, contenders) for contenders in columns.values())
+    for label, row in rows.items():
+        cells = (cell(row, contenders) for contenders in columns.values())
         lines.append(f"| {label} | {' | '.join(cells)} |")
-    return "\n".join([*lines, "", f"{run['machine']}.", ""])
+    machines = dict.fromkeys(f"{row['machine']}." for row in rows.values())
+    return "\n".join([*lines, "", *machines, ""])
 
 
-def updated(page: str, runs: dict[str, dict]) -> str:
+def updated(page: str, saved: list[dict]) -> str:
     def replacement(block: re.Match[str]) -> str:
-        opening, script, device, closing = block.groups()
-        content = table(script, runs[device]) if device in runs else None
+        opening, scripts, device, closing = block.groups()
+        content = table(scripts.split(), [row for row in saved if row["device"] == device])
         return opening + content + closing if content else block[0]
 
     return BLOCK.sub(replacement, page)
@@ -88,7 +130,7 @@ def updated(page: str, runs: dict[str, dict]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="one for each machine")
-    saved = [json.loads(path.read_text()) for path in parser.parse_args().files]
+    parser.add_argument("file", type=Path)
+    saved = [json.loads(line) for line in parser.parse_args().file.read_text().splitlines()]
     for path in PAGES:
-        path.write_text(updated(path.read_text(), {run["device"]: run for run in saved}))
+        path.write_text(updated(path.read_text(), saved))

@@ -104,9 +104,10 @@ def test_a_release_has_a_readme_that_works_on_pypi(tmp_path):
 def test_a_saved_run_replaces_its_own_tables_and_no_other():
     updated = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))["updated"]
     times = {"stock": 2_868_000, "default": 900, "max-autotune-no-cudagraphs": 812.4, "ortweld": 52}
-    run = {"machine": "A machine", "tables": {"published": {"gcn": times}}}
+    row = {"device": "cpu", "machine": "A machine", "script": "published", "case": "gcn"}
+    saved = [row | {"unit": "us", "figures": times}]
     page = (ROOT / "docs" / "benchmarks.md").read_text()
-    before, after = updated(page, {"cpu": run}).split("| PyG's GCN | 2,868 | 0.812 | 0.0520 |\n")
+    before, after = updated(page, saved).split("| PyG's GCN | 2,868 | 0.812 | 0.0520 |\n")
     assert before.endswith(
         "cpu -->\n| Model | Stock | torch.compile | ortweld |\n|---|---|---|---|\n"
     )
