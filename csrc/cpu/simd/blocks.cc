@@ -106,10 +106,13 @@ ORTWELD_INLINE void copy_piece(T* to, const T* from) {
   if constexpr (kStep == 1 || kLength == 1) {
     copy<kLength>(to, from);
   } else {
-    using Piece = typename VectorOf<T, kLength>::Type;
-    const Piece first = *reinterpret_cast<const Piece*>(from);
-    const Piece second = *reinterpret_cast<const Piece*>(from + kLength - 1);
-    *reinterpret_cast<Piece*>(to) = shuffle<EvenLanes<kLength>>(first, second);
+    // GCC 14 for aarch64 crashes on an unaligned vector as an argument.
+    typedef T Piece __attribute__((vector_size(sizeof(T) * kLength)));
+    Piece first, second;
+    memcpy(&first, from, sizeof(first));
+    memcpy(&second, from + kLength - 1, sizeof(second));
+    const Piece even = shuffle<EvenLanes<kLength>>(first, second);
+    memcpy(to, &even, sizeof(even));
   }
 }
 
