@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ortweld.rewriter.analysis import contractions, dims
 from ortweld.rewriter.analysis.declined import require
+from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import is_read_once, op_of, operands
 from ortweld.rewriter.analysis.grouped_products import (
     MATRIX_TYPES,
@@ -27,11 +28,18 @@ from ortweld.rewriter.rules.rule import Finding, each
 _MOST_BLOCKS = 1 << 20
 
 
+def _gives_factors(facts: Facts, reshape: ir.Node) -> bool:
+    """Whether only this Reshape reads its operand, for a product that a kernel could make."""
+    is_multiplied = any(op_of(reader) == "MatMul" for reader in reshape.successors())
+    is_taken = facts[reshape.outputs[0]].dtype in MATRIX_TYPES
+    return is_multiplied and is_taken and is_read_once(operands(reshape)[0])
+
+
 def _blocks(editor: Editor, node: ir.Node) -> Finding | None:
     """PyG's block-diagonal weights have several matrices for each edge type."""
     facts, gathered = editor.facts, operands(node)[0]
     lookup = as_lookup(facts, gathered)
-    if lookup is None or not any(op_of(reader) == "MatMul" for reader in node.successors()):
+    if lookup is None or not _gives_factors(facts, node):
         return None
     table, index, batch = lookup
     result = facts[node.outputs[0]]
@@ -42,8 +50,7 @@ def _blocks(editor: Editor, node: ir.Node) -> Finding | None:
             is_flattened = result.shape == (dims.product((*batch, blocks)), depth, width)
         case _:
             return None
-    is_taken = result.dtype in MATRIX_TYPES and is_large((depth, width))
-    if not (is_flattened and is_taken and is_read_once(gathered)):
+    if not (is_flattened and is_large((depth, width))):
         return None
     require_weldable(editor, node)
 
@@ -65,7 +72,7 @@ def _flat_matrices(editor: Editor, node: ir.Node) -> Finding | None:
     """An Embedding keeps each matrix as one row."""
     facts, gathered = editor.facts, operands(node)[0]
     lookup = as_lookup(facts, gathered)
-    if lookup is None or not any(op_of(reader) == "MatMul" for reader in node.successors()):
+    if lookup is None or not _gives_factors(facts, node):
         return None
     table, index, batch = lookup
     result = facts[node.outputs[0]]
@@ -74,8 +81,7 @@ def _flat_matrices(editor: Editor, node: ir.Node) -> Finding | None:
             is_unflattened = tuple(leading) == batch and depth * width == size and groups > 0
         case _:
             return None
-    is_taken = result.dtype in MATRIX_TYPES and is_large((depth, width))
-    if not (is_unflattened and is_taken and is_read_once(gathered)):
+    if not (is_unflattened and is_large((depth, width))):
         return None
     require_weldable(editor, node)
 
