@@ -31,6 +31,8 @@ struct MatrixTerm {
   std::vector<WindowAxis> window = {};
   const Executable* program = nullptr;
   DType arithmetic = DType::f32;  // what a product's model asks for. Operands may be narrower
+  // In a product of small matrices, so many rows in succession share one of the right factor's.
+  int64_t rows_per_matrix = 0;
 
   bool is_scalar() const {
     return kind == Kind::memory && place.batch.empty() && place.row_stride == 0 &&

@@ -23,6 +23,9 @@ struct Block {
     return {data + first * size_of(type), type,       kept_rows.size(),
             kept_columns.size(),          row_stride, column_stride};
   }
+  ORTWELD_INLINE bool is_dense() const {
+    return (columns == 1 || column_stride == 1) && (rows == 1 || row_stride == columns);
+  }
   ORTWELD_INLINE Block flipped() const {
     return {data, type, columns, rows, column_stride, row_stride};
   }
@@ -82,8 +85,9 @@ struct Microkernel {
   int dotted_rows;  // up to which `dots` beats packing the right factor
   int element_bytes;
   int left_row_bytes;  // what a row of a block takes at most, packed
-  // Whether the left factor needs no packing if its rows are dense and its sizes are whole units.
-  bool reads_left_in_place;
+  // The left factor needs no packing if its rows are dense and come in whole units, and its depth
+  // is a multiple of this. With 0 it always does.
+  int unpacked_depth_unit;
   void (*pack_left)(const Block&, char* out);
   void (*pack_right)(const Block&, char* out);
   void (*multiply)(const PackedProduct&);
@@ -118,8 +122,8 @@ struct MatMulLoops {
   Microkernel in_float32;
   FewRowsLoop dots;    // where b's columns are dense
   FewRowsLoop stream;  // where its rows are
-  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache. `scratch` is as
-  // large as `a`.
+  // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache. With `scratch` as
+  // large as `a`, subnormals in that take no longer.
   void (*small)(float* out, const float* a, const float* b, int m, int k, int n, float* scratch);
 };
 

@@ -74,12 +74,18 @@ void widen(const Block& block, float* out) {
   const BlockLoop loop = simd().elementwise.widen(block.type);
   if (loop == nullptr)
     return simd().blocks.copy(block, reinterpret_cast<char*>(out), block.columns);
+  const int64_t count = block.rows * block.columns;
+  if (block.is_dense() && count <= INT32_MAX)
+    return loop(out, block.data, nullptr, nullptr, int(count));
   uint16_t staged[kBlock];
-  for (int64_t row = 0; row < block.rows; ++row) {
+  const int64_t step = greater<int64_t>(kBlock / block.columns, 1);
+  for (int64_t row = 0; row < block.rows; row += step) {
     for (int64_t first = 0; first < block.columns; first += kBlock) {
-      const Block some = block.part({row, row + 1}, {first, lesser(block.columns, first + kBlock)});
-      simd().blocks.copy(some, reinterpret_cast<char*>(staged), 0);
-      loop(out + row * block.columns + first, staged, nullptr, nullptr, int(some.columns));
+      const Block some = block.part({row, lesser(block.rows, row + step)},
+                                    {first, lesser(block.columns, first + kBlock)});
+      simd().blocks.copy(some, reinterpret_cast<char*>(staged), some.columns);
+      loop(out + row * block.columns + first, staged, nullptr, nullptr,
+           int(some.rows * some.columns));
     }
   }
 }

@@ -55,10 +55,20 @@ Prefetcher next_block(const Block& factor, Range depths, Range columns, int64_t 
   return prefetcher_of(factor.part(after(depths, step, factor.rows), columns));
 }
 
+// `out` has room for the block twice. Floats are transposed in registers, and halves are not.
+void widen_with_spare(const Block& block, float* out) {
+  if (block.is_dense() || block.row_stride != 1) return widen(block, out);
+  float* flipped = out + block.rows * block.columns;
+  widen(block.flipped(), flipped);
+  widen({reinterpret_cast<char*>(flipped), DType::f32, block.rows, block.columns, 1, block.rows},
+        out);
+}
+
 bool is_read_in_place(const Microkernel& microkernel, const MatrixTerm& left, Range rows) {
-  return microkernel.reads_left_in_place && left.kind == TermKind::memory &&
+  const int unit = microkernel.unpacked_depth_unit;
+  return unit > 0 && left.kind == TermKind::memory &&
          left.place.column_stride == 1 && left.place.row_stride != 0 &&
-         rows.size() % microkernel.row_unit == 0 && left.columns % microkernel.depth_unit == 0;
+         rows.size() % microkernel.row_unit == 0 && left.columns % unit == 0;
 }
 
 }  // namespace
@@ -85,7 +95,8 @@ TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns
   if (term.kind == TermKind::memory) return result;
   result.memo = std::exchange(memos, memos + 2);
   if (term.kind == TermKind::product) {
-    plan_product(result, rows, columns);
+    term.rows_per_matrix ? plan_small_product(result, rows, columns)
+                         : plan_product(result, rows, columns);
     return result;
   }
   if (term.kind == TermKind::softmax) columns = term.columns;
@@ -123,6 +134,19 @@ void TermPlanner::plan_product(TermPlan& product, int64_t rows, int64_t columns)
   }
   product.operands[1].is_right_factor = true;
   work += lesser<int64_t>(depth * columns, 1 << 30) * (2 + lesser<int64_t>(rows, 1 << 10) / 8);
+}
+
+// Each factor has room for a second copy.
+void TermPlanner::plan_small_product(TermPlan& product, int64_t rows, int64_t columns) {
+  const MatrixTerm &left = product.term->operands[0], &right = product.term->operands[1];
+  const int64_t depth = right.rows;
+  product.operands.reserve(2);
+  product.operands.push_back(plan(left, rows, depth));
+  product.operands.push_back(plan(right, depth, columns));
+  product.left = reserve(2 * rows * depth, sizeof(float));
+  product.right = reserve(2 * depth * columns, sizeof(float));
+  product.buffer = reserve(rows * columns, sizeof(float));
+  work += rows * (depth + 16) * (columns + 16) / 8;
 }
 
 void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns) {
@@ -206,6 +230,7 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
     case TermKind::product:
       break;
   }
+  if (term.rows_per_matrix) return small_product(plan, batch, rows, columns);
   const bool flips = is_flipped(term);
   if (flips) std::swap(rows, columns);
   const Block result =
@@ -280,6 +305,31 @@ Block TermMachine::few_rows(const TermPlan& plan, int64_t batch, Range rows, Ran
   char* out = memory_ + plan.buffer;
   loop(right, left, depths.end, rows.size(), reinterpret_cast<float*>(out), columns.size());
   return dense(out, DType::f32, rows, columns);
+}
+
+// Nothing is packed, since that would take longer than the product.
+Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
+  const Range depths{0, plan.operands[1].term->rows};
+  const int64_t depth = depths.end, width = columns.size(), height = plan.term->rows_per_matrix;
+  float* left = reinterpret_cast<float*>(memory_ + plan.left);
+  float* right = reinterpret_cast<float*>(memory_ + plan.right);
+  const Block lefts = block(plan.operands[0], batch, rows, depths);
+  const bool dots_rows = width == 1 && depth >= kLeastDottedDepth && lefts.column_stride == 1;
+  if (!dots_rows) widen_with_spare(lefts, left);
+  int64_t matrix = rows.begin / height;
+  for (Range part{0, 0}; part.end < rows.size(); ++matrix) {
+    part = {part.end, lesser(rows.end, (matrix + 1) * height) - rows.begin};
+    if (!is_remembered(plan.memo, plan.operands[1], batch + matrix, depths, columns))
+      widen_with_spare(block(plan.operands[1], batch + matrix, depths, columns), right);
+    float* out = reinterpret_cast<float*>(memory_ + plan.buffer) + part.begin * width;
+    if (dots_rows) {
+      simd().matmul.dots(lefts.part(part, depths).flipped(), right, depth, 1, out, 0);
+    } else {
+      simd().matmul.small(out, left + part.begin * depth, right, int(part.size()), int(depth),
+                          int(width), nullptr);
+    }
+  }
+  return dense(memory_ + plan.buffer, DType::f32, rows, columns);
 }
 
 // Goes through blocks of depths. A right factor that has to be computed comes in panels.

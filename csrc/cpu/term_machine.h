@@ -12,6 +12,9 @@ inline constexpr int64_t kPanelColumns = 64;
 // runs fastest, so their blocks are shallow and wide.
 inline constexpr int64_t kShallowRows = 64;
 
+// The shortest sums that fill a vector of `dots`.
+inline constexpr int64_t kLeastDottedDepth = 16;
+
 // Such a product multiplies the transposes of its factors, which are its operands, the other way
 // round. A square one never is.
 inline bool is_flipped(const MatrixTerm& product) {
@@ -46,6 +49,7 @@ class TermPlanner {
 
  private:
   void plan_product(TermPlan& plan, int64_t rows, int64_t columns);
+  void plan_small_product(TermPlan& plan, int64_t rows, int64_t columns);
   void plan_packing(TermPlan& plan, int64_t rows, int64_t columns);
   int64_t reserve(int64_t count, int64_t size);
 
@@ -81,6 +85,7 @@ class TermMachine {
   Block softmax(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block few_rows(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block small_product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
 
   char* memory_;

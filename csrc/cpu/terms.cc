@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/small_products.h"
 #include "cpu/term_machine.h"
 
 namespace ortweld::cpu {
@@ -18,6 +19,8 @@ constexpr int64_t kLeftElements = 1 << 20;
 constexpr int64_t kSmallMatrix = 64 << 10;
 constexpr int64_t kScoreElements = 32 << 10;
 constexpr int64_t kTileElements = 8 << 10;
+// This keeps them in L1.
+constexpr int64_t kSmallTileElements = 4 << 10;
 
 // With so few columns, a packed row is used only once or twice, and should not leave L1.
 constexpr int64_t kThinColumns = 32;
@@ -26,8 +29,7 @@ constexpr int64_t kThinTileRows = 48;
 constexpr int64_t kTilesPerThread = 2;
 // Beyond this many rows, transposing the weights costs less than transposing the result.
 constexpr int64_t kMaxFlippedRows = 128;
-// The shortest sums that fill a vector of `dots`, and that make light of adding up its lanes.
-constexpr int64_t kLeastDottedDepth = 16;
+// The shortest sums that make light of adding up the lanes of `dots`.
 constexpr int64_t kLongDepth = 512;
 constexpr int64_t kWorkPerTask = 50'000;
 // A smaller one is in cache, and too shallow to be cut into enough tasks by its rows.
@@ -101,8 +103,18 @@ Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkern
   return {band, even_columns(rows, right.columns, batches * ceil_div(rows, band))};
 }
 
+Tile tile_of_small_product(const MatrixTerm& product) {
+  const int64_t longest = greater(product.columns, product.operands[1].rows);
+  const int64_t height = product.rows_per_matrix;
+  const int64_t most = greater<int64_t>(kSmallTileElements / longest, kProductRows);
+  const int64_t unit = height <= most ? height : kProductRows;
+  return {lesser(product.rows, most / unit * unit), product.columns};
+}
+
 Tile choose_tile(const MatrixTerm& term, int64_t batches, const TermPlanner& planner) {
   const MatrixTerm* product = find(term, TermKind::product);
+  if (product && product->rows_per_matrix && whole_row(term) == 0)
+    return tile_of_small_product(*product);
   const Microkernel* microkernel = product ? planner.microkernel_of(*product) : nullptr;
   if (const int64_t row = whole_row(term)) {
     const int64_t unit = microkernel ? microkernel->row_unit : product ? term.rows : 1;
@@ -121,6 +133,7 @@ Tile choose_tile(const MatrixTerm& term, int64_t batches, const TermPlanner& pla
 // then the left factor, whose packing needs no transposition.
 bool gains_by_flipping(const MatrixTerm& product, const TermPlanner& planner) {
   const MatrixTerm &left = product.operands[0], &right = product.operands[1];
+  if (product.rows_per_matrix) return false;
   if (left.kind != TermKind::memory || right.kind != TermKind::memory) return false;
   const Microkernel* microkernel = planner.microkernel_of(product);
   if (product.columns < product.rows) {
@@ -177,12 +190,13 @@ void store(const Block& block, char* to, const Placement& target) {
 
 }  // namespace
 
-void compute(Context& context, MatrixTerm term, int64_t batches, const Placement& target,
+void compute(Context& context, MatrixTerm term, int64_t batches, Placement target,
              Bf16Choice choice) {
   static std::atomic<uint64_t> runs;
   const uint64_t run = ++runs;
   TermPlanner planner(batches, choice);
   if (batches == 1) stream_weights(context, term, planner);
+  if (batches > 1 && mark_small_products(term) && stack_batches(term, target, batches)) batches = 1;
   if (whole_row(term) == 0) flip_products(term, planner);
   const Tile tile = choose_tile(term, batches, planner);
   const TermPlan plan = planner.plan(term, tile.rows, tile.columns);

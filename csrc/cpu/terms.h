@@ -5,7 +5,7 @@
 namespace ortweld::cpu {
 
 // Cuts the result into tiles, and spreads them over the thread pool.
-void compute(Context& context, MatrixTerm term, int64_t batches, const Placement& target,
+void compute(Context& context, MatrixTerm term, int64_t batches, Placement target,
              Bf16Choice choice);
 
 }  // namespace ortweld::cpu

@@ -7,8 +7,6 @@ two batched products and a softmax, with the views and the arithmetic that arran
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from ortweld.rewriter.analysis import dims
-from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.opcodes import is_elementwise
@@ -19,8 +17,8 @@ from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.lowering.products import VIEWS, is_product, is_tensor_step, narrow_weights
 
 PRODUCT_OPS = ("MatMul", "Gemm", "Conv")
-# Below these, what a tile costs to set up outweighs stock's float32 kernel and the Casts.
-_LEAST_MULTIPLICATIONS, _FEW_MATRICES, _LEAST_CHANNELS = 4096, 64, 8
+# Below this, what a tile costs to set up outweighs stock's float32 kernel and the Casts.
+_LEAST_CHANNELS = 8
 
 
 def takes_tiles(editor: Editor, node: ir.Node, keeps_halves: bool) -> bool:
@@ -121,14 +119,6 @@ class MatrixSteps:
         return fact.foldable and (self._keeps_halves or fact.dtype == DataType.BFLOAT16)
 
     def _batched_sources(self, node: ir.Node) -> list[ir.Value]:
-        left, right = (self._facts[value].shape or () for value in operands(node))
-        size, batch = (
-            known_size(dims.product(sizes), self._editor.options.dims)
-            for sizes in ((*left[-2:], right[-1]), max(left[:-2], right[:-2], key=len))
-        )
-        is_few = batch is not None and batch <= _FEW_MATRICES
-        is_large = size is None or size >= _LEAST_MULTIPLICATIONS
-        require(is_few or is_large, "its matrices are too small")
         self._batched.add(node)
         first, second = operands(node)
         sources = [value for value in (first, second) if not self._before(value)]

@@ -182,6 +182,8 @@ def test_an_unknown_way_fails_the_load(monkeypatch):
         ((3, 150, 67), (3, 67, 1)),
         ((150, 400), (3, 400, 7)),
         ((2, 96, 64), (2, 64, 300)),
+        ((2, 96, 18), (2, 18, 40)),
+        ((70, 1, 5, 20), (3, 20, 1)),
         ((2, 5, 0), (2, 0, 4)),
         ((0, 5, 3), (1, 3, 4)),
     ],
@@ -209,9 +211,25 @@ def test_a_reshape_that_cuts_across_strides_is_copied_first():
     check(model_of(feed, body, 3, s=np.array([0, -1, 15])), feed, expected, {"CpuCompute": 1})
 
 
-def test_many_tiny_matrices_are_left_to_stock():
-    model = parse("(bfloat16[N,3,3] a) => (bfloat16[N,3,3] y) { y = MatMul(a, a) }")
-    assert "too small" in reasons(model)
+@pytest.mark.parametrize("transposes", [False, True])
+@pytest.mark.parametrize("added", ["each", "row", "matrix", "batch"])
+@pytest.mark.parametrize(
+    "sizes", [(700, 3, 3, 3), (900, 1, 9, 17), (50, 19, 37, 1), (3, 1500, 3, 5), (40, 9, 20, 33)]
+)
+def test_small_matrices_share_tiles(sizes, added, transposes):
+    """Their rows are stacked unless a matrix or a number for each is added, or some are strided."""
+    count, rows, depth, columns = sizes
+    shapes = {
+        "each": (count, rows, columns),
+        "row": (columns,),
+        "matrix": (rows, columns),
+        "batch": (count, 1, 1),
+    }
+    a, b, r = whole(count, rows, depth), whole(count, depth, columns), whole(*shapes[added])
+    feed = {"a": a, "b": b.transpose(0, 2, 1).copy() if transposes else b, "r": r}
+    right = "Transpose<perm = [0, 2, 1]>(b)" if transposes else "Identity(b)"
+    model = model_of(feed, f"t = {right} n = Neg(a) p = MatMul(n, t) y = Add(p, r)", 3)
+    check(model, feed, rounded(-wide(a) @ wide(b)) + wide(r), {"CpuCompute": 1})
 
 
 ATTENTION = """(bfloat16[B,T,6,16] q, bfloat16[B,2,S,16] k, bfloat16[B,2,S,16] v,

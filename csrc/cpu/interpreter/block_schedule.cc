@@ -11,10 +11,6 @@ namespace {
 // of the interpreter ahead.
 constexpr int kStepsAhead = 2;
 
-bool is_dense(const Block& block) {
-  return block.column_stride == 1 && (block.rows == 1 || block.row_stride == block.columns);
-}
-
 class BlockTask final : TileIo {
  public:
   BlockTask(const Bytecode& code, std::span<const Block> inputs, const Block& output)
@@ -34,7 +30,7 @@ class BlockTask final : TileIo {
         columns_ = {column, lesser(output_.columns, column + code_.tile)};
         const Block part = visit(output_, output_bytes_);
         target_ = const_cast<char*>(part.data);
-        char* const dense_target = is_dense(part) ? target_ : nullptr;
+        char* const dense_target = part.is_dense() ? target_ : nullptr;
         interpreter.run(int(part.rows * part.columns), &dense_target);
       }
     }
@@ -46,7 +42,7 @@ class BlockTask final : TileIo {
     if (load.is_uniform) return {input.data, nullptr};
     if (repeated_load_ == &load) return {repeated_, nullptr};
     const Block part = visit(input, load.element_bytes);
-    if (is_dense(part)) return {part.data, nullptr};
+    if (part.is_dense()) return {part.data, nullptr};
     // One input that is the same in each row, such as a bias, is repeated only once.
     if (input.row_stride == 0 && part.columns == input.columns && repeated_load_ == nullptr) {
       repeated_load_ = &load;

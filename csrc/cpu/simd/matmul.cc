@@ -309,9 +309,14 @@ bool are_finite(const float* x, int count) {
 
 // Whether any is so near 0 that it or its products may be subnormal.
 bool has_tiny(const float* x, int count) {
-  uint32_t least = UINT32_MAX;
-  for (int j = 0; j < count; ++j) least = lesser(least, (bit_cast<uint32_t>(x[j]) << 1) - 1);
-  return least < bit_cast<uint32_t>(0x1p-100f) << 1;
+  const uint32_t limit = bit_cast<uint32_t>(0x1p-100f) << 1;
+  uint32_t first = limit, second = limit;
+  // Each minimum waits for the one before, so the two halves have their own.
+  for (int j = 0; j < (count + 1) / 2; ++j) {
+    first = lesser(first, (bit_cast<uint32_t>(x[j]) << 1) - 1);
+    second = lesser(second, (bit_cast<uint32_t>(x[count / 2 + j]) << 1) - 1);
+  }
+  return lesser(first, second) < limit;
 }
 
 // Scales by 2^64 in the exponent's bits, since a multiplication would be slow itself. It gives
@@ -334,7 +339,7 @@ bool lift(float* __restrict lifted, const float* x, int count) {
 // On Intel's processors a subnormal factor or sum takes a hundred times as long, and radial bases
 // and saturated gates are full of them. So rows that have any are scaled up, and their sums down.
 void small(float* out, const float* a, const float* b, int m, int k, int n, float* lifted) {
-  if (has_tiny(a, m * k) && lift(lifted, a, m * k)) {
+  if (lifted && has_tiny(a, m * k) && lift(lifted, a, m * k)) {
     small_from(0, out, lifted, b, m, k, n, 0x1p-64f);
     if (are_finite(out, m * n)) return;
   }
@@ -356,7 +361,7 @@ void multiply_any_unpacked(const Block& right, const PackedProduct& product, cha
 
 extern const MatMulLoops kMatMul{
     {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
-     kLeftStride * sizeof(float), false, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
+     kLeftStride * sizeof(float), 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
      multiply, multiply_any_unpacked, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),

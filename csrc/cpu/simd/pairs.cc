@@ -235,7 +235,8 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
 }
 
 template <auto kMultiply>
-constexpr Microkernel with(const char* name, void (*begin)() = nothing, void (*end)() = nothing) {
+constexpr Microkernel with(const char* name, int unpacked_depth_unit, void (*begin)() = nothing,
+                           void (*end)() = nothing) {
   return {name,
           2 * kStrip,
           2 * kStrip,
@@ -244,7 +245,7 @@ constexpr Microkernel with(const char* name, void (*begin)() = nothing, void (*e
           8,
           2,
           2 * kMaxDepth,
-          true,
+          unpacked_depth_unit,
           pack_left,
           pack_right,
           multiply<kMultiply>,
@@ -253,7 +254,7 @@ constexpr Microkernel with(const char* name, void (*begin)() = nothing, void (*e
           end};
 }
 
-constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated");
+constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated", kStep);
 
 #ifdef __AVX512F__
 
@@ -337,8 +338,8 @@ void multiply_vectors(const Panel& panel) {
   panel.columns > kStrip ? multiply_strips<2>(panel) : multiply_strips<1>(panel);
 }
 
-constexpr Microkernel kAmx = with<multiply_tiles<AmxUnit>>("amx", configure_tiles, release_tiles);
-constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16");
+constexpr Microkernel kAmx = with<multiply_tiles<AmxUnit>>("amx", kStep, configure_tiles, release_tiles);
+constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", 2);
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};
