@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +62,7 @@ def register(session_options: SessionOptions) -> None:
 def import_onnxruntime() -> ModuleType:
     """ONNX Runtime, which only running needs and so is imported late."""
     try:
-        module = importlib.import_module("onnxruntime")
+        import onnxruntime as module
     except ImportError as error:
         raise SetupError(
             "running a model needs ONNX Runtime: pip install onnxruntime (ortweld's cpu extra) "
