@@ -62,12 +62,13 @@ def register(session_options: SessionOptions) -> None:
 def import_onnxruntime() -> ModuleType:
     """ONNX Runtime, which only running needs and so is imported late."""
     try:
-        import onnxruntime as module
+        import onnxruntime
     except ImportError as error:
         raise SetupError(
             "running a model needs ONNX Runtime: pip install onnxruntime (ortweld's cpu extra) "
             "or onnxruntime-gpu (its gpu extra)"
         ) from error
+    module: ModuleType = onnxruntime
     if _release_of(module.__version__) < OLDEST_ONNXRUNTIME:
         raise SetupError(f"ortweld needs ONNX Runtime 1.20 or newer, not {module.__version__}")
     return module

@@ -88,6 +88,8 @@ struct Microkernel {
   // The left factor needs no packing if its rows are dense and come in whole units, and its depth
   // is a multiple of this. With 0 it always does.
   int unpacked_depth_unit;
+  // Up to this depth, one that serves several tiles is faster packed all the same.
+  int repacked_depth;
   void (*pack_left)(const Block&, char* out);
   void (*pack_right)(const Block&, char* out);
   void (*multiply)(const PackedProduct&);

@@ -64,11 +64,14 @@ void widen_with_spare(const Block& block, float* out) {
         out);
 }
 
-bool is_read_in_place(const Microkernel& microkernel, const MatrixTerm& left, Range rows) {
+bool is_read_in_place(const TermPlan& product, Range rows) {
+  const Microkernel& microkernel = *product.microkernel;
+  const MatrixTerm& left = *product.operands[0].term;
+  if (product.keeps_left && left.columns <= microkernel.repacked_depth) return false;
   const int unit = microkernel.unpacked_depth_unit;
-  return unit > 0 && left.kind == TermKind::memory &&
-         left.place.column_stride == 1 && left.place.row_stride != 0 &&
-         rows.size() % microkernel.row_unit == 0 && left.columns % unit == 0;
+  return unit > 0 && left.kind == TermKind::memory && left.place.column_stride == 1 &&
+         left.place.row_stride != 0 && rows.size() % microkernel.row_unit == 0 &&
+         left.columns % unit == 0;
 }
 
 }  // namespace
@@ -314,7 +317,8 @@ Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows
   float* left = reinterpret_cast<float*>(memory_ + plan.left);
   float* right = reinterpret_cast<float*>(memory_ + plan.right);
   const Block lefts = block(plan.operands[0], batch, rows, depths);
-  const bool dots_rows = width == 1 && depth >= kLeastDottedDepth && lefts.column_stride == 1;
+  const bool dots_rows =
+      plan.term->columns == 1 && depth >= kLeastDottedDepth && lefts.column_stride == 1;
   if (!dots_rows) widen_with_spare(lefts, left);
   int64_t matrix = rows.begin / height;
   for (Range part{0, 0}; part.end < rows.size(); ++matrix) {
@@ -340,7 +344,7 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
   const bool has_left = plan.keeps_left && is_remembered(plan.memo, left, batch, rows, {0, depth});
   const bool has_right =
       plan.keeps_right && is_remembered(plan.memo + 1, right, batch, {0, depth}, columns);
-  const bool is_in_place = is_read_in_place(microkernel, *left.term, rows);
+  const bool is_in_place = is_read_in_place(plan, rows);
   const bool fetches_left = !has_left && left.term->kind == TermKind::memory;
   const bool fetches_right = !has_right && right.term->kind == TermKind::memory;
   const Block lefts = has_left && !is_in_place ? Block{} : block(left, batch, rows, {0, depth});

@@ -361,7 +361,7 @@ void multiply_any_unpacked(const Block& right, const PackedProduct& product, cha
 
 extern const MatMulLoops kMatMul{
     {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
-     kLeftStride * sizeof(float), 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
+     kLeftStride * sizeof(float), 0, 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
      multiply, multiply_any_unpacked, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),

@@ -9,8 +9,6 @@ namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
 
 constexpr int kStrip = 16, kStep = 32, kLineBytes = 64, kTileBytes = kStrip * kLineBytes;
-// Two strips of the right factor then stay in L1.
-constexpr int kMaxDepth = 16 * kStep;
 constexpr int kHalves = 2 * kLanes;
 
 using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
@@ -234,27 +232,36 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
   });
 }
 
+// The members of Microkernel that differ between the instructions.
+struct Blocking {
+  int max_depth, unpacked_depth_unit, repacked_depth;
+};
+
+// Storing and reloading the tiles of sums costs AMX more than a right factor that overflows L1.
+constexpr Blocking kForTiles{24 * kStep, kStep, 32 * kStep};
+
 template <auto kMultiply>
-constexpr Microkernel with(const char* name, int unpacked_depth_unit, void (*begin)() = nothing,
+constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() = nothing,
                            void (*end)() = nothing) {
-  return {name,
-          2 * kStrip,
-          2 * kStrip,
-          kStep,
-          kMaxDepth,
-          8,
-          2,
-          2 * kMaxDepth,
-          unpacked_depth_unit,
-          pack_left,
-          pack_right,
-          multiply<kMultiply>,
-          multiply_unpacked<kMultiply>,
-          begin,
-          end};
+  return {.name = name,
+          .row_unit = 2 * kStrip,
+          .column_unit = 2 * kStrip,
+          .depth_unit = kStep,
+          .max_depth = blocking.max_depth,
+          .dotted_rows = 8,
+          .element_bytes = 2,
+          .left_row_bytes = 2 * blocking.max_depth,
+          .unpacked_depth_unit = blocking.unpacked_depth_unit,
+          .repacked_depth = blocking.repacked_depth,
+          .pack_left = pack_left,
+          .pack_right = pack_right,
+          .multiply = multiply<kMultiply>,
+          .multiply_unpacked = multiply_unpacked<kMultiply>,
+          .begin = begin,
+          .end = end};
 }
 
-constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated", kStep);
+constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated", kForTiles);
 
 #ifdef __AVX512F__
 
@@ -338,8 +345,10 @@ void multiply_vectors(const Panel& panel) {
   panel.columns > kStrip ? multiply_strips<2>(panel) : multiply_strips<1>(panel);
 }
 
-constexpr Microkernel kAmx = with<multiply_tiles<AmxUnit>>("amx", kStep, configure_tiles, release_tiles);
-constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", 2);
+constexpr Microkernel kAmx =
+    with<multiply_tiles<AmxUnit>>("amx", kForTiles, configure_tiles, release_tiles);
+// Two strips of the right factor stay in L1.
+constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", {16 * kStep, 2, 0});
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};
