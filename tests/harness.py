@@ -189,6 +189,14 @@ def check_parity(
     return welded
 
 
+def check_gpu_memory(model, welded, feed, limit, tolerance):
+    """The rewritten model runs within so many bytes, and the original does not."""
+    results = session(welded, "cuda", gpu_mem_limit=limit).run(None, feed)
+    assert_all_same(results, stock(model, feed), tolerance)
+    with pytest.raises(Exception, match="Available memory"):
+        session(model, "cuda", gpu_mem_limit=limit).run(None, feed)
+
+
 def sum_tolerance(provider):
     """The CPU adds in stock's order; CUDA may add in any."""
     return 0.0 if provider == "cpu" else 1e-4

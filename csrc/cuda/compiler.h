@@ -9,6 +9,11 @@
 
 namespace ortweld::cuda {
 
+// Only a run can tell whether it is large enough for a plan, whether it may use TF32, and whether
+// it fills a large tile. The first kernel that finds so starts the sources of that kind for all
+// others.
+enum Reserve { kForPlans = 1, kForExactProducts = 2, kForSmallTiles = 4 };
+
 // Of the current GPU, as in 90 for 9.0.
 int current_capability();
 

@@ -7,10 +7,19 @@
 
 namespace ortweld::cuda {
 
+inline constexpr int kSelectionWarpRows = 8;
+
 // A block's tile of pairs. Each warp has kSelectionWarpRows rows of it.
-inline constexpr int kSelectionThreads = 256, kSelectionWarpRows = 8;
-inline constexpr int kSelectionRows = kSelectionThreads / 32 * kSelectionWarpRows;
-inline constexpr int kSelectionColumns = 128;
+struct SelectionTile {
+  int rows, columns;
+
+  ORTWELD_INLINE constexpr int threads() const { return rows / kSelectionWarpRows * 32; }
+};
+
+inline constexpr SelectionTile kLargeTile{64, 128}, kSmallTile{16, 32};
+
+// Up to this many columns, one thread finds the true pairs of a row. The tile is then small.
+inline constexpr int kThreadColumns = 8;
 
 // A run is one row's segment of columns. In the kernel's arguments, the operands follow.
 struct SelectionHeader {

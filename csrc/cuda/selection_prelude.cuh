@@ -11,7 +11,8 @@
 
 namespace ortweld::cuda {
 
-inline constexpr int kLanes = 32, kRows = kSelectionWarpRows, kEach = kSelectionColumns / kLanes;
+inline constexpr int kLanes = 32, kRows = kSelectionWarpRows, kEach = kTileColumns / kLanes;
+inline constexpr int kThreads = SelectionTile{kTileRows, kTileColumns}.threads();
 
 struct Arguments {
   SelectionHeader header;
@@ -42,18 +43,22 @@ inline constexpr int kStep = kDepth <= 4 ? 4 : kDepth <= 8 ? 8 : 16;
 // factor, or the columns of the right one.
 template <int kLines, bool kIsDenseInDepth>
 struct Factor {
-  static constexpr int kHeld = kLines * kStep / kSelectionThreads;
+  static constexpr int kHeld = kLines * kStep / kThreads;
 
   const float* data;
   int64_t line_stride, depth_stride;
 
+  ORTWELD_INLINE float at(int64_t line, int depth) const {
+    return __ldg(data + line * line_stride + depth * depth_stride);
+  }
+
   // Adjacent lanes read adjacent elements.
   ORTWELD_INLINE int line_of(int k) const {
-    const unsigned place = k * kSelectionThreads + threadIdx.x;
+    const unsigned place = k * kThreads + threadIdx.x;
     return kIsDenseInDepth ? place / kStep : place % kLines;
   }
   ORTWELD_INLINE int depth_of(int k) const {
-    const unsigned place = k * kSelectionThreads + threadIdx.x;
+    const unsigned place = k * kThreads + threadIdx.x;
     return kIsDenseInDepth ? place % kStep : place / kLines;
   }
 
@@ -81,15 +86,32 @@ struct Factor {
   }
 };
 
-using Left = Factor<kSelectionRows, kLeftIsDenseInDepth>;
-using Right = Factor<kSelectionColumns, kRightIsDenseInDepth>;
+using Left = Factor<kTileRows, kLeftIsDenseInDepth>;
+using Right = Factor<kTileColumns, kRightIsDenseInDepth>;
+
+ORTWELD_INLINE Left left_of(const Arguments& a, int64_t batch) {
+  const Matrices& all = a.operands[kProduct];
+  return {static_cast<const float*>(all.data) + all.offset_of(batch), all.row_stride,
+          all.column_stride};
+}
+
+ORTWELD_INLINE Right right_of(const Arguments& a, int64_t batch) {
+  const Matrices& all = a.operands[greater(kOperands - 1, 0)];
+  return {static_cast<const float*>(all.data) + all.offset_of(batch), all.column_stride,
+          all.row_stride};
+}
+
+ORTWELD_INLINE float add_term(float sum, float of_row, float of_column) {
+  const float difference = of_row - of_column;
+  return kSubtracts ? fmaf(difference, difference, sum) : fmaf(of_row, of_column, sum);
+}
 
 // Every sum has the same order, so equal points give equal scores.
 ORTWELD_INLINE void multiply(const Left& left, const Right& right, int64_t first_row,
                              int64_t end_row, int64_t first_column, int64_t end_column,
                              float (&sums)[kRows][kEach]) {
-  __shared__ __align__(16) float lefts[kStep][kSelectionRows + 4];
-  __shared__ float rights[kStep][kSelectionColumns + 2];
+  __shared__ __align__(16) float lefts[kStep][kTileRows + 4];
+  __shared__ float rights[kStep][kTileColumns + 2];
   const int own_rows = threadIdx.x / kLanes * kRows;
   auto next_lefts = left.fetch(first_row, end_row, 0);
   auto next_rights = right.fetch(first_column, end_column, 0);
@@ -111,11 +133,8 @@ ORTWELD_INLINE void multiply(const Left& left, const Right& right, int64_t first
       for (int k = 0; k < kEach; ++k) {
         const float of_column = rights[depth][k * kLanes + lane_number()];
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) {
-          const float difference = of_rows[row] - of_column;
-          sums[row][k] = kSubtracts ? fmaf(difference, difference, sums[row][k])
-                                    : fmaf(of_rows[row], of_column, sums[row][k]);
-        }
+        for (int row = 0; row < kRows; ++row)
+          sums[row][k] = add_term(sums[row][k], of_rows[row], of_column);
       }
     }
   }
@@ -211,11 +230,11 @@ struct Best {
 
 // A warp makes one list of those of a row's runs.
 ORTWELD_INLINE void merge_runs(const SelectionHeader& header) {
-  const int64_t row = (int64_t(blockIdx.x) * kSelectionThreads + threadIdx.x) / kLanes;
+  const int64_t row = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / kLanes;
   if (row * header.columns >= header.space.count) return;
   const int64_t count = header.segments * kCount;
   Best best;
-  for (int64_t first = 0; first < count; first += kSelectionColumns) {
+  for (int64_t first = 0; first < count; first += kTileColumns) {
     Rank offers[kEach];
 #pragma unroll
     for (int k = 0; k < kEach; ++k) {
@@ -227,6 +246,30 @@ ORTWELD_INLINE void merge_runs(const SelectionHeader& header) {
   best.write(header, row);
 }
 
+// Where a run's true pairs have their last coordinate.
+ORTWELD_INLINE int64_t* column_list(const SelectionHeader& header, int64_t run) {
+  return header.indices + (header.space.rank - 1) * header.total + header.run_starts[run];
+}
+
+// Those of a run's pairs that one thread writes.
+struct Share {
+  uint32_t first, end, step;
+};
+
+// The other coordinates are the same for all of a run's pairs.
+ORTWELD_INLINE void write_rows(const SelectionHeader& header, int64_t run, int64_t* columns,
+                               Share share) {
+  int64_t rest = run / header.segments;
+  int64_t* line = columns;
+#pragma unroll 1
+  for (int axis = int(header.space.rank) - 2; axis >= 0; --axis) {
+    line -= header.total;
+    const int64_t coordinate = rest % header.space.sizes[axis];
+    for (uint32_t k = share.first; k < share.end; k += share.step) line[k] = coordinate;
+    rest /= header.space.sizes[axis];
+  }
+}
+
 // A first launch counts each run's true pairs, and a second finds them again and writes them.
 template <bool kWrites>
 struct Trues {
@@ -234,8 +277,7 @@ struct Trues {
   uint32_t count = 0;
 
   ORTWELD_INLINE void begin(const SelectionHeader& header, int64_t run) {
-    if (kWrites)
-      columns = header.indices + (header.space.rank - 1) * header.total + header.run_starts[run];
+    if (kWrites) columns = column_list(header, run);
   }
 
   ORTWELD_INLINE void take(const Bool (&flags)[kEach], uint32_t column, uint32_t end, bool) {
@@ -250,16 +292,8 @@ struct Trues {
 
   ORTWELD_INLINE void end(const SelectionHeader& header, int64_t run) const {
     if (!kWrites && lane_number() == 0) header.run_starts[run] = count;
-    if (!kWrites || count == 0) return;
-    int64_t rest = run / header.segments;
-    int64_t* line = columns;
-#pragma unroll 1
-    for (int axis = int(header.space.rank) - 2; axis >= 0; --axis) {
-      line -= header.total;
-      const int64_t coordinate = rest % header.space.sizes[axis];
-      for (uint32_t k = lane_number(); k < count; k += kLanes) line[k] = coordinate;
-      rest /= header.space.sizes[axis];
-    }
+    if (kWrites && count > 0)
+      write_rows(header, run, columns, {uint32_t(lane_number()), count, kLanes});
   }
 };
 
@@ -267,10 +301,10 @@ template <class Scores, class Keeper>
 ORTWELD_INLINE void select(const Arguments& a) {
   const SelectionHeader& header = a.header;
   const uint32_t segments = uint32_t(header.segments);
-  const uint32_t row_tiles = uint32_t(ceil_div(header.rows, kSelectionRows));
+  const uint32_t row_tiles = uint32_t(ceil_div(header.rows, kTileRows));
   const uint32_t segment = blockIdx.x % segments;
   const int64_t batch = blockIdx.x / segments / row_tiles;
-  const int64_t block_row = int64_t(blockIdx.x / segments % row_tiles) * kSelectionRows;
+  const int64_t block_row = int64_t(blockIdx.x / segments % row_tiles) * kTileRows;
   const int64_t first_row = block_row + threadIdx.x / kLanes * kRows;
   const int rows = int(greater<int64_t>(lesser<int64_t>(header.rows - first_row, kRows), 0));
   const uint32_t begin = uint32_t(segment * header.segment_length);
@@ -280,19 +314,15 @@ ORTWELD_INLINE void select(const Arguments& a) {
   };
 
   const Scores scores_at{a, batch};
-  const Matrices& lefts = a.operands[kProduct];
-  const Matrices& rights = a.operands[greater(kOperands - 1, 0)];
-  const Left left{static_cast<const float*>(lefts.data) + lefts.offset_of(batch), lefts.row_stride,
-                  lefts.column_stride};
-  const Right right{static_cast<const float*>(rights.data) + rights.offset_of(batch),
-                    rights.column_stride, rights.row_stride};
+  const Left left = left_of(a, batch);
+  const Right right = right_of(a, batch);
   Keeper keepers[kRows];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     if (row < rows) keepers[row].begin(header, run_of(row));
   }
 #pragma unroll 1
-  for (uint32_t first = begin; first < end; first += kSelectionColumns) {
+  for (uint32_t first = begin; first < end; first += kTileColumns) {
     float products[kRows][kEach] = {};
     if constexpr (kDepth > 0) multiply(left, right, block_row, header.rows, first, end, products);
     if (rows == 0) continue;
@@ -316,6 +346,41 @@ ORTWELD_INLINE void select(const Arguments& a) {
   for (int row = 0; row < kRows; ++row) {
     if (row < rows) keepers[row].end(header, run_of(row));
   }
+}
+
+// Such short rows would leave most lanes of a warp idle, so each thread has a row.
+template <class Scores, bool kWrites>
+ORTWELD_INLINE void select_by_threads(const Arguments& a) {
+  const SelectionHeader& header = a.header;
+  const int64_t run = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (run * header.columns >= header.space.count) return;
+  const int64_t batch = run / header.rows, row = run - batch * header.rows;
+  const Scores scores_at{a, batch};
+  const Left left = left_of(a, batch);
+  const Right right = right_of(a, batch);
+  int64_t* columns = nullptr;
+  if (kWrites) columns = column_list(header, run);
+  uint32_t count = 0;
+#pragma unroll 1
+  for (uint32_t column = 0; column < header.columns; ++column) {
+    float product = 0;
+#pragma unroll 4
+    for (int depth = 0; depth < kDepth; ++depth)
+      product = add_term(product, left.at(row, depth), right.at(column, depth));
+    if (scores_at(row, column, product) == 0) continue;
+    if (kWrites) columns[count] = column;
+    ++count;
+  }
+  if (!kWrites) header.run_starts[run] = count;
+  if (kWrites && count > 0) write_rows(header, run, columns, {0, count, 1});
+}
+
+template <class Scores, bool kWrites>
+ORTWELD_INLINE void select_trues(const Arguments& a) {
+  if constexpr (kTileColumns == kLanes) {
+    if (a.header.columns <= kThreadColumns) return select_by_threads<Scores, kWrites>(a);
+  }
+  select<Scores, Trues<kWrites>>(a);
 }
 
 }  // namespace ortweld::cuda

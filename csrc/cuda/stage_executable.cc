@@ -143,10 +143,6 @@ bool moves_in_packs(const StageJob& job) {
          std::ranges::all_of(job.targets, fits_target);
 }
 
-// Only a run can tell whether it is large enough for a plan, and whether it may use TF32. The first
-// stage that finds so starts those kernels for all the others.
-enum Reserve { kForPlans = 1, kForExactProducts = 2 };
-
 class CompiledStage : public StageExecutable {
  public:
   explicit CompiledStage(const Stage& stage) : stage_(stage) {

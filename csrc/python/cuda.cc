@@ -52,8 +52,10 @@ std::vector<std::string> render_cuda(const ir::Program& program, bool planned) {
       sources.push_back(cuda::render(*flat));
       continue;
     }
-    if (const auto* code = std::get_if<passes::SelectionCode>(&kernel.code))
-      sources.push_back(cuda::render(code->selection));
+    if (const auto* code = std::get_if<passes::SelectionCode>(&kernel.code)) {
+      for (const cuda::SelectionTile tile : {cuda::kLargeTile, cuda::kSmallTile})
+        sources.push_back(cuda::render(code->selection, tile));
+    }
     for (const RowProgram& part : parts_of(kernel)) {
       const Walks walks = usual_walks(part, [&](const Workload&) { return planned; });
       for (const Stage& stage : split_into_stages(part, walks)) {

@@ -19,7 +19,7 @@ std::string score_expression(const Selection& selection, const Instruction& inst
 
 }  // namespace
 
-std::string render(const Selection& selection) {
+std::string render(const Selection& selection, SelectionTile tile) {
   const Program& scores = selection.scores;
   Lines source{0};
   source.add(
@@ -30,6 +30,7 @@ std::string render(const Selection& selection) {
              ";");
   source.add("constexpr bool kLeftIsDenseInDepth = ", selection.left_is_dense_in_depth,
              ", kRightIsDenseInDepth = ", selection.right_is_dense_in_depth, ";");
+  source.add("constexpr int kTileRows = ", tile.rows, ", kTileColumns = ", tile.columns, ";");
   source.add("#include \"cuda/selection_prelude.cuh\"");
   source.add("struct Scores {\n  const Arguments& a;\n  const int64_t batch;");
   for (int k = 0; k < std::ssize(selection.operands); ++k) {
@@ -47,12 +48,12 @@ std::string render(const Selection& selection) {
   source.add("    return v", scores.outputs[0], ";\n  }\n};");
 
   const auto kernel = [&](int number, std::string_view statement) {
-    source.add("extern \"C\" __global__ void __launch_bounds__(kSelectionThreads, 2) ",
+    source.add("extern \"C\" __global__ void __launch_bounds__(kThreads, 512 / kThreads) ",
                kSelectionKernels[number], "(const __grid_constant__ Arguments a) {\n  ", statement,
                "\n}");
   };
-  kernel(0, selection.count > 0 ? "select<Scores, Best>(a);" : "select<Scores, Trues<false>>(a);");
-  kernel(1, selection.count > 0 ? "merge_runs(a.header);" : "select<Scores, Trues<true>>(a);");
+  kernel(0, selection.count > 0 ? "select<Scores, Best>(a);" : "select_trues<Scores, false>(a);");
+  kernel(1, selection.count > 0 ? "merge_runs(a.header);" : "select_trues<Scores, true>(a);");
   return std::move(source.text);
 }
 

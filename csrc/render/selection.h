@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/selection.h"
+#include "cuda/selection_abi.h"
 
 namespace ortweld::cuda {
 
@@ -11,6 +12,6 @@ namespace ortweld::cuda {
 // writes the pairs.
 inline constexpr const char* kSelectionKernels[] = {"select_first", "select_second"};
 
-std::string render(const Selection& selection);
+std::string render(const Selection& selection, SelectionTile tile);
 
 }  // namespace ortweld::cuda

@@ -82,7 +82,7 @@ void exercise(const ir::Program& program, passes::Fusion fusion) {
     if (const auto* rows = std::get_if<RowProgram>(&kernel.code))
       exercise(*rows, int(kernel.inputs.size()));
     if (const auto* code = std::get_if<passes::SelectionCode>(&kernel.code))
-      cuda::render(code->selection);
+      cuda::render(code->selection, cuda::kLargeTile);
   }
 }
 

@@ -5,6 +5,7 @@ import pytest
 from harness import (
     CapturedRun,
     assert_all_same,
+    check_gpu_memory,
     check_parity,
     floats,
     parse,
@@ -55,7 +56,8 @@ def test_neighbours_by_a_product_with_ties_as_on_stock(provider, depth, k, large
     welded = check_parity(model, clouds(2, 70, 150, depth), provider, ONE, tolerance=1e-9)
     assert not standard_ops(welded)
     # One row, as many columns as are kept, rows that are cut into segments, and no rows.
-    for sizes in [(3, 1, 300), (1, 200, k), (1, 3, 8200), (5, 9, 1100), (2, 0, 70), (0, 5, 70)]:
+    cut = [(1, 3, 8200), (5, 9, 1100), (1, 40, 2100)]
+    for sizes in [(3, 1, 300), (1, 200, k), *cut, (2, 0, 70), (0, 5, 70)]:
         feed = clouds(*sizes, depth)
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-9)
 
@@ -118,6 +120,12 @@ def test_it_can_be_captured(cuda):
     run = CapturedRun(weld(model, cuda, ONE), feed, expected)
     for _ in range(3):
         assert_all_same(run(feed), expected, 1e-9)
+
+
+def test_the_gpu_holds_no_tensor_of_all_pairs(cuda):
+    """One would take 64 MB."""
+    model = neighbours(8, 5)
+    check_gpu_memory(model, weld(model, cuda, ONE), clouds(1, 4096, 4096, 8), 8 << 20, 1e-9)
 
 
 def outer_product(k, largest):
@@ -184,7 +192,7 @@ def test_a_radius_graph(provider, declared, batch, keeps):
     model = distances(RADIUS, declared, keeps)
     welded = check_parity(model, points(*batch), provider, ONE)
     assert standard_ops(welded) == {"Unsqueeze": 2}
-    for rows, columns in [(1, 1), (0, 9), (9, 0), (2, 9000), (400, 1030)]:
+    for rows, columns in [(1, 1), (70, 7), (9, 20), (0, 9), (9, 0), (2, 9000), (400, 1030)]:
         feed = points(*batch, rows=rows, columns=columns)
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed))
 
