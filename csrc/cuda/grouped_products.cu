@@ -78,15 +78,19 @@ void launch_rows(cudaStream_t stream, const GroupedProduct& product, Reporter re
          slices, report);
 }
 
-template <class T, bool kIsTransposed, int kSide, bool kMayUseTensorCores>
+using SmallTile = TileShape<64, 64, 32, 32, 3>;
+using LargeTile = TileShape<128, 256, 64, 64, 3>;
+
+template <class T, bool kIsTransposed, class Tile, bool kMayUseTensorCores>
 void launch_tiles(cudaStream_t stream, const GroupedProduct& product, const Plan& plan,
                   Reporter report) {
-  const auto kernel = multiply_group_tiles<T, kIsTransposed, kSide, kMayUseTensorCores>;
-  constexpr int kBytes = kTileStages * sizeof(TileStage<T, kIsTransposed, kSide>);
-  const int64_t blocks = (plan.count / kSide + plan.rows + 1) * ceil_div(product.columns, kSide);
+  const auto kernel = multiply_group_tiles<T, kIsTransposed, Tile, kMayUseTensorCores>;
+  constexpr int kBytes = Tile::kStages * sizeof(TileStage<T, kIsTransposed, Tile>);
+  const int64_t blocks =
+      (plan.count / Tile::kRows + plan.rows + 1) * ceil_div(product.columns, Tile::kColumns);
   require(blocks <= INT32_MAX, "the tensor is too large for one launch");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  kernel<<<unsigned(blocks), kTileThreads, kBytes, stream>>>(product, plan, report);
+  kernel<<<unsigned(blocks), Tile::kThreads, kBytes, stream>>>(product, plan, report);
   check(cudaGetLastError());
 }
 
@@ -99,14 +103,19 @@ bool gains_by_sorting(const GroupedProduct& product) {
          repeated_reads > kSortBytes / (elements * size_of(product.matrix_type));
 }
 
-// Large tiles need groups that fill them, and two blocks for each multiprocessor, with room for
-// both.
+// Large tiles read a third as much from L2. They gain even if they are half empty, but each
+// multiprocessor holds only one.
+template <class T, bool kIsTransposed>
 bool fills_large_tiles(const GroupedProduct& product) {
-  constexpr int64_t kSide = 128, kBytes = kTileStages * sizeof(TileStage<float, true, kSide>);
-  const int64_t tiles = product.count / kSide * (product.columns / kSide);
-  return product.count >= kSide * product.matrix_count &&
-         tiles >= 2 * device_attribute(cudaDevAttrMultiProcessorCount) &&
-         2 * kBytes < device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  constexpr int64_t kBytes = LargeTile::kStages * sizeof(TileStage<T, kIsTransposed, LargeTile>);
+  constexpr int64_t kRowListBytes = LargeTile::kRows * (sizeof(void*) + sizeof(int32_t));
+  const int64_t down = greater(product.count / LargeTile::kRows, product.matrix_count);
+  const int64_t across = ceil_div(product.columns, LargeTile::kColumns);
+  const bool has_rows = 2 * product.count >= LargeTile::kRows * product.matrix_count;
+  const bool has_columns = 3 * product.columns >= 2 * across * LargeTile::kColumns;
+  return has_rows && has_columns &&
+         4 * down * across >= 3 * device_attribute(cudaDevAttrMultiProcessorCount) &&
+         kBytes + kRowListBytes <= device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 
 template <class T, bool kIsTransposed>
@@ -115,11 +124,11 @@ void multiply_sorted(Context& context, const GroupedProduct& product, const Plan
   IndexCheck index_check(stream, product.checks_sources);
   const Reporter report = index_check.reporter();
   if (kSame<T, float> && !context.allows_tf32()) {
-    launch_tiles<float, kIsTransposed, 64, false>(stream, product, plan, report);
-  } else if (fills_large_tiles(product)) {
-    launch_tiles<T, kIsTransposed, 128, true>(stream, product, plan, report);
+    launch_tiles<float, kIsTransposed, SmallTile, false>(stream, product, plan, report);
+  } else if (fills_large_tiles<T, kIsTransposed>(product)) {
+    launch_tiles<T, kIsTransposed, LargeTile, true>(stream, product, plan, report);
   } else {
-    launch_tiles<T, kIsTransposed, 64, true>(stream, product, plan, report);
+    launch_tiles<T, kIsTransposed, SmallTile, true>(stream, product, plan, report);
   }
   index_check.finish();
 }

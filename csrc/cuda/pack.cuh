@@ -3,6 +3,11 @@
 
 #include "core/narrow.h"
 
+template <>
+struct ortweld::UnsignedOfSize<16> {
+  using Type = uint4;
+};
+
 namespace ortweld::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xffffffff;

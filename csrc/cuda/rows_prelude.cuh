@@ -9,11 +9,6 @@
 #include "cuda/atomics.cuh"
 #include "cuda/products.cuh"
 
-template <>
-struct ortweld::UnsignedOfSize<16> {
-  using Type = uint4;
-};
-
 namespace ortweld::cuda {
 
 inline constexpr int kSubWarp = lesser(kLanes, kWarp);

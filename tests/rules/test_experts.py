@@ -10,6 +10,7 @@ from harness import (
     MODELS,
     CapturedRun,
     assert_same,
+    check_gpu_memory,
     check_parity,
     floats,
     indices,
@@ -186,3 +187,10 @@ def test_the_rule_can_be_chosen_and_skipped():
     model = model_of(feed, SPELLINGS["rows"][-1])
     assert ortweld.rewrite(model, only=["experts"]).report.counts() == {"experts": 1}
     assert grouped_dots(ortweld.rewrite(model, skip=["experts"]).model) == 0
+
+
+def test_the_gpu_holds_no_copy_of_the_matrices(cuda):
+    """The copies would take 256 MB."""
+    feed = {"x": floats(4096, 1, 128), "w": floats(4, 128, 128), "i": indices(4, 4096)}
+    model = model_of(feed, SPELLINGS["rows"][-1])
+    check_gpu_memory(model, weld(model, cuda, ONE), feed, 16 << 20, 1e-5)
