@@ -9,6 +9,7 @@
 #include "passes/layout.h"
 #include "passes/row_kernel.h"
 #include "passes/selection.h"
+#include "passes/splitting.h"
 #include "passes/unrolling.h"
 
 namespace ortweld::passes {
@@ -280,6 +281,7 @@ Storage plain_storage(const ir::Program& program) {
 }
 
 Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion) {
+  specialized.program = split_early(specialized.program);
   return Partitioner(std::move(specialized), storage, fusion).run();
 }
 

@@ -108,3 +108,19 @@ def test_a_scatter_that_is_gathered_by_its_own_index_stays_in_the_kernel():
     shapes = [[9, 8], [9], [9], [4, 8]]
     assert len(kernels(centred("%1"), shapes)) == 1
     assert len(kernels(centred("%2"), shapes)) == 2
+
+
+def test_work_on_stored_rows_joins_the_sum_over_their_groups():
+    start = ("input f32[4*T,8]", "input f32[4*T,1]", "input i64[4*T]", "gather f32 %0 %2")
+    rest = ("reshape f32[?,4,8] %4", "reduce f32 %5 sum 1", "output %6")
+    shapes = [[12, 8], [12, 1], [12]]
+    assert kernels(program_of(*start, "mul f32 %0 %1", *rest), shapes) == ["kernel over s2"]
+    # The gather would have to be stored in the product's place.
+    expected = ["kernel over 4*s2", "kernel over s2"]
+    assert kernels(program_of(*start, "mul f32 %3 %1", *rest), shapes) == expected
+
+
+def test_a_reshape_of_nothing_splits_no_operand():
+    lines = ("input f32[N,0]", "input f32[N,1]", "input f32[T,0]", "exp f32 %1", "mul f32 %0 %3")
+    program = program_of(*lines, "reshape f32[T,4,0] %4", "neg f32 %5", "output %6")
+    assert "f32[T,4,1]" not in program.show_kernels([[4, 0], [4, 1], [1000, 0]], fuses=False)
