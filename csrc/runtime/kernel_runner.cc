@@ -51,6 +51,8 @@ void KernelRunner::run(Context& context, int64_t positions, std::vector<Tensor> 
 }
 
 bool KernelRunner::has_smaller_tables(int64_t positions, std::span<const Tensor> inputs) const {
+  // Padding costs next to nothing, and a mask of a table's rows may keep few of them.
+  if (policy_.skips_padding) positions /= 2;
   return std::ranges::all_of(tables_, [&](const RowsRunner& table) {
     return table_rows(table.program(), inputs) <= positions;
   });
