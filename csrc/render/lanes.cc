@@ -8,6 +8,21 @@ namespace {
 
 int ceil_power(int n) { return int(std::bit_ceil(unsigned(n))); }
 
+// Where the widest rows are only added up to shorter ones, each lane should have a whole pack of
+// those. More lanes would only repeat the work that the terms share, such as their weights.
+int lanes_for_folded_rows(const RowProgram& body, int widest, int longest) {
+  constexpr int kLeastLanes = 8, kMostRegisters = 32, kAny = 8 * kWarp;
+  int stored = 1;
+  for (const Store& store : body.stores) stored = greater(stored, body[store.value].size());
+  const auto shortens = [&](const RowInstruction& row) {
+    if (row.kind != Kind::fold || body[row.operands[0]].size() != widest) return false;
+    return around_axis(body[row.operands[0]].shape, row.axis).inner == stored;
+  };
+  if (stored % longest != 0 || std::ranges::none_of(body.instructions, shortens)) return kAny;
+  const int lanes = ceil_power(stored / longest);
+  return lanes >= kLeastLanes && widest <= kMostRegisters * lanes ? lanes : kAny;
+}
+
 }  // namespace
 
 bool LaneMap::is_constant() const {
@@ -62,6 +77,7 @@ int lanes_for(const RowProgram& body, int longest, bool is_scan) {
     const int channels = row.kind == Kind::sample ? row.size() / body[row.operands[0]].size() : 0;
     if (folds && channels >= 16) most = lesser(most, ceil_power(channels) / 4);
   }
+  if (!is_scan) most = lesser(most, lanes_for_folded_rows(body, widest, longest));
   const int packs = widest / pack_length(widest, longest), dividing = packs & -packs;
   // A scan waits for each iteration, which more lanes finish sooner.
   if (is_scan) return lesser(ceil_power(packs), most);
