@@ -75,7 +75,8 @@ void iterate(Context& context, Device& device, const LoopForm& loop, const Neste
              std::span<const Tensor> inputs, const Allocate& allocate, const RunBody& run_body) {
   int64_t count = loop.count_is_size ? inputs[0].shape[0] : 0;
   if (!loop.count_is_size) device.transfer(context, inputs[0].data, &count, sizeof(count));
-  const bool reads_counter = std::ranges::count(body.inputs, 0) != 0;
+  const bool reads_counter =
+      std::ranges::count(body.inputs, 0) + std::ranges::count(body.sources, 0) != 0;
 
   IterationNumbers numbers;
   // An iteration reads one set of buffers and writes the other.
