@@ -15,6 +15,7 @@ from ortweld.rewriter.analysis.loop_updates import Update, Updates
 from ortweld.rewriter.editing import looping
 from ortweld.rewriter.editing.batching import Batcher
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.spreading import wrapped
 from ortweld.rewriter.editing.transposes import transposed
 
 
@@ -120,7 +121,7 @@ class StateUpdater:
         for axis in range(step.depth):
             size = add("Gather", sizes, self._editor.scalar(axis))
             given = add("Gather", indices, self._editor.scalar(axis), axis=-1)
-            position = add("Where", add("Less", given, zero), add("Add", given, size), given)
+            position = wrapped(self._editor, self._anchor, given, size)
             is_outside = add(
                 "Or", add("Less", position, zero), add("GreaterOrEqual", position, size)
             )

@@ -45,7 +45,7 @@ def cut_into_runs(editor: Editor, anchor: ir.Node, index: ir.Value, data: ir.Val
     counts = spreading.counted(editor, anchor, index, rows)
     ends = add("CumSum", counts, zero)
     starts = add("Sub", ends, counts)
-    keys = add("Where", add("Less", index, zero), add("Add", index, rows), index)
+    keys = spreading.wrapped(editor, anchor, index, rows)
     sort = editor.insert(anchor, "TopK", [keys, size], {"largest": 0}, outputs=2)
     editor.facts.infer(sort)
     keys, order = sort.outputs

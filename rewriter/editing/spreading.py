@@ -22,6 +22,12 @@ def unexpanded(editor: Editor, value: ir.Value) -> tuple[ir.Value, ir.Value | No
     return editor.value(spread.source), editor.value(spread.shape)
 
 
+def wrapped(editor: Editor, anchor: ir.Node, index: ir.Value, length: ir.Value) -> ir.Value:
+    """An int64 index whose negative entries count from the end of so long an axis."""
+    add = partial(editor.add, anchor)
+    return add("Where", add("Less", index, editor.scalar(0)), add("Add", index, length), index)
+
+
 def expanded(editor: Editor, anchor: ir.Node, source: ir.Value, shape: ir.Value | None) -> ir.Value:
     return source if shape is None else editor.add(anchor, "Expand", source, shape)
 

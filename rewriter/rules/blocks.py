@@ -16,7 +16,7 @@ from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
 from ortweld.rewriter.analysis.patterns import matched
 from ortweld.rewriter.analysis.row_scatters import REDUCIBLE_TYPES, REDUCTIONS, Operand
-from ortweld.rewriter.editing import moves
+from ortweld.rewriter.editing import moves, spreading
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.sizes import SizeBuilder
 from ortweld.rewriter.lowering.programs import Program
@@ -161,7 +161,7 @@ def _read(editor: Editor, node: ir.Node, given: Operand, axis: int, flags: set[s
     if "clamp" in flags:
         index = add("Min", add("Max", index, zero), add("Sub", length, editor.scalar(1)))
     if "wrap" in flags:
-        index = add("Where", add("Less", index, zero), add("Add", index, length), index)
+        index = spreading.wrapped(editor, node, index, length)
     result = add("Gather", table, index, axis=axis)
     moves.weld_move(editor, node, program, move, result, editor.target.gather_checks_indices)
 

@@ -102,7 +102,7 @@ def _rewrite(editor: Editor, node: ir.Node, found: _OneHot) -> None:
     rows = add("Reshape", add("Size", found.rows) if found.is_compared else found.rows, [1])
     zero = editor.vector([0])
     if not found.is_compared:
-        index = add("Where", add("Less", index, zero), add("Add", index, rows), index)
+        index = spreading.wrapped(editor, node, index, rows)
     # An index that is in no row adds to a spare one.
     index = add("Where", add("Less", index, zero), rows, add("Min", index, rows))
     width = spreading.row_shape(editor, node, updates, 2)
