@@ -16,6 +16,7 @@ from ortweld.rewriter.analysis.graphs import (
 )
 from ortweld.rewriter.analysis.masks import compacts_of
 from ortweld.rewriter.analysis.signatures import schema_of
+from ortweld.rewriter.narrow_types import SMALL_FLOATS
 from ortweld.rewriter.targets import Target
 
 _DATA_DEPENDENT_SHAPE_OPS = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
@@ -32,7 +33,8 @@ _HOST_POSITIONS = {
 
 def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str] | None:
     """None if none is known and that proves nothing: at an opset too old for the table of kernels,
-    or with local functions, which are judged by one call each."""
+    with local functions, which are judged by one call each, or with the Shape of what is declared a
+    scalar, which ONNX Runtime folds."""
     found: list[str] = []
     entered: set[ir.Function] = set()
     sizes: set[ir.Value] = set()
@@ -48,9 +50,12 @@ def capture_blockers(model: ir.Model, facts: Facts, target: Target) -> list[str]
             entered.add(function)
             facts.enter(node)
             pending += reversed(function)
+    measured = (facts[node.inputs[0]] for node in model.graph if op_of(node) == "Shape")
+    has_open_scalar = any(fact.shape is None and fact.nominal_shape == () for fact in measured)
     on_host = (v for v in model.graph.outputs if facts[v].on_host or facts[v].foldable)
     found += [f"the output {value.name}: it is made on the host" for value in on_host]
-    return found if found or (facts.opset >= support.OPSETS[0] and not entered) else None
+    is_proof = facts.opset >= support.OPSETS[0] and not entered and not has_open_scalar
+    return found if found or is_proof else None
 
 
 def explained(node: ir.Node, reason: str) -> str:
@@ -75,7 +80,8 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
         return "its result's shape depends on the data"
     if all(facts[value].on_host for value in node.outputs):
         return None
-    if not _has_kernel(node, support.kernel_type(facts, node), target, opset):
+    is_small = any(facts[value].dtype in SMALL_FLOATS for value in (*operands(node), *node.outputs))
+    if is_small or not _has_kernel(node, support.kernel_type(facts, node), target, opset):
         return "it has no kernel on the device, so it runs on the host"
     if op_of(node) == "Mod" and _checks_divisor(node, facts):
         return "the host waits to learn whether its divisor is zero"
@@ -88,6 +94,8 @@ def blocker(node: ir.Node, facts: Facts, target: Target) -> str | None:
 
 def is_on_device(node: ir.Node, facts: Facts, target: Target) -> bool:
     """Whether the device has a kernel for it, as far as the table's nearest opset tells."""
+    if op_of(node) == "Sign" and facts.opset < support.OPSETS[0]:
+        return False  # its first kernel is for that opset
     opset = min(max(facts.opset, support.OPSETS[0]), support.OPSETS[-1])
     dtype = support.kernel_type(facts, node)
     return bool(subgraphs(node)) or _has_kernel(node, dtype, target, opset)

@@ -58,7 +58,8 @@ def _make_runnable(editor: Editor, body: ir.Graph, captured: Sequence[int]) -> N
     """A definition has to run on stock ONNX Runtime too."""
     types = {value.dtype for value in graphs.all_values(body)}
     clips = any(node.op_type == "Clip" for node in graphs.all_nodes(body))
-    if types.isdisjoint(NARROW) and types.isdisjoint(WHERE_WIDENING) and not clips:
+    nests = editor.target.is_device and any(graphs.subgraphs(node) for node in body)
+    if types.isdisjoint(NARROW) and types.isdisjoint(WHERE_WIDENING) and not (clips or nests):
         return
     model = ir.Model(body, ir_version=editor.model.ir_version)
     inner = Editor(model, replace(editor.options, imitate=None))

@@ -37,6 +37,8 @@ class Editor:
         self.left_to_stock: dict[ir.Node, str] = {}
         """The float16 nodes that a rewrite would round anew, each with the reason. It is found by
         an `Analysis` in the table."""
+        self.biased_softmaxes: set[ir.Node] = set()
+        """Those that came with an Add before them, as another `Analysis` finds."""
         self.derived: dict[Hashable, ir.Value] = {}
         """The pieces that `weights` has made."""
         self.welded_earlier: dict[ir.Node, None] = {}

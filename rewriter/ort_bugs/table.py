@@ -10,15 +10,23 @@ from collections.abc import Iterable
 from ortweld.rewriter.analysis.graphs import made_by
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.options import RULES
-from ortweld.rewriter.ort_bugs import declarations, functions, fusions, host_reads, inferred_sizes
+from ortweld.rewriter.ort_bugs import (
+    declarations,
+    empty_softmax,
+    functions,
+    fusions,
+    host_reads,
+    inferred_sizes,
+)
 from ortweld.rewriter.ort_bugs.optimizer import CROSSED_OPS, copy_operand
-from ortweld.rewriter.rules.rule import Matcher, Rule, each
+from ortweld.rewriter.rules.rule import Analysis, Matcher, Rule, each
 
 
 def _guard(match: Matcher, *op_types: str) -> Rule:
     return Rule("guard", each(*op_types, match=match), is_finishing=True)
 
 
+BEFORE_ANY_CHANGE = Analysis("guard", empty_softmax.find_pairs, serves=RULES)
 FIRST = Rule("guard", each("Mul", match=fusions.reciprocal_product), serves=RULES)
 _AFTER_CUSTOM_NODES = (
     _guard(fusions.quantized_result, "QuantizeLinear"),
@@ -32,6 +40,7 @@ BEFORE_NESTING = (
     _guard(inferred_sizes.overcounted_pool, "MaxPool", "AveragePool", "LpPool"),
     _guard(fusions.captured_cast, "Cast"),
     _guard(fusions.empty_expand, "Expand"),
+    _guard(empty_softmax.new_biased_softmax, "Softmax"),
     _guard(inferred_sizes.einsum_of_ones, "Einsum"),
     _guard(declarations.merged_view, *declarations.RESHAPING_OPS),
 )
@@ -57,6 +66,7 @@ def guard_silently(editor: Editor) -> None:
 def guard_definition(editor: Editor, captured: Iterable[int]) -> None:
     """The editor's graph is a definition, and a subgraph reads the outputs that are `captured`."""
     found = [fusions.clip_after_relu(editor, n, in_definition=True) for n in editor.nodes("Clip")]
+    found += [host_reads.early_host_read(editor, node) for node in editor.nodes()]
     for position in captured:
         if cast := made_by(editor.model.graph.outputs[position], "Cast"):
             found.append(fusions.captured_cast(editor, cast, is_known_captured=True))

@@ -78,6 +78,7 @@ _COMPARING = (
 _LOOP_RULES = ("hoist", "vectorize", "scan", "fuse", "device-loop")
 
 PREPARING = (
+    guards.BEFORE_ANY_CHANGE,
     # These read an exporter's spelling, before any rule changes it.
     Rule("emulate", emulate.legacy_casts),
     Rule("emulate", emulate.folded_norms),

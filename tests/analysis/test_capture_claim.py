@@ -139,3 +139,10 @@ def test_what_is_said_of_capture_is_what_onnx_runtime_does(cuda, rows, body):
     except Exception as error:
         refused = "graph capture" in str(error)
     assert bool(blockers) == refused
+
+
+def test_a_float_type_that_only_the_host_moves_is_a_blocker():
+    to = onnx.TensorProto.FLOAT8E5M2FNUZ
+    body = f"a = Cast<to = {to}>(x) b = Transpose(a) y = Cast<to = 1>(b)"
+    report = ortweld.rewrite(parse(f"(float[N,C] x) => (float[C,N] y) {{ {body} }}"), "cuda").report
+    assert any("Transpose" in each for each in report.capture_blockers)

@@ -176,3 +176,14 @@ def test_a_constant_if_around_an_op_that_is_expanded_at_two_depths(condition, ot
     assert "SequenceAt" in standard_ops(welded)
     assert_all_same(run_kernels(welded, feed, "cpu"), expected, 1e-6)
     assert_all_same(stock(welded, feed), expected, 1e-6)
+
+
+@pytest.mark.parametrize("other_reader", ["", "unread = Neg(s)"])
+def test_no_new_add_is_left_before_a_softmax_on_cuda(provider, other_reader):
+    model = parse(f"""(float[N,3,L] a, float[N,3,L] b, bool[N,3,L] c) => (float[] y, float[] z) {{
+        s = Add(a, b) y = Softmax(s) {other_reader} e = Exp(a) z = Where(c, e, b) }}""")
+    welded = weld(model, "cuda", {"Compute": 1})
+    assert standard_ops(welded).keys() == {"Softmax", "Sum" if other_reader else "Add"}
+    rows = 0 if other_reader else 2
+    feed = {"a": floats(rows, 3, 4), "b": floats(rows, 3, 4, seed=1), "c": floats(rows, 3, 4) > 0}
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-6)

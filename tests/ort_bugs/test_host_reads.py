@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_all_same, floats, parse, session, stock, weld
+from harness import assert_all_same, floats, parse, session, standard_ops, stock, weld
 
 import ortweld
 
@@ -71,4 +71,20 @@ def test_the_host_reads_in_a_subgraph_only_what_is_finished(provider, name, opse
     for seed in range(4):
         feed = {"x": np.round(floats(size, size, seed=seed)), "trips": np.array(1 + seed % 2)}
         feed["k"] = np.array(seed < 3)
+        assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)
+
+
+@pytest.mark.parametrize(("op", "opset"), [("Atan", 17), ("Sign", 12)])
+def test_a_definition_waits_too(provider, op, opset):
+    model = parse(
+        f"""(float[N,N] x, bool k) => (float[N,N] y) {{ p = MatMul(x, x)
+        y = If(k) <then_branch = t () => (float[N,N] r) {{ r = {op}(p) }},
+                   else_branch = e () => (float[N,N] q) {{ q = Neg(p) }}> }}""",
+        opset,
+    )
+    restored = ortweld.restore(weld(model, "cuda", {"Compute": 1}))
+    assert standard_ops(restored)["Max"] == 1
+    runner, size = session(restored, provider), 2048 if provider == "cuda" else 64
+    for seed in range(4):
+        feed = {"x": np.round(floats(size, size, seed=seed)), "k": np.array(True)}
         assert_all_same(runner.run(None, feed), stock(model, feed), 1e-5)

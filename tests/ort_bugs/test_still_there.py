@@ -7,6 +7,7 @@ the entry's `seen_on` and in MENDED, and delete the entry when that release is n
 import faulthandler
 import multiprocessing
 import os
+import signal
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from ortweld.customops.library import onnxruntime_release
 from ortweld.rewriter.ort_bugs import SEEN_ON, table  # noqa: F401 (it imports every entry)
 
 MENDED = ()
+ON_CUDA = {"early_host_read", "new_biased_softmax"}
 
 
 @dataclass
@@ -183,7 +185,7 @@ def skip_unless_affected(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("name", sorted(SEEN_ON.keys() - {"early_host_read"}))
+@pytest.mark.parametrize("name", sorted(SEEN_ON.keys() - ON_CUDA))
 def test_the_bug_is_still_there(name):
     """In a process of its own, since it may be a crash."""
     skip_unless_affected(name)
@@ -208,3 +210,16 @@ def test_the_host_still_reads_too_early(cuda):
     runner = session(model, cuda)
     feeds = ({"x": np.round(floats(2048, 2048, seed=seed)), "k": TRUE} for seed in range(32))
     assert any(not np.array_equal(runner.run(None, feed), stock(model, feed)) for feed in feeds)
+
+
+def run_an_empty_softmax():
+    graph = "(float[N,3,L] a, float[N,3,L] b) => (float[] y) { s = Add(a, b) y = Softmax(s) }"
+    session(parse(graph), "cuda").run(None, {"a": floats(0, 3, 4), "b": floats(0, 3, 4)})
+
+
+def test_an_empty_biased_softmax_still_crashes(cuda):
+    skip_unless_affected("new_biased_softmax")
+    process = multiprocessing.get_context("spawn").Process(target=run_an_empty_softmax)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGFPE

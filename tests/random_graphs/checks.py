@@ -105,7 +105,8 @@ def fails_on_stock_cuda(case, feed):
     keeps_scatters = "scatter" in case.options.get("skip", ()) or "standard_ops" in case.options
     if keeps_scatters and "ScatterND" in ops and not {I32, I64}.isdisjoint(case.types):
         return True
-    return any(op.startswith("Reduce") for op in ops) and any(x.size == 0 for x in feed.values())
+    may_be_empty = "Loop" in ops or any(x.size == 0 for x in feed.values())  # as a bag may be
+    return any(op.startswith("Reduce") for op in ops) and may_be_empty
 
 
 def fails_on(case, feed, provider):

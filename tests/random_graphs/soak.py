@@ -28,6 +28,7 @@ def deadline(seconds):
 
 
 def prepare(provider):
+    faulthandler.enable(sys.__stderr__)
     ort.set_default_logger_severity(4)
     if provider == "cuda":
         ort.preload_dlls()
