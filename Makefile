@@ -118,7 +118,7 @@ abi: library
 # The guide's server, in an environment of its own, which has no ortweld.
 build/serve/bin/mlserver:
 	$(PYTHON) -m venv build/serve
-	build/serve/bin/pip install --quiet mlserver onnxruntime "uvloop<0.22"
+	build/serve/bin/pip install --quiet mlserver onnxruntime$(if $(filter gpu,$(RUNTIME)),-gpu) "uvloop<0.22"
 
 serve: library build/serve/bin/mlserver
 	ORTWELD_TEST_SERVER=$(CURDIR)/build/serve/bin pytest -q tests/check_serving.py

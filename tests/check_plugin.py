@@ -65,6 +65,24 @@ def test_a_device_if_falls_back_on_its_definition(device, tmp_path):
     assert "If" in providers_by_op(session)
 
 
+def test_a_device_loop_falls_back_on_its_definition(device, tmp_path):
+    original = parse(
+        """(float[8,300] b, float[300,300] w, int64 most) => (float[8,300] y) <bool yes = {1}> {
+        y = Loop(most, yes, b) <body = step (int64 i, bool go, float[8,300] x)
+            => (bool again, float[8,300] next) {
+            p = MatMul(x, w) next = Softmax(p) top = ReduceMax<keepdims = 0>(next)
+            low = ReduceMin<keepdims = 0>(next) again = Greater(top, low) }> }"""
+    )
+    model = ortweld.rewrite(original, "cuda").model
+    assert "DeviceLoop" in custom_ops(model)
+    options = options_for(device, tmp_path)
+    ortweld.register(options)
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    feed = {"b": floats(8, 300) / 9, "w": floats(300, 300), "most": np.array(3)}
+    assert_all_same(session.run(None, feed), stock(original, feed), 1e-4)
+    assert "Loop" in providers_by_op(session)
+
+
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_session_rewrites_for_the_plugin(device, is_named, tmp_path):
     choice = {"providers": [CUDA]} if is_named else {"sess_options": options_for(device, tmp_path)}

@@ -3,13 +3,15 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ import ortweld
 
 HOST = "127.0.0.1"
 FILES = ("settings.json", "model-settings.json", "layer.py")
+*TEXTS, COMMAND, ON_GPU, _ = (text for _, text in examples("docs/serving.md"))
 # Notes which process answers, and changes nothing else.
 WITNESS = """
 import os, pathlib
@@ -62,18 +65,24 @@ def infer(port, **feed):
 
 
 @pytest.fixture
-def port(tmp_path):
+def folder(tmp_path, provider):
     shutil.copytree(ROOT / "models" / "guide", tmp_path, dirs_exist_ok=True)
     shutil.copy(ortweld.library_path(), tmp_path)
-    ortweld.rewrite_file(tmp_path / "model.onnx", tmp_path / "model.welded.onnx")
-    *files, (_, command), _ = examples("docs/serving.md")
-    for name, (language, text) in zip(FILES, files, strict=True):
-        (tmp_path / name).write_text(text + WITNESS * (language == "python"))
+    ortweld.rewrite_file(tmp_path / "model.onnx", tmp_path / "model.welded.onnx", provider)
+    for name, text in zip(FILES, TEXTS, strict=True):
+        if provider == "cuda":
+            text = re.sub(r"( +)self.session = .*\n", lambda m: textwrap.indent(ON_GPU, m[1]), text)
+        (tmp_path / name).write_text(text + WITNESS * name.endswith(".py"))
+    return tmp_path
+
+
+@contextmanager
+def serving(folder):
     ports = dict(zip(("HTTP", "GRPC", "METRICS"), free_ports(3), strict=True))
     environment = {f"MLSERVER_{kind}_PORT": str(number) for kind, number in ports.items()}
     environment["PATH"] = os.pathsep.join([os.environ["ORTWELD_TEST_SERVER"], os.defpath])
     server = subprocess.Popen(
-        ["sh", "-c", command], cwd=tmp_path, env=environment, start_new_session=True
+        ["sh", "-c", COMMAND], cwd=folder, env=environment, start_new_session=True
     )
     try:
         for _ in range(600):
@@ -89,8 +98,8 @@ def port(tmp_path):
         server.wait()
 
 
-def test_two_workers_answer_good_requests_among_bad_ones(port, tmp_path):
-    sample = np.load(tmp_path / "sample.npz")
+def check_answers(port, folder, tolerance):
+    sample = dict(np.load(folder / "sample.npz"))  # the clients cannot share an open file
     # Every third request names nodes that are not there.
     edges = [sample["edges"] + 20 * (k % 3 == 0) for k in range(60)]
     with ThreadPoolExecutor(6) as clients:
@@ -100,8 +109,26 @@ def test_two_workers_answer_good_requests_among_bad_ones(port, tmp_path):
             assert status == 400 and "out of range [-20, 19]" in answer["error"]
         else:
             assert status == 200
-            np.testing.assert_allclose(answer["outputs"][0]["data"], sample["y"].ravel(), atol=1e-5)
-    workers = [path.suffix[1:] for path in tmp_path.glob("worker.*")]
-    assert len(workers) == 2
-    for worker in workers:
-        assert "libortweld.so" in Path("/proc", worker, "maps").read_text()
+            np.testing.assert_allclose(
+                answer["outputs"][0]["data"], sample["y"].ravel(), atol=tolerance
+            )
+
+
+def test_two_workers_answer_good_requests_among_bad_ones(folder, provider):
+    with serving(folder) as port:
+        check_answers(port, folder, 1e-2 if provider == "cuda" else 1e-5)  # TF32 is on
+        workers = [path.suffix[1:] for path in folder.glob("worker.*")]
+        assert len(workers) == 2
+        for worker in workers:
+            assert "libortweld.so" in Path("/proc", worker, "maps").read_text()
+
+
+@pytest.mark.parametrize("provider", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_restart_compiles_nothing(folder):
+    caches = []
+    for _ in range(2):
+        with serving(folder) as port:
+            check_answers(port, folder, 1e-2)
+        files = (path for path in (folder / "kernels").rglob("*") if path.is_file())
+        caches.append({path: path.stat().st_ino for path in files})
+    assert caches[0] and caches[0] == caches[1]
