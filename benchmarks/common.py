@@ -22,6 +22,7 @@ import onnx
 import onnxruntime as ort
 import torch
 import torch._inductor.config
+from filelock import FileLock
 
 import ortweld
 from ortweld.customops.library import PROVIDERS
@@ -93,10 +94,11 @@ def exported(
 
     source = Path(inspect.getfile(defined_by or build)).read_bytes()
     path = EXPORTS / f"{name}-{zlib.crc32(source):08x}.onnx"
-    if not path.exists():
-        EXPORTS.mkdir(parents=True, exist_ok=True)
-        torch.manual_seed(0)
-        save_export(build().eval(), feed(0.01), path, dynamo=True)
+    EXPORTS.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # cases that run side by side may share it
+        if not path.exists():
+            torch.manual_seed(0)
+            save_export(build().eval(), feed(0.01), path, dynamo=True)
     return onnx.load(path)
 
 

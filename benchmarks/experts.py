@@ -7,13 +7,13 @@ Stock and PyTorch copy 48 MB for each token, so they run only the short cases.
 from __future__ import annotations
 
 import statistics
+from argparse import Namespace
 
 import numpy as np
 import onnx
 import torch
 from common import (
     MODES,
-    Contender,
     Table,
     arguments,
     compiled,
@@ -26,6 +26,7 @@ from common import (
 )
 from expert_models import Feed, relational, routed, tokens, typed_edges
 from onnx import TensorProto
+from turns import Timing, side_by_side
 
 EXPERTS, PICKS, WIDTH, INNER = 32, 8, 1024, 512
 TYPES = {"float32": torch.float32, "float16": torch.float16, "bf16": torch.bfloat16}
@@ -54,7 +55,8 @@ def moe_op(network: torch.nn.Module) -> onnx.ModelProto:
     return model
 
 
-def contenders_for(case: str, device: str, compiles: bool) -> dict[str, Contender]:
+def prepare(case: str, settings: Namespace) -> Timing:
+    device = settings.device
     kind, _, count = case.partition(":")
     edges = 200_000 if device == "cuda" else 50_000
 
@@ -78,23 +80,28 @@ def contenders_for(case: str, device: str, compiles: bool) -> dict[str, Contende
         found["MoE"] = on_ort(moe_op(network), feed, device)
     if int(count or 0) <= MOST_COPIED:
         found |= {"stock": on_ort(model, feed, device)} if has_kernels else {}
-        found |= compiled(network.to(device), feed, device) if compiles else {}
-    return found
+        found |= {} if settings.no_compile else compiled(network.to(device), feed, device)
+
+    def timing(table: Table) -> None:
+        # A router whose scores are rounded otherwise picks other experts for a few tokens.
+        times = race(found, 1e-4 if device == "cpu" and "16:" not in case else 0.1)
+        targets = {"no slower than MoE": times["ortweld"] <= times["MoE"]} if "MoE" in times else {}
+        if gain := gain_over_compile(times):
+            targets[">= 1x torch.compile"] = gain >= 1
+        table.add(case, times, targets)
+
+    return timing
+
+
+def gain_over_compile(times: dict[str, float]) -> float | None:
+    peers = [times[mode] for mode in MODES if mode in times]
+    return min(peers) / times["ortweld"] if peers else None
 
 
 if __name__ == "__main__":
     sizes = (f"{kind}:{count}" for kind in ("float32", "bf16") for count in (1, 16, 512, 4096))
     settings = arguments(__doc__, *sizes, "rgcn")
-    table, gains = Table(settings.save), []
-    for case in settings.cases:
-        # A router whose scores are rounded otherwise picks other experts for a few tokens.
-        tolerance = 1e-4 if settings.device == "cpu" and "16:" not in case else 0.1
-        times = race(contenders_for(case, settings.device, not settings.no_compile), tolerance)
-        targets = {"no slower than MoE": times["ortweld"] <= times["MoE"]} if "MoE" in times else {}
-        if peers := [times[mode] for mode in MODES if mode in times]:
-            gains.append(min(peers) / times["ortweld"])
-            targets[">= 1x torch.compile"] = gains[-1] >= 1
-        table.add(case, times, targets)
+    gains = list(filter(None, map(gain_over_compile, side_by_side(prepare, settings).values())))
     if gains and settings.device == "cuda":
         mean = statistics.geometric_mean(gains)
         print(f"geometric mean: {mean:.2f}x torch.compile", *verdicts({">= 1.5x": mean >= 1.5}))

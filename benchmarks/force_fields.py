@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -32,6 +33,7 @@ from common import (
     verdicts,
 )
 from memory import megabytes
+from turns import Timing, side_by_side
 
 FOLDER = EXPORTS.with_name("force_fields")
 NAMES = ("sevennet", "mace", "chgnet", "painn")
@@ -54,17 +56,13 @@ def traced(name: str, device: str) -> torch.nn.Module:
     return network
 
 
-def errors_of(
-    forms: dict[str, onnx.ModelProto], eager: Contender, feed: Feed, device: str
-) -> dict[str, float]:
+def error_of(model: onnx.ModelProto, eager: Contender, feed: Feed, device: str) -> float:
     torch.backends.cuda.matmul.allow_tf32 = False
     expected = eager.result()
     torch.backends.cuda.matmul.allow_tf32 = True
     options = {"use_tf32": 0} if device == "cuda" else {}
-    found = {key: on_ort(form, feed, device, **options).result() for key, form in forms.items()}
-    return {
-        key: np.linalg.norm(y - expected) / np.linalg.norm(expected) for key, y in found.items()
-    }
+    found = open_session(model, device, **options).run(None, feed)[0]
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def first_run(model: onnx.ModelProto, feed: Feed) -> float:
@@ -90,7 +88,7 @@ def in_turns(contenders: list[Contender]) -> Contender:
     return Contender(lambda: next(turns).run(), contenders[0].result)
 
 
-def changing_sizes(name: str, model: onnx.ModelProto, feed: Feed, table: Table) -> None:
+def changing_sizes(name: str, model: onnx.ModelProto, feed: Feed) -> Timing:
     """As in a simulation, each run has another number of pairs."""
     feeds = [
         {**feed, "edge_index": feed["edge_index"][:, :-k].copy(), "shifts": feed["shifts"][:-k]}
@@ -102,47 +100,63 @@ def changing_sizes(name: str, model: onnx.ModelProto, feed: Feed, table: Table) 
         "default": in_turns([on_torch(peer, each, "cuda") for each in feeds]),
         "ortweld": in_turns([bound(session, each, each["pos"]) for each in feeds]),
     }
-    times = race(contenders, TOLERANCES["cuda"])
-    table.add(f"{name}, changing", times, {"faster": times["ortweld"] < times["default"]})
+
+    def timing(table: Table) -> None:
+        times = race(contenders, TOLERANCES["cuda"])
+        table.add(f"{name}:changing", times, {"faster": times["ortweld"] < times["default"]})
+
+    return timing
 
 
-def measure(name: str, device: str, compiles: bool, table: Table) -> None:
+def prepare(case: str, settings: Namespace) -> Timing:
+    device, (name, _, is_changing) = settings.device, case.partition(":")
     small, large = (dict(np.load(FOLDER / f"{name}.{size}.npz")) for size in ("small", "large"))
     feed = large if device == "cuda" else small
-    original, network = onnx.load(FOLDER / f"{name}.onnx"), traced(name, device)
+    original = onnx.load(FOLDER / f"{name}.onnx")
     welded = rewritten(original, device)
-    forms, eager = {"stock": original, "ortweld": welded}, on_torch(network, feed, device)
-    errors = errors_of(forms, eager, feed, device)
-    contenders = {"eager": eager} | {key: on_ort(form, feed, device) for key, form in forms.items()}
-    if compiles:
+    if is_changing:
+        return changing_sizes(name, welded, small)
+    network = traced(name, device)
+    contenders = {"eager": on_torch(network, feed, device), "ortweld": on_ort(welded, feed, device)}
+    errors = {"ortweld": error_of(welded, contenders["eager"], feed, device)}
+    if not settings.no_compile:
         contenders["default"] = on_torch(compile_for(device, network), feed, device)
         contenders["default"].run()
-    times = race(contenders, TOLERANCES[device])
-    targets = {f"error <= {ERROR:g}": errors["ortweld"] <= ERROR}
-    if compiles:
-        least, _ = LEAST_GAINS[device]
-        targets[f">= {least}x torch.compile"] = times["default"] >= least * times["ortweld"]
-    table.add(name, times, targets)
-    print(f"{name}, error:", ", ".join(f"{key} {error:.1e}" for key, error in errors.items()))
 
-    if device == "cuda":
-        start_up(name, welded, small)
-    if name in EQUIVARIANT and device == "cuda" and compiles:
-        changing_sizes(name, welded, small, table)
-    if name in EQUIVARIANT and device == "cpu":
-        stock, ours = (megabytes(model, feed) for model in (original, welded))
-        met = verdicts({"at most a third of stock's": 3 * ours <= stock})
-        print(f"{name} [MB]: stock {stock:.0f}, ortweld {ours:.0f}", *met, sep=" | ")
+    def timing(table: Table) -> None:
+        # Stock takes so much memory that it waits for its turn.
+        errors["stock"] = error_of(original, contenders["eager"], feed, device)
+        times = race(contenders | {"stock": on_ort(original, feed, device)}, TOLERANCES[device])
+        targets = {f"error <= {ERROR:g}": errors["ortweld"] <= ERROR}
+        if not settings.no_compile:
+            least, _ = LEAST_GAINS[device]
+            targets[f">= {least}x torch.compile"] = times["default"] >= least * times["ortweld"]
+        table.add(name, times, targets)
+        print(f"{name}, error:", ", ".join(f"{key} {error:.1e}" for key, error in errors.items()))
+        if device == "cuda":
+            start_up(name, welded, small)
+        elif name in EQUIVARIANT:
+            compare_memory(name, original, welded, feed)
+
+    return timing
+
+
+def compare_memory(
+    name: str, original: onnx.ModelProto, welded: onnx.ModelProto, feed: Feed
+) -> None:
+    stock, ours = (megabytes(model, feed) for model in (original, welded))
+    met = verdicts({"at most a third of stock's": 3 * ours <= stock})
+    print(f"{name} [MB]: stock {stock:.0f}, ortweld {ours:.0f}", *met, sep=" | ")
 
 
 if __name__ == "__main__":
     settings = arguments(__doc__, *NAMES)
-    table = Table(settings.save)
-    for name in settings.cases:
-        measure(name, settings.device, not settings.no_compile, table)
+    names = settings.cases
+    if settings.device == "cuda" and not settings.no_compile:
+        settings.cases = [*names, *(f"{name}:changing" for name in names if name in EQUIVARIANT)]
+    rows = side_by_side(prepare, settings)
     if not settings.no_compile:
-        rows = (table.rows[name] for name in settings.cases)
-        mean = statistics.geometric_mean(times["default"] / times["ortweld"] for times in rows)
-        _, least = LEAST_GAINS[settings.device]
+        gains = (rows[name]["default"] / rows[name]["ortweld"] for name in names)
+        mean, (_, least) = statistics.geometric_mean(gains), LEAST_GAINS[settings.device]
         met = verdicts({f">= {least}x": mean >= least})
         print(f"geometric mean: {mean:.2f}x torch.compile", *met, sep=" | ")

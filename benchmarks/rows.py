@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import statistics
-from concurrent.futures import ProcessPoolExecutor
-from threading import Barrier, Lock
+from argparse import Namespace
 
 import choosing_models
 import edge_models
@@ -25,6 +22,7 @@ from common import (
     rewritten,
     verdicts,
 )
+from turns import Timing, side_by_side
 
 MODELS = row_models.MODELS | edge_models.MODELS | edge_models.BACKWARD | layer_models.MODELS
 MODELS |= choosing_models.MODELS
@@ -47,51 +45,35 @@ def feed_of(name: str, scale: float) -> Feed:
     return {key: x.numpy() for key, (x, _) in MODELS[name][1](scale).items()}
 
 
-def measure(name: str, device: str, compiles: bool, ready: Barrier, turn: Lock) -> dict[str, float]:
-    """Exports and compilers are slow, so they run side by side. The timing then takes turns."""
-    try:
-        model, feed = exported(name, *MODELS[name]), feed_of(name, SCALES[device])
-        welded = rewritten(model, device)
-        on_ort(welded, feed, device).run()
-        peers = compiled(build(name).to(device), feed, device) if compiles else {}
-        torch.cuda.empty_cache()
-    finally:
-        ready.wait()
-    with turn:
+def prepare(name: str, settings: Namespace) -> Timing:
+    device = settings.device
+    model, feed = exported(name, *MODELS[name]), feed_of(name, SCALES[device])
+    welded = rewritten(model, device)
+    on_ort(welded, feed, device).run()
+    peers = {} if settings.no_compile else compiled(build(name).to(device), feed, device)
+
+    def timing(table: Table) -> None:
         forms = {"ortweld": welded, "ortweld again": welded, "stock": model}
         contenders = {key: on_ort(form, feed, device) for key, form in forms.items()}
         # Stock's ScatterND loses updates on several threads.
         loses = device == "cpu" and any(node.op_type == "ScatterND" for node in model.graph.node)
         tolerance = 1e-2 if device == "cuda" else 1e-4  # each rounds to TF32 in its own places
-        times = race(contenders | peers, tolerance, inexact=["stock"] * loses)
-        del contenders, peers
-        torch.cuda.empty_cache()
-        return times
+        table.add(name, race(contenders | peers, tolerance, inexact=["stock"] * loses))
+
+    return timing
 
 
 def main() -> None:
     settings = arguments(__doc__, *MODELS)
-    device, compiles, table = settings.device, not settings.no_compile, Table(settings.save)
-    spawn, most = multiprocessing.get_context("spawn"), 2 * (os.cpu_count() or 1)
-    for first in range(0, len(settings.cases), most):
-        names = settings.cases[first : first + most]
-        with spawn.Manager() as shared, ProcessPoolExecutor(len(names), spawn) as pool:
-            ready, turn = shared.Barrier(len(names)), shared.Lock()
-            jobs = [pool.submit(measure, name, device, compiles, ready, turn) for name in names]
-            for name, job in zip(names, jobs, strict=True):
-                if error := job.exception():
-                    print(name, "FAILED:", error)
-                else:
-                    table.add(name, job.result())
+    device, compiles = settings.device, not settings.no_compile
+    measured = side_by_side(prepare, settings)
     for suite, (models, targets) in TARGETS.items() if compiles else ():
-        rows = [times for name, times in table.rows.items() if name in models]
+        rows = [times for name, times in measured.items() if name in models]
         if gains := [min(times[mode] for mode in MODES) / times["ortweld"] for times in rows]:
             (mean, least), found = targets[device], statistics.geometric_mean(gains)
             met = {f"geometric mean {found:.2f}x >= {mean}x": found >= mean}
             met[f"least {min(gains):.2f}x >= {least}x"] = min(gains) >= least
             print(f"{suite}, against torch.compile", *verdicts(met), sep=" | ")
-    if len(table.rows) < len(settings.cases):
-        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,8 @@ ROWS = {
         "mace": "MACE",
         "chgnet": "CHGNet",
         "painn": "PaiNN",
+        "sevennet:changing": "SevenNet-0 on 64 atoms, with changing pairs",
+        "mace:changing": "MACE on 64 atoms, with changing pairs",
     },
     "rows": {
         "gatv2": "GATv2",
@@ -51,6 +53,9 @@ ROWS = {
         "tensor_product": "Tensor product",
         "link_scores": "Link scores",
         "lift_splat": "Lift-splat",
+        "raft_lookup": "RAFT's lookup",
+        "dgcnn": "DGCNN",
+        "gmm": "PyG's GMMConv",
     },
     "scatter": {size: size for size in ("4096 x 1024", "4096 x 256", "65536 x 32")},
     "fusion": {
@@ -63,9 +68,11 @@ ROWS = {
         "float32:1": "Experts, 1 token",
         "float32:16": "Experts, 16 tokens",
         "float32:512": "Experts, 512 tokens",
+        "float32:4096": "Experts, 4,096 tokens",
         "bf16:1": "Experts in bf16, 1 token",
         "bf16:16": "Experts in bf16, 16 tokens",
         "bf16:512": "Experts in bf16, 512 tokens",
+        "bf16:4096": "Experts in bf16, 4,096 tokens",
         "rgcn": "FastRGCNConv",
     },
     "small_models": {
