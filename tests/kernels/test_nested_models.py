@@ -130,7 +130,7 @@ def test_damaged_bytes_are_refused_or_parse_as_protobuf_does(data):
     assert {node.domain for node in model.graph.node} <= {"", DOMAIN}
 
 
-def test_a_body_that_returns_a_counter_which_it_lacks_fails(provider):
+def test_a_body_that_returns_a_counter_which_it_lacks_fails():
     body = parse("(float[2] x2) => (int64 x0, float[2] y1) { y1 = Neg(x2) }").SerializeToString()
     model = parse("(int64 n, int64 a, float[2] b) => (int64 p, float[2] q) { }")
     stored = numpy_helper.from_array(np.frombuffer(body, np.uint8))
@@ -139,4 +139,4 @@ def test_a_body_that_returns_a_counter_which_it_lacks_fails(provider):
     )
     model.opset_import.add(domain=DOMAIN, version=1)
     with pytest.raises(Exception, match="x0"):
-        session(model, provider).run(None, {"n": np.array(3), "a": np.array(0), "b": floats(2)})
+        session(model).run(None, {"n": np.array(3), "a": np.array(0), "b": floats(2)})

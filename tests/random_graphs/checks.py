@@ -17,7 +17,7 @@ from ortweld.customops.library import PROVIDERS
 from ortweld.customops.schemas import DOMAIN, NESTING_OPS
 from ortweld.rewriter.files import protos
 from random_graphs import accuracy
-from random_graphs.builder import BF16, F16, I32, I64
+from random_graphs.builder import BF16, F16, F64, I32, I64
 from random_graphs.generator import Recipe, generate, smaller
 
 ROUNDING = {BF16: 2**-7, F16: 2**-10}
@@ -100,13 +100,14 @@ def safe_feeds(case):
 
 
 def fails_on_stock_cuda(case, feed):
-    """There a standard node may fail: a reduction of nothing, or a ScatterND of integers."""
+    """There a standard node may fail: a reduction or a norm of nothing, or a ScatterND of
+    integers or doubles."""
     ops = {node.op_type for node in protos.nodes(case.model)}
     keeps_scatters = "scatter" in case.options.get("skip", ()) or "standard_ops" in case.options
-    if keeps_scatters and "ScatterND" in ops and not {I32, I64}.isdisjoint(case.types):
+    if keeps_scatters and "ScatterND" in ops and not {I32, I64, F64}.isdisjoint(types_in(case)):
         return True
     may_be_empty = "Loop" in ops or any(x.size == 0 for x in feed.values())  # as a bag may be
-    return any(op.startswith("Reduce") for op in ops) and may_be_empty
+    return any(op.startswith(("Reduce", "BatchNorm")) for op in ops) and may_be_empty
 
 
 def fails_on(case, feed, provider):
