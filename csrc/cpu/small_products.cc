@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/blocks.h"
-
 namespace ortweld::cpu {
 namespace {
 
@@ -19,10 +17,6 @@ bool is_small(const MatrixTerm& product) {
   const MatrixTerm& right = product.operands[1];
   const int64_t depth = right.rows, columns = right.columns;
   if (right.kind == TermKind::windows || depth > kMaxRightElements / columns) return false;
-  // A few queries read transposed keys as they lie.
-  const bool has_dense_rows = right.kind == TermKind::memory && right.place.row_stride != 1;
-  if (product.rows <= kStreamedRows && depth > kVector && columns > 1 && !has_dense_rows)
-    return false;
   // Packing would pad these to several times their size.
   if (depth <= kVector / 2 || greater(depth, columns) <= kVector) return true;
   return product.rows <= kMaxMultiplications / (depth * greater(columns, kVector));

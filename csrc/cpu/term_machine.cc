@@ -146,6 +146,7 @@ void TermPlanner::plan_small_product(TermPlan& product, int64_t rows, int64_t co
   product.operands.reserve(2);
   product.operands.push_back(plan(left, rows, depth));
   product.operands.push_back(plan(right, depth, columns));
+  product.operands[1].is_right_factor = true;
   product.left = reserve(2 * rows * depth, sizeof(float));
   product.right = reserve(2 * depth * columns, sizeof(float));
   product.buffer = reserve(rows * columns, sizeof(float));
@@ -312,25 +313,34 @@ Block TermMachine::few_rows(const TermPlan& plan, int64_t batch, Range rows, Ran
 
 // Nothing is packed, since that would take longer than the product.
 Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
+  constexpr int64_t kManyRows = 64;
   const Range depths{0, plan.operands[1].term->rows};
   const int64_t depth = depths.end, width = columns.size(), height = plan.term->rows_per_matrix;
   float* left = reinterpret_cast<float*>(memory_ + plan.left);
   float* right = reinterpret_cast<float*>(memory_ + plan.right);
   const Block lefts = block(plan.operands[0], batch, rows, depths);
+  // With one column, or a few rows and transposed keys, the vectors run along the depth.
+  const bool is_deep = depth >= kLeastDottedDepth;
   const bool dots_rows =
-      plan.term->columns == 1 && depth >= kLeastDottedDepth && lefts.column_stride == 1;
+      plan.term->columns == 1 && lefts.column_stride == 1 && (is_deep || height >= kManyRows);
+  const bool may_dot_columns = !dots_rows && is_deep && height <= kMemoryBoundRows;
   if (!dots_rows) widen_with_spare(lefts, left);
   int64_t matrix = rows.begin / height;
   for (Range part{0, 0}; part.end < rows.size(); ++matrix) {
     part = {part.end, lesser(rows.end, (matrix + 1) * height) - rows.begin};
-    if (!is_remembered(plan.memo, plan.operands[1], batch + matrix, depths, columns))
-      widen_with_spare(block(plan.operands[1], batch + matrix, depths, columns), right);
     float* out = reinterpret_cast<float*>(memory_ + plan.buffer) + part.begin * width;
+    const float* own = left + part.begin * depth;
+    const Block rights = block(plan.operands[1], batch + matrix, depths, columns);
+    if (may_dot_columns && rights.row_stride == 1 && rights.column_stride > 1) {
+      simd().matmul.dots(rights, own, depth, part.size(), out, width);
+      continue;
+    }
+    if (!is_remembered(plan.memo, plan.operands[1], batch + matrix, depths, columns))
+      widen_with_spare(rights, right);
     if (dots_rows) {
       simd().matmul.dots(lefts.part(part, depths).flipped(), right, depth, 1, out, 0);
     } else {
-      simd().matmul.small(out, left + part.begin * depth, right, int(part.size()), int(depth),
-                          int(width), nullptr);
+      simd().matmul.small(out, own, right, int(part.size()), int(depth), int(width), nullptr);
     }
   }
   return dense(memory_ + plan.buffer, DType::f32, rows, columns);

@@ -149,6 +149,14 @@ def test_nodes_with_one_program_keep_their_own_shapes():
         assert_same(running.run(None, {"x": x})[0] + 0, expected + 0)
 
 
+@pytest.mark.parametrize("depth", [3, 16, 21])
+def test_infinities_do_not_leak_into_a_neighbouring_row(depth):
+    feed = {"a": np.ones((2, 70, depth), BF16), "b": np.ones((2, depth, 1), BF16)}
+    feed["a"][:, 1::2, [0, -1]] = np.inf
+    expected = np.tile([[depth], [np.inf]], (2, 35, 1))
+    check(model_of(feed, "y = MatMul(a, b)", 3), feed, expected, {"CpuCompute": 1})
+
+
 def test_infinities_do_not_leak_through_the_padding(way):
     feed, w = {"x": np.ones((18, 35), BF16)}, np.ones((35, 19), BF16)
     feed["x"][2, 34], w[34, 18] = np.inf, np.inf
@@ -214,7 +222,11 @@ def test_a_reshape_that_cuts_across_strides_is_copied_first():
 @pytest.mark.parametrize("transposes", [False, True])
 @pytest.mark.parametrize("added", ["each", "row", "matrix", "batch"])
 @pytest.mark.parametrize(
-    "sizes", [(700, 3, 3, 3), (900, 1, 9, 17), (50, 19, 37, 1), (3, 1500, 3, 5), (40, 9, 20, 33)]
+    "sizes",
+    [
+        *((700, 3, 3, 3), (900, 1, 9, 17), (3, 1500, 3, 5), (40, 9, 20, 33)),
+        *((50, 19, 37, 1), (9, 70, 3, 1), (30, 1, 40, 21), (30, 3, 17, 9)),
+    ],
 )
 def test_small_matrices_share_tiles(sizes, added, transposes):
     """Their rows are stacked unless a matrix or a number for each is added, or some are strided."""

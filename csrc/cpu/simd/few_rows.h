@@ -32,7 +32,7 @@ ORTWELD_INLINE void in_runs(Range range, Step step) {
 template <int kCount, int kPiece = kLanes / 2>
 ORTWELD_INLINE Vector sums_of(Vector* vectors) {
   constexpr int kHalf = kCount / 2, kLeft = greater(kHalf, 1);
-#pragma GCC unroll 2
+#pragma GCC unroll 8
   for (int k = 0; k < kLeft; ++k) {
     const Vector a = vectors[k], b = vectors[k + kHalf];
     vectors[k] = shuffle<Pieces<kPiece, 0>>(a, b) + shuffle<Pieces<kPiece, 1>>(a, b);
@@ -112,10 +112,71 @@ ORTWELD_INLINE void dot_some(const float* a, int64_t a_stride, const T* b, int64
   }
 }
 
+// A register's worth of results. read(k, d) gives column k from the depth d on, and a last vector
+// that overlaps the one before, or goes past the end, leaves those lanes out.
+template <class Read>
+ORTWELD_INLINE Vector dot_columns(const float* a, int64_t depth, Read read) {
+  Vector sums[kLanes] = {};
+  int64_t d = 0;
+  for (; d + kLanes <= depth; d += kLanes) {
+    const Vector x = load(a + d);
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) sums[k] += x * read(k, d);
+  }
+  if (d < depth) {
+    const int64_t first = greater<int64_t>(depth - kLanes, 0);
+    const Vector x = load(a + first), depths = load(kLaneNumbers) + float(first);
+    const auto is_new = (depths >= float(d)) & (depths < float(depth));
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) sums[k] += is_new ? x * read(k, first) : Vector{};
+  }
+  return sums_of<kLanes>(sums);
+}
+
+// Up to this depth, adding up the lanes of one row's sums takes as long as making them.
+constexpr int64_t kShortDepth = 64;
+
+// One row times short columns, of which many share the steps that add up their lanes.
+template <class T>
+void short_dots(const Block& block, const float* a, float* out) {
+  const int64_t depth = block.rows, columns = block.columns, apart = block.column_stride;
+  const T* b = reinterpret_cast<const T*>(block.data);
+  float padded[kLanes];
+  if (depth < kLanes) {
+    gather_padded<kLanes>(padded, a, depth, 1);
+    a = padded;
+  }
+  // A vector may reach into the next columns, but not past the last.
+  const int64_t end = (columns - 1) * apart + depth, reach = greater<int64_t>(depth, kLanes);
+  int64_t first = 0;
+  for (; first + kLanes <= columns && (first + kLanes - 1) * apart + reach <= end;
+       first += kLanes) {
+    const T* some = b + first * apart;
+    prefetch(some + kAhead<T>, int(kLanes * depth * sizeof(T)));
+    const auto read = [&](int k, int64_t d) { return load(some + k * apart + d); };
+    store(out + first, dot_columns(a, depth, read));
+  }
+  for (; first < columns; first += kLanes) {
+    const int64_t count = lesser<int64_t>(columns - first, kLanes);
+    const auto read = [&](int k, int64_t d) {
+      const int64_t at = (first + k) * apart + d;
+      if (k >= count) return Vector{};
+      if (at + kLanes <= end) return load(b + at);
+      Stored<T> some[kLanes];
+      gather_padded<kLanes>(some, reinterpret_cast<const Stored<T>*>(b + at), depth, 1);
+      return load(reinterpret_cast<const T*>(some));
+    };
+    const Vector sums = dot_columns(a, depth, read);
+    for (int64_t k = 0; k < count; ++k) out[first + k] = sums[k];
+  }
+}
+
 template <class T>
 void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float* out,
           int64_t out_stride) {
   const Block block = given;
+  if (m == 1 && block.rows <= kShortDepth && block.column_stride > 0)
+    return short_dots<T>(block, a, out);
   const int64_t depths_per_row = block.rows / m, step_per_row = ceil_div(2 * kLanes, m);
   in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
