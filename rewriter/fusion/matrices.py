@@ -7,6 +7,8 @@ two batched products and a softmax, with the views and the arithmetic that arran
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from ortweld.rewriter.analysis import dims
+from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.opcodes import is_elementwise
@@ -19,6 +21,7 @@ from ortweld.rewriter.lowering.products import VIEWS, is_product, is_tensor_step
 PRODUCT_OPS = ("MatMul", "Gemm", "Conv")
 # Below this, what a tile costs to set up outweighs stock's float32 kernel and the Casts.
 _LEAST_CHANNELS = 8
+_FEW_ROWS, _LEAST_STREAMED = range(2, 9), 1 << 13
 
 
 def takes_tiles(editor: Editor, node: ir.Node, keeps_halves: bool) -> bool:
@@ -26,6 +29,29 @@ def takes_tiles(editor: Editor, node: ir.Node, keeps_halves: bool) -> bool:
     dtype = editor.facts[node.outputs[0]].dtype
     is_narrow = dtype == DataType.BFLOAT16 or (keeps_halves and dtype == DataType.FLOAT)
     return is_narrow and not editor.target.has_bf16_kernels
+
+
+def is_streamed(editor: Editor, node: ir.Node) -> bool:
+    """Whether a few float32 rows multiply each of a batch of large matrices, as a decoder's shared
+    heads do. Stock packs each matrix first, which takes longer than the product."""
+    facts = editor.facts
+    if op_of(node) != "MatMul" or editor.target.is_device:
+        return False
+    left, right = (facts[value] for value in operands(node))
+    if left.dtype != DataType.FLOAT or right.foldable or min(left.rank or 0, right.rank or 0) < 3:
+        return False
+    rows, size = (
+        known_size(dims.product(sizes), editor.options.dims)
+        for sizes in ((left.shape or ())[-2:-1], (right.shape or ())[-2:])
+    )
+    widths = (right.shape or ())[-2:]
+    is_large = size >= _LEAST_STREAMED if size is not None else _has_long_side(widths)
+    return rows in _FEW_ROWS and is_large
+
+
+def _has_long_side(sizes: dims.Shape) -> bool:
+    """Beside a head's width, a size that is not known is the length of a cache."""
+    return any(isinstance(size, int) and size >= 32 for size in sizes)
 
 
 class MatrixSteps:
@@ -65,7 +91,8 @@ class MatrixSteps:
         op, result = op_of(node), self._facts[node.outputs[0]]
         if op == "Conv":
             return [] if self._is_convolution(node) else None
-        if op == "MatMul" and self._takes_tiles(node) and is_tensor_step(self._facts, node):
+        is_batched = op == "MatMul" and (self._takes_tiles(node) or is_streamed(self._editor, node))
+        if is_batched and is_tensor_step(self._facts, node):
             return self._batched_sources(node)
         if op in PRODUCT_OPS:
             return [] if self._reads_weights(node) else None

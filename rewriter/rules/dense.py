@@ -4,6 +4,8 @@ Add(Gelu(Gemm(x, w, bias)), residual)                   ->   Compute(x, w, bias,
 Relu(Conv(x, w))                                        ->   CpuCompute(x, w)
 MatMul(Softmax(Add(MatMul(q, Transpose(k)), mask)), v)  ->   CpuCompute(q, k, mask, v)
 Add(Mul(x, cos), Mul(Concat(Neg(Slice(x)), Slice(x)), sin))   ->   CpuCompute(x, cos, sin)
+
+A few float32 rows times a batch of large matrices take the same kernel.
 """
 
 from collections.abc import Iterator
@@ -12,11 +14,12 @@ from functools import partial
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from ortweld.rewriter.analysis.graphs import attribute, made_by, operands
+from ortweld.rewriter.analysis.graphs import attribute, is_read_once, made_by, operands
 from ortweld.rewriter.analysis.indexing import without_views
 from ortweld.rewriter.editing.editor import Editor
+from ortweld.rewriter.editing.welding import require_weldable
 from ortweld.rewriter.fusion import admission
-from ortweld.rewriter.fusion.matrices import PRODUCT_OPS, MatrixSteps, takes_tiles
+from ortweld.rewriter.fusion.matrices import PRODUCT_OPS, MatrixSteps, is_streamed, takes_tiles
 from ortweld.rewriter.fusion.regions import Fuser, graphs_to_fuse
 from ortweld.rewriter.fusion.steps import Schedule
 from ortweld.rewriter.rules.float16 import has_large_weights
@@ -25,7 +28,8 @@ from ortweld.rewriter.rules.rule import Finding, each
 
 def search(editor: Editor) -> Iterator[Finding]:
     keeps_halves = has_large_weights(editor)
-    if not (keeps_halves or editor.facts.has_any([DataType.BFLOAT16])):
+    streams = any(is_streamed(editor, node) for node in editor.nodes("MatMul"))
+    if not (keeps_halves or streams or editor.facts.has_any([DataType.BFLOAT16])):
         return
     for graph in graphs_to_fuse(editor):
         matrices = MatrixSteps(editor, keeps_halves)
@@ -65,3 +69,24 @@ def _swapped_keys(keeps_halves: bool, editor: Editor, node: ir.Node) -> Finding 
 
 def swapped_keys(editor: Editor) -> Iterator[Finding]:
     return each("Reshape", match=partial(_swapped_keys, has_large_weights(editor)))(editor)
+
+
+def _scaled_keys(editor: Editor, node: ir.Node) -> Finding | None:
+    """Exporters scale every key, and stock moves that constant to the far fewer scores itself."""
+    queries, scaled = operands(node)
+    scaling = made_by(scaled, "Mul")
+    if scaling is None or not is_streamed(editor, node) or not is_read_once(scaled):
+        return None
+    keys, scale = operands(scaling)
+    if not editor.facts[scale].foldable or editor.facts[scale].shape not in ((), (1,)):
+        return None
+    require_weldable(editor, node)
+
+    def rewrite() -> None:
+        scores = editor.add(node, "MatMul", queries, keys)
+        editor.replace_node(node, editor.add(node, "Mul", scores, scale))
+
+    return Finding(node, "it scales its scores, and not all its keys", rewrite)
+
+
+scaled_keys = each("MatMul", match=_scaled_keys)

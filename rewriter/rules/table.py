@@ -176,6 +176,7 @@ REWRITING = (
     Rule("tidy", head_layouts.search, serves=("heads",), summary="laid out repeated heads"),
     Rule("dense", dense.swapped_keys, serves=("heads",)),
     Rule("heads", heads.search),
+    Rule("dense", dense.scaled_keys, standard_ops=False),
     Rule("dense", dense.search),
     Rule("fuse", fuse.dense_regions),
     Rule("emulate", quantization.search),

@@ -65,6 +65,8 @@ def attention(s):
     dtype, depth = narrowest(s), s.choice(1, 4, 16)
     batch = s.choice((2, 4), (1, 4), ("N", 4), (3,), ("N",))
     queries, keys = s.choice("E", 1, 5, 34), s.choice("L", "C", 7, 70)
+    if s.chance(0.3):  # a decoder's few queries
+        dtype, depth, queries = F32, 32, s.choice(2, 5)
     other = tuple(1 if s.chance(0.15) else n for n in batch)
     q, k = arranged(s, dtype, (*batch, queries, depth)), arranged(s, dtype, (*other, depth, keys))
     y = with_neighbours(s, product(s, q, k, 9 * depth))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import check_parity, floats, parse, reasons, standard_ops, type_name
+from harness import check_parity, floats, parse, reasons, standard_ops, text_attribute, type_name
 
 import ortweld
 
@@ -138,3 +138,30 @@ def test_other_layouts(provider, layout, batch):
 def test_another_layout_may_be_empty(only, sizes):
     feed = {"q": floats(sizes[0], 6, 3, 8), "k": floats(*sizes, 2, 8)}
     check_parity(scores("the queries' batch"), feed, "cpu", {}, only=[only])
+
+
+def decoder(rows=3, width=32):
+    return parse(f"""(float[B,2,{rows},{width}] q, float[B,2,L,{width}] k, float[B,2,L,{width}] v,
+        float[B,1,1,L] mask) => (float[] y) <float scale = {{0.3}}> {{
+        t = Transpose<perm = [0,1,3,2]>(k) u = Mul(t, scale) s = MatMul(q, u)
+        m = Add(s, mask) p = Softmax(m) y = MatMul(p, v) }}""")
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("keys", [1, 37, 3000])
+def test_a_few_queries_stream_a_float32_cache(keys):
+    feed = {name: floats(2, 2, keys, 32, seed=k) for k, name in enumerate("kv")}
+    feed |= {"q": floats(2, 2, 3, 32, seed=2), "mask": floats(2, 1, 1, keys)}
+    feed["mask"][..., 1::3] = -np.inf
+    welded = check_parity(decoder(), feed, "cpu", {"CpuCompute": 1}, tolerance=1e-5)
+    assert not standard_ops(welded)
+    program = text_attribute(welded, "CpuCompute", "program")
+    assert program.index(" dot ") < program.index(" mul ")
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [(decoder(), "cuda"), *((decoder(*sizes), "cpu") for sizes in [(1,), (9,), ("T",), (3, 8)])],
+)
+def test_other_float32_attention_stays_with_stock(model, target):
+    assert standard_ops(ortweld.rewrite(model, target).model)["MatMul"] == 2

@@ -136,25 +136,31 @@ ORTWELD_INLINE Vector dot_columns(const float* a, int64_t depth, Read read) {
 // Up to this depth, adding up the lanes of one row's sums takes as long as making them.
 constexpr int64_t kShortDepth = 64;
 
-// One row times short columns, of which many share the steps that add up their lanes.
+// Short columns, of which many share the steps that add up their lanes. The rows take turns.
 template <class T>
-void short_dots(const Block& block, const float* a, float* out) {
+void short_dots(const Block& block, const float* a, int64_t a_stride, int64_t m, float* out,
+                int64_t out_stride) {
   const int64_t depth = block.rows, columns = block.columns, apart = block.column_stride;
   const T* b = reinterpret_cast<const T*>(block.data);
-  float padded[kLanes];
+  float padded[kStreamedRows][kLanes];
   if (depth < kLanes) {
-    gather_padded<kLanes>(padded, a, depth, 1);
-    a = padded;
+    for (int64_t row = 0; row < m; ++row)
+      gather_padded<kLanes>(padded[row], a + row * a_stride, depth, 1);
+    a = padded[0];
+    a_stride = kLanes;
   }
   // A vector may reach into the next columns, but not past the last.
   const int64_t end = (columns - 1) * apart + depth, reach = greater<int64_t>(depth, kLanes);
+  const int64_t share = ceil_div(kLanes * depth, m);
   int64_t first = 0;
   for (; first + kLanes <= columns && (first + kLanes - 1) * apart + reach <= end;
        first += kLanes) {
     const T* some = b + first * apart;
-    prefetch(some + kAhead<T>, int(kLanes * depth * sizeof(T)));
     const auto read = [&](int k, int64_t d) { return load(some + k * apart + d); };
-    store(out + first, dot_columns(a, depth, read));
+    for (int64_t row = 0; row < m; ++row) {
+      prefetch(some + 4 * kAhead<T> + row * share, int(share * sizeof(T)));
+      store(out + row * out_stride + first, dot_columns(a + row * a_stride, depth, read));
+    }
   }
   for (; first < columns; first += kLanes) {
     const int64_t count = lesser<int64_t>(columns - first, kLanes);
@@ -166,8 +172,10 @@ void short_dots(const Block& block, const float* a, float* out) {
       gather_padded<kLanes>(some, reinterpret_cast<const Stored<T>*>(b + at), depth, 1);
       return load(reinterpret_cast<const T*>(some));
     };
-    const Vector sums = dot_columns(a, depth, read);
-    for (int64_t k = 0; k < count; ++k) out[first + k] = sums[k];
+    for (int64_t row = 0; row < m; ++row) {
+      const Vector sums = dot_columns(a + row * a_stride, depth, read);
+      for (int64_t k = 0; k < count; ++k) out[row * out_stride + first + k] = sums[k];
+    }
   }
 }
 
@@ -175,8 +183,10 @@ template <class T>
 void dots(const Block& given, const float* a, int64_t a_stride, int64_t m, float* out,
           int64_t out_stride) {
   const Block block = given;
-  if (m == 1 && block.rows <= kShortDepth && block.column_stride > 0)
-    return short_dots<T>(block, a, out);
+  // Each row would widen narrow columns again.
+  const bool has_few_rows = m <= (kSame<T, float> ? kStreamedRows : 1);
+  if (has_few_rows && block.rows <= kShortDepth && block.column_stride > 0)
+    return short_dots<T>(block, a, a_stride, m, out, out_stride);
   const int64_t depths_per_row = block.rows / m, step_per_row = ceil_div(2 * kLanes, m);
   in_runs({0, block.columns}, [&]<int kCount>(int64_t column, int64_t spacing) {
     const T* b = reinterpret_cast<const T*>(block.data) + column * block.column_stride;
@@ -260,8 +270,12 @@ void stream(const Block& given, const float* a, int64_t a_stride, int64_t m, flo
     });
   };
   int64_t done = 0;
-  for (; m > kMemoryBoundRows && done + kNeighbours <= block.rows; done += kNeighbours)
-    add.template operator()<kTileRows, kNeighbours>(done, 1, kNeighbours * block.row_stride);
+  // Short rows that follow one another are one long run, and their few sums would wait for memory.
+  const bool are_short = block.row_stride <= 128;
+  const int64_t far_ahead = greater<int64_t>(kNeighbours * block.row_stride, 4 * kAhead<T>);
+  for (; (m > kMemoryBoundRows || are_short) && done + kNeighbours <= block.rows;
+       done += kNeighbours)
+    add.template operator()<kTileRows, kNeighbours>(done, 1, far_ahead);
   const int64_t rows_ahead = ceil_div(kAhead<T>, block.columns);
   in_runs({done, block.rows}, [&]<int kCount>(int64_t depth, int64_t spacing) {
     // Past its end, a run fetches the start of its like in the block below, which the next task
