@@ -66,7 +66,9 @@ class TileMemory {
 class ProductTiles {
  public:
   // Few rows would not repay the packing, and read the factor where it lies.
-  void set_columns(const Block& right, bool has_few_rows) {
+  void set_columns(const Block& given, bool has_few_rows) {
+    const Block right =
+        given.row_stride == 1 && given.rows <= kFewCoordinates ? apart(given) : given;
     columns_ = right.columns;
     unpacked_.reset();
     if (has_few_rows && (right.row_stride == 1 || right.column_stride == 1)) unpacked_ = right;
@@ -102,12 +104,23 @@ class ProductTiles {
   }
 
  private:
+  // Points of so few coordinates would fill little of each vector.
+  static constexpr int64_t kFewCoordinates = 8;
+
+  // With a row for each coordinate.
+  Block apart(const Block& points) {
+    constexpr int64_t kStride = kMaxPiece + 16;
+    char* copy = points_.reserve(points.rows * kStride * sizeof(float));
+    simd().blocks.copy(points, copy, kStride);
+    return {copy, DType::f32, points.rows, points.columns, kStride, 1};
+  }
+
   Range depths_from(int64_t first, int64_t depth) const {
     return {first, lesser(first + kernel_.max_depth, depth)};
   }
 
   const Microkernel& kernel_ = simd().matmul.in_float32;
-  TileMemory left_, right_, out_;
+  TileMemory points_, left_, right_, out_;
   std::optional<Block> unpacked_;
   int64_t columns_ = 0, right_bytes_ = 0;
 };
