@@ -53,6 +53,12 @@ DEPLOYED = {
     "efficientnet": images(1, 3, 224, 224),
 }
 SPEEDUPS = {"bert768": 1.0, "llama1024": 1.0, "mobilenet": 0.9, "efficientnet": 0.9}
+# The number of matrices, their rows, the depth and the columns.
+BATCHES = {
+    **dict.fromkeys([(8, 1024, 1024, 1), (8, 1024, 1024, 4), (2048, 64, 64, 1)], 1.5),
+    **dict.fromkeys([(20_000, 4, 4, 4), (4096, 16, 16, 16), (512, 128, 16, 128)], 0.9),
+    **dict.fromkeys([(512, 128, 64, 128), (512, 256, 3, 64), (4096, 256, 8, 1)], 0.9),
+}
 
 
 def graph_network(table: Table, device: str) -> None:
@@ -114,18 +120,17 @@ def deployed_model(table: Table, name: str, folder: Path, compiles: bool) -> Non
     report_distance(name, [feed], exported(name, torch.float32, folder), bf16=path)
 
 
-def columns(table: Table) -> None:
-    """A batch of matrices times a few columns."""
+def batches(table: Table) -> None:
     graph = "(TYPE[B,M,K] a, TYPE[B,K,N] b) => (TYPE[B,M,N] y) { y = MatMul(a, b) }"
     wide = parse(graph.replace("TYPE", "float"))
     narrow = rewritten(parse(graph.replace("TYPE", "bfloat16")), "cpu")
-    for width in (1, 4):
-        feed = {"a": normal(8, 1024, 1024), "b": normal(8, 1024, width)}
+    for (count, rows, depth, width), factor in BATCHES.items():
+        feed = {"a": normal(count, rows, depth), "b": normal(count, depth, width)}
         halves = {name: x.astype(ml_dtypes.bfloat16) for name, x in feed.items()}
         contenders = {"stock": on_ort(wide, feed, "cpu"), "ortweld": on_ort(narrow, halves, "cpu")}
         times = race(contenders, tolerance=0.01)
-        targets = {">= 1.5x": times["stock"] >= 1.5 * times["ortweld"]}
-        table.add(f"8 x 1024 x 1024 x {width}", times, targets)
+        targets = {f">= {factor}x": times["stock"] >= factor * times["ortweld"]}
+        table.add(f"{count} x {rows} x {depth} x {width}", times, targets)
 
 
 def products(table: Table) -> None:
@@ -151,7 +156,7 @@ def products(table: Table) -> None:
 
 if __name__ == "__main__":
     small = [name for name, case in CASES.items() if case.bf16]
-    settings = arguments(__doc__, "gcn", *small, *DEPLOYED, "products", "columns")
+    settings = arguments(__doc__, "gcn", *small, *DEPLOYED, "products", "batches")
     table = Table(settings.save)
     for name in settings.cases:
         if name == "gcn":
@@ -160,8 +165,8 @@ if __name__ == "__main__":
             whole_model(table, name, settings.device)
         elif settings.device == "cpu" and name == "products":
             products(table)
-        elif settings.device == "cpu" and name == "columns":
-            columns(table)
+        elif settings.device == "cpu" and name == "batches":
+            batches(table)
         elif settings.device == "cpu":
             with tempfile.TemporaryDirectory() as folder:
                 deployed_model(table, name, Path(folder), not settings.no_compile)
