@@ -75,6 +75,7 @@ void widen(const Block& block, float* out) {
   if (loop == nullptr)
     return simd().blocks.copy(block, reinterpret_cast<char*>(out), block.columns);
   const int64_t count = block.rows * block.columns;
+  if (count == 0) return;
   if (block.is_dense() && count <= INT32_MAX)
     return loop(out, block.data, nullptr, nullptr, int(count));
   uint16_t staged[kBlock];

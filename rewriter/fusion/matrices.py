@@ -21,7 +21,9 @@ from ortweld.rewriter.lowering.products import VIEWS, is_product, is_tensor_step
 PRODUCT_OPS = ("MatMul", "Gemm", "Conv")
 # Below this, what a tile costs to set up outweighs stock's float32 kernel and the Casts.
 _LEAST_CHANNELS = 8
-_FEW_ROWS, _LEAST_STREAMED = range(2, 9), 1 << 13
+_FEW_ROWS = range(2, 9)
+_LEAST_STREAMED = 1 << 13
+_LEAST_HEAD_WIDTH = 32
 
 
 def takes_tiles(editor: Editor, node: ir.Node, keeps_halves: bool) -> bool:
@@ -40,18 +42,14 @@ def is_streamed(editor: Editor, node: ir.Node) -> bool:
     left, right = (facts[value] for value in operands(node))
     if left.dtype != DataType.FLOAT or right.foldable or min(left.rank or 0, right.rank or 0) < 3:
         return False
-    rows, size = (
-        known_size(dims.product(sizes), editor.options.dims)
-        for sizes in ((left.shape or ())[-2:-1], (right.shape or ())[-2:])
-    )
-    widths = (right.shape or ())[-2:]
-    is_large = size >= _LEAST_STREAMED if size is not None else _has_long_side(widths)
-    return rows in _FEW_ROWS and is_large
-
-
-def _has_long_side(sizes: dims.Shape) -> bool:
-    """Beside a head's width, a size that is not known is the length of a cache."""
-    return any(isinstance(size, int) and size >= 32 for size in sizes)
+    height, matrix = (left.shape or ())[-2:-1], (right.shape or ())[-2:]
+    if known_size(dims.product(height), editor.options.dims) not in _FEW_ROWS:
+        return False
+    size = known_size(dims.product(matrix), editor.options.dims)
+    if size is not None:
+        return size >= _LEAST_STREAMED
+    # Beside a head's width, a size that is not known is the length of a cache.
+    return any(isinstance(side, int) and side >= _LEAST_HEAD_WIDTH for side in matrix)
 
 
 class MatrixSteps:

@@ -115,7 +115,7 @@ ORTWELD_INLINE void dot_some(const float* a, int64_t a_stride, const T* b, int64
 // A register's worth of results. read(k, d) gives column k from the depth d on, and a last vector
 // that overlaps the one before, or goes past the end, leaves those lanes out.
 template <class Read>
-ORTWELD_INLINE Vector dot_columns(const float* a, int64_t depth, Read read) {
+ORTWELD_INLINE Vector dots_by_lane(const float* a, int64_t depth, Read read) {
   Vector sums[kLanes] = {};
   int64_t d = 0;
   for (; d + kLanes <= depth; d += kLanes) {
@@ -159,7 +159,7 @@ void short_dots(const Block& block, const float* a, int64_t a_stride, int64_t m,
     const auto read = [&](int k, int64_t d) { return load(some + k * apart + d); };
     for (int64_t row = 0; row < m; ++row) {
       prefetch(some + 4 * kAhead<T> + row * share, int(share * sizeof(T)));
-      store(out + row * out_stride + first, dot_columns(a + row * a_stride, depth, read));
+      store(out + row * out_stride + first, dots_by_lane(a + row * a_stride, depth, read));
     }
   }
   for (; first < columns; first += kLanes) {
@@ -173,7 +173,7 @@ void short_dots(const Block& block, const float* a, int64_t a_stride, int64_t m,
       return load(reinterpret_cast<const T*>(some));
     };
     for (int64_t row = 0; row < m; ++row) {
-      const Vector sums = dot_columns(a + row * a_stride, depth, read);
+      const Vector sums = dots_by_lane(a + row * a_stride, depth, read);
       for (int64_t k = 0; k < count; ++k) out[row * out_stride + first + k] = sums[k];
     }
   }
