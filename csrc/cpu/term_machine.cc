@@ -98,8 +98,11 @@ TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns
   if (term.kind == TermKind::memory) return result;
   result.memo = std::exchange(memos, memos + 2);
   if (term.kind == TermKind::product) {
-    term.rows_per_matrix ? plan_small_product(result, rows, columns)
-                         : plan_product(result, rows, columns);
+    if (term.rows_per_matrix) {
+      plan_small_product(result, rows, columns);
+    } else {
+      plan_product(result, rows, columns);
+    }
     return result;
   }
   if (term.kind == TermKind::softmax) columns = term.columns;
