@@ -15,6 +15,7 @@ from format_1 import chains as chain_sources
 from format_1 import programs, rows, scatters
 from format_1.sources import Source
 from harness import floats, indices, parse, run_kernels, weld
+from kernels import test_attention as attention
 from kernels import test_products as products
 from kernels import test_scatter_kernels as scatter
 from rules import test_algebra as algebra
@@ -77,9 +78,9 @@ def one_for_each_op():
             {"target": "cuda"},
         ),
         "dense": (network, network_feed, {}),
-        "tiled_attention": (parse(products.ATTENTION), products.attention_feed(5, 7), {}),
+        "tiled_attention": (parse(attention.ATTENTION), attention.attention_feed(5, 7), {}),
         "tiled_rotation": (
-            parse(products.ROTATION),
+            parse(attention.ROTATION),
             angles | {"x": products.whole(2, 4, 3, 10)},
             {},
         ),

@@ -13,7 +13,6 @@ from harness import (
     custom_ops,
     floats,
     parse,
-    reasons,
     run_kernels,
     session,
     signature,
@@ -23,7 +22,7 @@ from harness import (
     text_attribute,
     weld,
 )
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 import ortweld
 
@@ -242,130 +241,6 @@ def test_small_matrices_share_tiles(sizes, added, transposes):
     right = "Transpose<perm = [0, 2, 1]>(b)" if transposes else "Identity(b)"
     model = model_of(feed, f"t = {right} n = Neg(a) p = MatMul(n, t) y = Add(p, r)", 3)
     check(model, feed, rounded(-wide(a) @ wide(b)) + wide(r), {"CpuCompute": 1})
-
-
-ATTENTION = """(bfloat16[B,T,6,16] q, bfloat16[B,2,S,16] k, bfloat16[B,2,S,16] v,
-    bfloat16[B,1,T,S] mask) => (bfloat16[B,T,96] y)
-    <int64[1] two = {2}, int64[5] thrice = {1, 1, 3, 1, 1}, int64[4] heads = {0, 6, -1, 16},
-     int64[3] flat = {0, 0, 96}, bfloat16 scale = {16053}, bfloat16 zero = {0}> {
-    qt = Transpose<perm = [0, 2, 1, 3]>(q) qs = Mul(qt, scale)
-    ku = Unsqueeze(k, two) ke = Expand(ku, thrice) kr = Reshape(ke, heads)
-    kt = Transpose<perm = [0, 1, 3, 2]>(kr) ks = Mul(kt, scale)
-    vu = Unsqueeze(v, two) ve = Expand(vu, thrice) vr = Reshape(ve, heads)
-    p = MatMul(qs, ks) m = Add(p, mask) s = Softmax(m) bad = IsNaN(s) w = Where(bad, zero, s)
-    o = MatMul(w, vr) ot = Transpose<perm = [0, 2, 1, 3]>(o) y = Reshape(ot, flat)
-}"""
-
-
-def attention_feed(queries, keys):
-    mask = np.where(floats(2, 1, queries, keys) > 1, -np.inf, 0)
-    mask[1, 0, 0] = -np.inf
-    tensors = {"q": floats(2, queries, 6, 16), "k": floats(2, 2, keys, 16), "mask": mask}
-    return {n: x.astype(BF16) for n, x in (tensors | {"v": floats(2, 2, keys, 16, seed=1)}).items()}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("imitate", [(), "bf16"])
-@pytest.mark.parametrize(
-    ("queries", "keys"), [(1, 1), (1, 700), (4, 64), (11, 90), (37, 65), (130, 410)]
-)
-def test_attention_reads_grouped_heads_in_place(way, queries, keys, imitate):
-    feed, scale = attention_feed(queries, keys), wide(np.uint16(16053).view(BF16))
-    k, v = (wide(feed[name]).repeat(3, 1) for name in "kv")
-    q = rounded(wide(feed["q"]).transpose(0, 2, 1, 3) * scale)
-    scores = rounded(q @ rounded(k.transpose(0, 1, 3, 2) * scale)) + wide(feed["mask"])
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights = np.nan_to_num(rounded(weights / weights.sum(-1, keepdims=True)))
-    expected = (weights @ v).transpose(0, 2, 1, 3).reshape(2, queries, 96)
-    options = {"imitate": imitate} if imitate else {}
-    welded = check(parse(ATTENTION), feed, expected, {"CpuCompute": 1}, 0.008, **options)
-    one, three = (run_kernels(welded, feed, "cpu", threads)[0] for threads in (1, 3))
-    assert_same(one, three)
-    assert (one == expected.astype(BF16)).mean() > 0.98
-
-
-def test_dynamo_keys_need_no_shape():
-    feed = {"q": whole(2, 3, 5, 8), "k": whole(2, 3, 7, 8)}
-    model = parse(
-        """(bfloat16[B,3,T,8] q, bfloat16[B,3,S,8] k) => (bfloat16[?,3,T,S] y)
-        <int64[1] any = {-1}> {
-            lead = Shape<end = 2>(k) s = Shape<start = 2, end = 3>(k) d = Shape<start = 3>(k)
-            flat = Concat<axis = 0>(any, s, d) back = Concat<axis = 0>(lead, d, s)
-            r = Reshape(k, flat) t = Transpose<perm = [0, 2, 1]>(r) kt = Reshape(t, back)
-            y = MatMul(q, kt) }"""
-    )
-    check(model, feed, wide(feed["q"]) @ wide(feed["k"]).transpose(0, 1, 3, 2), {"CpuCompute": 1})
-
-
-ROTATION = """(bfloat16[B,T,3,10] x, bfloat16[1,T,10] cos, bfloat16[1,T,10] sin)
-    => (bfloat16[B,3,?,10] y)
-    <int64[1] start = {0}, int64[1] cut = {-6}, int64[1] end = {99}, int64[1] axis = {3}> {
-    t = Transpose<perm = [0, 2, 1, 3]>(x) a = Mul(t, cos)
-    low = Slice(t, start, cut, axis) high = Slice(t, cut, end, axis) n = Neg(high)
-    turned = Concat<axis = -1>(n, low) b = Mul(turned, sin) y = Add(a, b) }"""
-
-
-@pytest.mark.parametrize("length", [0, 1, 300])
-def test_rotary_embedding_is_one_pass(length):
-    x, cos, sin = whole(2, length, 3, 10), whole(1, length, 10), whole(1, length, 10, seed=1)
-    t = wide(x).transpose(0, 2, 1, 3)
-    expected = t * wide(cos) + np.concatenate([-t[..., 4:], t[..., :4]], -1) * wide(sin)
-    check(parse(ROTATION), {"x": x, "cos": cos, "sin": sin}, expected, {"CpuCompute": 1})
-
-
-CONVOLUTIONS = [
-    ((2, 50, 7, 7), (40, 50, 3, 3), "pads = [1, 1, 1, 1]"),
-    ((1, 3, 37, 90), (9, 3, 7, 7), "pads = [3, 3, 3, 3], strides = [2, 2]"),
-    ((1, 16, 9, 30), (8, 16, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
-    ((2, 5, 9, 11), (300, 5, 1, 1), "strides = [1, 1]"),
-    ((1, 2, 11, 13), (8, 2, 2, 3), "pads = [0, 5, 4, 0], strides = [2, 3], dilations = [3, 2]"),
-    ((3, 4, 150), (8, 4, 3), "pads = [1, 1], strides = [2]"),
-    ((1, 2, 4, 5, 6), (8, 2, 2, 3, 2), "pads = [1, 0, 1, 0, 2, 1], strides = [1, 2, 1]"),
-    ((1, 2, 21, 21), (8, 2, 21, 21), "strides = [1, 1]"),
-    ((0, 2, 4, 4), (8, 2, 3, 3), "strides = [1, 1]"),
-]
-
-
-@pytest.mark.parametrize(("image", "kernel", "attributes"), CONVOLUTIONS)
-def test_convolution_with_bias_and_residual(way, image, kernel, attributes):
-    given = {"x": whole(*image), "w": whole(*kernel), "bias": whole(kernel[0])}
-    floating = {name: wide(x) for name, x in given.items()}
-    conv = f"Conv<{attributes}>(x, w, bias)"
-    (exact,) = stock(parse(f"({signature(floating)}) => (float[] y) {{ y = {conv} }}"), floating)
-    feed = {"x": given.pop("x"), "r": whole(*exact.shape)}
-    model = model_of(feed, f"c = {conv} s = Add(c, r) y = Relu(s)", len(image), **given)
-    check(model, feed, np.maximum(rounded(exact) + wide(feed["r"]), 0), {"CpuCompute": 1})
-
-
-def test_float32_weights_of_a_folded_norm_are_rounded():
-    feed, w, bias = {"x": whole(2, 8, 5)}, whole(8, 8, 1), whole(8)
-    body = "c = Conv(x, w, bias) a = Relu(c) y = Conv(a, w)"
-    model = model_of(feed, body, 3, w=wide(w) * np.float32(1.001), bias=wide(bias))
-    model.graph.value_info.append(helper.make_tensor_value_info("c", TensorProto.BFLOAT16, None))
-    hidden = np.maximum(wide(w)[..., 0] @ wide(feed["x"]) + wide(bias)[:, None], 0)
-    check(model, feed, wide(w)[..., 0] @ hidden, {"CpuCompute": 2})
-
-
-def test_grouped_convolution_is_emulated():
-    model = model_of({"x": whole(1, 8, 4)}, "y = Conv<group = 8>(x, w)", 3, w=whole(8, 1, 3))
-    assert "groups" in reasons(model)
-    assert "CpuCompute" not in custom_ops(ortweld.rewrite(model).model)
-
-
-@pytest.mark.parametrize(
-    ("groups", "options", "kernels"), [(80, {}, 2), (80, {"imitate": ["bf16"]}, 4), (2, {}, 2)]
-)
-def test_filters_with_groups_are_left_for_stock_to_widen(groups, options, kernels):
-    """Two kernels cast the images. Two more widen the weights and the bias in each run."""
-    given = {"x": whole(2, 80, 5, 6), "w": whole(80, 80 // groups, 3, 3), "bias": whole(80)}
-    floating = {name: wide(x) for name, x in given.items()}
-    body = f"y = Conv<group = {groups}, pads = [1, 1, 1, 1]>(x, w, bias)"
-    (exact,) = stock(parse(f"({signature(floating)}) => (float[] y) {{ {body} }}"), floating)
-    feed = {"x": given.pop("x")}
-    welded = weld(model_of(feed, body, 4, **given), "cpu", {"Compute": kernels}, **options)
-    assert {tensor.data_type for tensor in welded.graph.initializer}.isdisjoint({TensorProto.FLOAT})
-    assert_same(run_kernels(welded, feed, "cpu")[0] + 0, exact.astype(BF16) + 0)
 
 
 def tiled(steps, feed, result="float"):

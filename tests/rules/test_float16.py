@@ -12,7 +12,7 @@ from harness import (
     standard_ops,
     stock,
 )
-from kernels.test_products import ATTENTION, attention_feed
+from kernels.test_attention import ATTENTION, attention_feed
 from onnx import TensorProto, helper, numpy_helper
 
 import ortweld
