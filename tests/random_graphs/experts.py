@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from random_graphs import scatters
+from random_graphs import force_fields, scatters, tensors
 from random_graphs.builder import BF16, F16, F32, I32, I64, MAX_SIZE
 
 TYPES = (F32, F16, BF16)
@@ -128,3 +128,18 @@ def chained_scatters(s):
         if s.chance(0.2):
             s.keep(y)
     s.keep(y)
+
+
+def weighted_picks(s):
+    """Each token's picks are flat rows, whose products are weighted and added up by token."""
+    picks, width = s.choice(2, 3), 16
+    x = s.view("Reshape", tensors.small(s, F32, ("E", picks, width)), ("?P", width), [-1, width])
+    # As with a router, these come from the rows, so that their numbers provably agree.
+    weights, choices = (s.view("Slice", x, ("?P", 1), [k], [k + 1], [1]) for k in (0, 1))
+    index = s.with_axes("Squeeze", s.cast(choices, I64), ("?P",), [1])
+    y = grouped_layer(s, x, index, 4, width)
+    weighted = s.like(y, "Mul", y, s.choice(x, x, weights), bound=3 * y.bound)
+    if s.chance(0.15):
+        s.keep(weighted)
+    groups = s.view("Reshape", weighted, ("E", picks, width), [-1, picks, width])
+    s.keep(force_fields.summed(s, groups, 1, keepdims=0))

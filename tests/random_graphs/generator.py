@@ -64,6 +64,7 @@ PATTERNS = {
     batches.tokens: 3,
     experts.grouped_products: 2,
     experts.picked_experts: 1,
+    experts.weighted_picks: 0.5,
     experts.repeated_heads: 1.5,
     experts.expanded_index: 1,
     experts.chained_scatters: 1,

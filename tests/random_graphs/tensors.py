@@ -69,6 +69,8 @@ def attention(s):
         dtype, depth, queries = F32, 32, s.choice(2, 5)
     other = tuple(1 if s.chance(0.15) else n for n in batch)
     q, k = arranged(s, dtype, (*batch, queries, depth)), arranged(s, dtype, (*other, depth, keys))
+    if s.chance(0.5):  # exporters scale the keys
+        k = s.like(k, "Mul", k, s.constant(s.choice(-1, [-1]), dtype))
     y = with_neighbours(s, product(s, q, k, 9 * depth))
     if s.chance(0.7):
         scores = s.keep(y) if s.chance(0.1) else y
