@@ -117,6 +117,8 @@ def _sources(facts: Facts, value: ir.Value) -> list[ir.Value] | None:
     if op in ("MatMul", "Gemm", "Conv") and _is_learned_layer(facts, node):
         return []
     floats = [each for each in operands(node) if facts[each].dtype.is_floating_point()]
+    if op == "Div" and floats and (facts[floats[-1]].scalar or 0) >= 1:
+        return floats[:1]
     if op in ("Mul", "Div"):
         floats = [each for each in floats if not _scales_rows(facts, each, value)]
     return floats or None

@@ -7,6 +7,7 @@ of one name have one size, and exports often reuse a name, so names prove nothin
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -191,6 +192,9 @@ class Unknowns:
             return next(iter(dims), 1)
         if fixed := [dim for dim in dims if isinstance(dim, int)]:
             return max(fixed)
+        # A size such as 128*N is never 1, so the others are broadcast to it or the run fails.
+        if multiples := [dim for dim in dims if math.gcd(*(c for _, c in terms_of(dim))) > 1]:
+            return min(multiples, key=terms_of)
         parts = frozenset(p for dim in dims for p in parts_of(dim) if isinstance(p, Polynomial))
         if len(parts) > _MAX_TERMS:
             return self.derived(parts)
