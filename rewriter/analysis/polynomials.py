@@ -86,7 +86,7 @@ class Expansion:
         self.factors: list[tuple[Laned, int]] = []
         """Each is an entry of a tensor that stays in memory."""
         self.sums: dict[ir.Value, tuple[int, Symbols]] = {}
-        """What follows from the sparse products, with the stride of its lanes. The array is flat."""
+        """What follows from the sparse products: its lanes' stride, and its flat symbols."""
         self._spans: defaultdict[dims.Dim, set[dims.Dim]] = defaultdict(set)
         """For a number of groups, those that a node refuses to broadcast it to."""
         self._biased: set[ir.Value] = set()
@@ -203,7 +203,7 @@ class Expansion:
         if node.op_type == "ReduceSum":
             axes = rowwise.reduced_axes(facts, node)
             self._require_in_block(given[0], axes)
-            return shaped[0].sum(tuple(axis - first for axis in axes), keepdims=True).ravel()
+            return np.ravel(shaped[0].sum(tuple(axis - first for axis in axes), keepdims=True))
         left, right = shaped
         self._align_groups([*node.outputs, *(x.value for x in given)])
         if node.op_type == "MatMul":
@@ -214,7 +214,8 @@ class Expansion:
         if node.op_type == "Add":
             return np.ravel(left + right)
         require(len(sums) < 2, "its terms would be repeated")
-        return np.ravel((left * right).sum(-2) if node.op_type == "MatMul" else left * right)
+        products: Symbols = left * right
+        return np.ravel(products.sum(-2) if node.op_type == "MatMul" else products)
 
     def _block(self, value: ir.Value) -> tuple[int, ...]:
         """The shape of one group's elements. Its first axis may be a part of one, as of 128*N."""

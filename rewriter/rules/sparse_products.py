@@ -62,7 +62,7 @@ def _expansions(editor: Editor, graph: ir.Graph) -> list[Expansion]:
     found: dict[tuple[int, int], Expansion] = {}
     for node in graph:
         product = as_product(facts, node)
-        matrix = product and _sparse_matrix(editor, product)
+        matrix = _sparse_matrix(editor, product) if product else None
         if product is None or matrix is None:
             for expansion in found.values():
                 expansion.follow(node)

@@ -41,8 +41,9 @@ def cubic(activation="Tanh", rows="N", weights="M", dtype=np.float32, bias=False
          int64[4] paths = {{-1, 16, 20, 16}}> {{
             a = Gather(x, src) b = Gather(x, dst) d = Sub(a, b)
             h = {activation}(x) w = Tanh(xw) g = Tanh(xg) h4 = Unsqueeze(h, first)
-            w4 = Unsqueeze(w, last) outer = Mul(w4, h4) turned = Transpose<perm = [0, 2, 1, 3]>(outer)
-            rows = Reshape(turned, flat) third = {"Gemm(rows, u, c)" if bias else "MatMul(rows, u)"}
+            w4 = Unsqueeze(w, last) outer = Mul(w4, h4)
+            turned = Transpose<perm = [0, 2, 1, 3]>(outer) rows = Reshape(turned, flat)
+            third = {"Gemm(rows, u, c)" if bias else "MatMul(rows, u)"}
             wt = Transpose<perm = [0, 2, 1]>(w) ws = Reshape(wt, few) second = MatMul(ws, v)
             both = Add(third, second) m = Reshape(both, square) hs = Reshape(h, column)
             p = MatMul(m, hs) y = Reshape(p, square)
@@ -110,8 +111,10 @@ def test_a_bias_is_added_before_anything_else(provider):
 
 def two_products(dtype, density):
     return model_of(
-        """(float[N,16,320] x, int64[E] src, int64[E] dst) => (float[E,16,320] m, float[E,16,320] y)
-        { a = Gather(x, src) b = Gather(x, dst) d = Sub(a, b) m = MatMul(d, u) y = MatMul(m, v) }""",
+        """(float[N,16,320] x, int64[E] src, int64[E] dst)
+        => (float[E,16,320] m, float[E,16,320] y) {
+            a = Gather(x, src) b = Gather(x, dst) d = Sub(a, b)
+            m = MatMul(d, u) y = MatMul(m, v) }""",
         dtype,
         u=sparse(320, 320, density),
         v=sparse(320, 320, density, seed=6),
