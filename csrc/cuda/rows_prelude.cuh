@@ -285,8 +285,9 @@ ORTWELD_INLINE void walk_by_plan(const Arguments& a, const Thread& thread) {
       own[k] = place_at(header, slot_at(k * kSubWarp + thread.member));
       body.look_up(own[k]);
     }
+    const int end = lesser(kBatch, header.runs.length - done);
 #pragma unroll 1
-    for (int from = 0; from < kBatch; from += kPositions) {
+    for (int from = 0; from < end; from += kPositions) {
       Place places[kPositions];
 #pragma unroll
       for (int k = 0; k < kPositions; ++k) {

@@ -17,6 +17,8 @@ namespace {
 // Enough warps to fill a large GPU several times over.
 constexpr int64_t kInOrderWarps = 1 << 15, kPlannedWarps = 1 << 14;
 constexpr int kMinRun = 8;
+// Each warp takes its positions one after another, so fewer would leave the GPU waiting.
+constexpr int64_t kLeastPlannedWarps = 1 << 11;
 constexpr int kPackedBytesPerWarp = 16 * kWarp;
 
 template <class T>
@@ -96,7 +98,8 @@ class Kernels {
 
   // A bounded number of runs keeps their memory independent of the number of positions.
   Runs make_runs(Context& context, int64_t positions, int64_t share) const {
-    const int64_t step = greater(kWarp / sub_warps_, kMinRun);
+    int64_t step = greater(kWarp / sub_warps_, kMinRun);
+    while (step > kMinRun && positions * warps_ < kLeastPlannedWarps * sub_warps_ * step) step /= 2;
     const int64_t length = greater<int64_t>(ceil_div(share, sub_warps_ * step), 1) * step;
     const int64_t count = ceil_div(positions, length);
     return {int32_t(length), int32_t(count), context.scratch(2 * count * rendered_.partial_bytes),
