@@ -58,6 +58,11 @@ void bind_program(py::module_& module) {
         require(number.value_or(0) >= 0, "a size cannot be negative");
         return number ? ir::Size(*number) : ir::Size::unknown();
       }))
+      .def_property_readonly("number",
+                             [](const ir::Size& self) {
+                               return self.is_number() ? std::optional(self.factor) : std::nullopt;
+                             })
+      .def(py::self == py::self)
       .def(py::self * py::self);
 
   py::class_<ScatterMode>(module, "ScatterMode")

@@ -111,13 +111,25 @@ class _Reader:
             entries = self._entries.get(sizes)
         start = self._inputs.get(source)
         shape = self._result_shape(k, start, entries)
+        if not shape and len(step.sizes) == 2 and step.sizes[1].number:
+            # It is a tensor product's share of the columns, with the rows of the whole.
+            entries = self._entry_for(step.sizes[0])
+            rows = self._result_shape(k, start, entries)
+            shape = (*rows, step.sizes[1].number) if rows else None
         if start is None or not shape:
             return None
         mode, dtype = step.scatter, ir.DataType(step.dtype)
-        needs_plan = mode.divides or mode.reset or dtype in NARROW or k not in self._program.outputs
+        is_gathered = any(x.name == "gather" and x.operands[0] == k for x in self._steps)
+        needs_plan = mode.divides or mode.reset or dtype in NARROW or is_gathered
         width = dims.product(shape[1:])
         size = None if needs_plan or not isinstance(width, int) else width * int(dtype.itemsize)
         return Scatter(number, shape, start, entries, mode.has_plan, size)
+
+    def _entry_for(self, rows: _native.Size) -> range | None:
+        found = (
+            span[:1] for k, span in self._entries.items() if self._steps[k].sizes[:1] == [rows]
+        )
+        return next(found, None)
 
     def _result_shape(
         self, k: int, start: ir.Value | None, entries: range | None

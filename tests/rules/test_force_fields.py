@@ -142,6 +142,25 @@ def test_a_tensor_product_is_one_kernel_of_its_terms(provider, dtype, pairs):
     assert "MatMul" not in standard_ops(welded)
 
 
+@pytest.mark.parametrize("pairs", [PAIRS, 3000, 0])
+def test_the_tensor_products_of_two_layers_share_a_plan(provider, pairs):
+    model = tensor_product(np.float32, sparse(15, 7, 0.2))
+    given = {value.name: value.name for value in (*model.graph.input, *model.graph.initializer)}
+    given["x"] = "y"
+    for node in list(model.graph.node):
+        inputs = [given.get(name, f"{name}_2") for name in node.input]
+        model.graph.node.append(node)
+        twin = model.graph.node[-1]
+        twin.name = twin.output[0] = f"{node.name}_2"
+        twin.input[:] = inputs
+    model.graph.output[0].name = "y_2"
+    feed = feed_of(np.float32, pairs, x=[128], harmonics=[5], radial=[64])
+    feed["radial"] /= 16
+    ops = {"Compute": 2, "Group": 1}
+    welded = check_parity(model, feed, provider, ops, tolerance=1e-3, deterministic=True)
+    assert all(" plan " in program for program in programs(welded))
+
+
 def test_a_term_that_is_left_out_spreads_no_nan(provider):
     coupling = np.eye(15, 7)
     feed = feed_of(np.float32, x=[128], harmonics=[5], radial=[64])
