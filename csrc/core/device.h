@@ -98,8 +98,12 @@ struct StageJob {
 struct NumberingJob {
   IndexArray index;
   int64_t count, entries, length;  // B*E, E and N
+  bool is_shared;                  // the index has only the E entries, for all of B
   IndexPolicy policy;
   int32_t* rows;
+
+  // By how much a position of this batch lies past its entry of the index.
+  ORTWELD_INLINE int64_t skipped(int64_t batch) const { return is_shared ? batch * entries : 0; }
 
   // An entry that is out of range stays so.
   ORTWELD_INLINE int32_t row(int64_t batch, int64_t entry) const {

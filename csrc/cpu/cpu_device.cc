@@ -48,12 +48,13 @@ class CpuDevice final : public Device {
   }
 
   void number_rows(Context& context, const NumberingJob& job) override {
-    check_indices(context, job.index, job.count, job.length);
+    check_indices(context, job.index, job.is_shared ? job.entries : job.count, job.length);
     parallel_ranges(context, job.count, 1 << 16, [&](Range range) {
       for (int64_t k = range.begin; k < range.end;) {
         const int64_t batch = k / job.entries;
         const int64_t end = lesser(range.end, (batch + 1) * job.entries);
-        for (; k < end; ++k) job.rows[k] = job.row(batch, job.index[k]);
+        const int64_t skipped = job.skipped(batch);
+        for (; k < end; ++k) job.rows[k] = job.row(batch, job.index[k - skipped]);
       }
     });
   }

@@ -41,8 +41,10 @@ __global__ void copy_flat(const T* source, bool repeats, int64_t count, T* targe
 __global__ void write_row_numbers(const NumberingJob job, const Reporter report) {
   const int64_t k = thread_number();
   if (k >= job.count) return;
-  job.rows[k] = job.row(k / job.entries, job.index[k]);
-  if (normalize(job.index[k], job.length) < 0) report(job.index[k], job.length);
+  const int64_t batch = k / job.entries;
+  const int64_t entry = job.index[k - job.skipped(batch)];
+  job.rows[k] = job.row(batch, entry);
+  if (normalize(entry, job.length) < 0) report(entry, job.length);
 }
 
 __global__ void copy_flag(const Bool* flag, Posted* target) {

@@ -104,15 +104,17 @@ class ProgramRunner::Compiled {
     const int64_t count = shape.count();
     if (count == 0) return;
     require_plannable(0, Shape{count / shape.back(), length}.count());
-    if (index.shape.count() != count) {
+    const bool is_shared = index.shape.count() == shape.back() && index.shape.rank() > 0 &&
+                           index.shape.back() == shape.back();
+    if (index.shape.count() != count && !is_shared) {
       const Shape* source = &index.shape;
       void* dense = context.scratch(count * size_of(index.type));
       device_.copy(context, index.type, index.data, broadcast_layout(shape, {&source, 1}), dense);
       index.data = dense;
     }
     const IndexArray entries{index.data, index.type == DType::i64};
-    device_.number_rows(
-        context, {entries, count, shape.back(), length, policy_, static_cast<int32_t*>(rows)});
+    device_.number_rows(context, {entries, count, shape.back(), length, is_shared, policy_,
+                                  static_cast<int32_t*>(rows)});
   }
 
   Tensor locate(const passes::Buffer& buffer, std::span<void* const> memory,
