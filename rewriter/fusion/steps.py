@@ -55,10 +55,17 @@ class Step:
         return shape[len(self.inner.shape) if self.inner else 1 :]
 
     def is_in_range(self, facts: Facts) -> bool:
-        """Whether it reads a table by an index that needs no check."""
+        """Whether its index needs no check."""
         if self.grouped:
             return is_in_range(facts, self.grouped.matrices.index, self.grouped.matrices.table)
-        if self.gather is None or self.scatter or self.inner:
+        if self.inner:
+            table = self.scatter.data if self.scatter else operands(self.node)[0]
+            index, axis = self.inner.source, self.inner.axis
+            has_batches = self.inner.stretched[:axis] == (facts[table].shape or ())[:axis]
+            if not has_batches or not isinstance(index, ir.Value):
+                return False
+            return is_in_range(facts, index, table, axis)
+        if self.gather is None or self.scatter:
             return False
         table, index = self.gather
         return is_in_range(facts, index, table)

@@ -38,9 +38,9 @@ def checks_of(editor: Editor, node: ir.Node) -> set[Check]:
 def search(editor: Editor) -> Iterator[Finding]:
     made: set[Check] = set()
     for node in checking_nodes(editor) if editor.target.is_device else ():
-        uses, checks = list(index_uses(editor.facts, node)), checks_of(editor, node)
-        # Without a gather, a node with a plan has nothing to wait for anyway.
-        if checks <= made and not all(use.scatter and use.scatter.is_planned for use in uses):
+        checks = checks_of(editor, node)
+        # A Group does not count, since it checks nothing in a run in which a plan would not pay.
+        if checks <= made:
             rewrite = partial(node.attributes.add, ir.AttrInt64("check", 0))
             yield Finding(node, "an earlier node checks its indices", rewrite)
         made |= {check for check in checks if check.indices}
