@@ -5,10 +5,10 @@ import onnx_ir as ir
 from ortweld.rewriter.analysis.products import MAX_WIDTH
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region
-from ortweld.rewriter.fusion.storing import LEAST_DEPTH, MOVES, Storing
+from ortweld.rewriter.fusion.storing import LEAST_DEPTH, MOST_NARROW, MOVES, Storing
 
 # Work on rows this many times narrower than a kernel's widest would leave most of its lanes idle.
-_NARROWER, _MOST_NARROW = 4, 31
+_NARROWER = 4
 _LONG_NARROW_WORK = 32
 # On CUDA, the elements that a kernel with products may compute for each row.
 _MOST_BESIDE_PRODUCTS = 2000
@@ -21,18 +21,19 @@ class Crowding:
         self._region = region
         values = (x for node, step in region.steps.items() for x in (*node.outputs, *step.sources))
         self._widths = {x: storing.width(x) for x in values if not editor.facts[x].foldable}
+        self._most_narrow = min(max(self._widths.values(), default=0) / _NARROWER, MOST_NARROW)
 
     def values(self) -> list[ir.Value]:
         around_products = self._around_products() if self._is_device else []
-        found = (*self._narrow_work(), *self._stored_updates(), *around_products)
+        narrow = (*self._narrow_work(), *self._narrow_end())
+        found = (*narrow, *self._stored_updates(), *around_products)
         # Loading a copy of gathered rows is no easier than gathering them.
         gathered = {step.node.outputs[0] for step in self._region.steps.values() if step.gather}
         return [value for value in found if value not in gathered]
 
     def _narrow_work(self) -> list[ir.Value]:
         """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
-        region, widths = self._region, self._widths
-        limit = min(max(widths.values(), default=0) / _NARROWER, _MOST_NARROW)
+        region, widths, limit = self._region, self._widths, self._most_narrow
         narrow: set[ir.Value] = set()
         handed_over: list[ir.Value] = []
         for node, step in region.steps.items():
@@ -46,6 +47,22 @@ class Crowding:
         if len({x.producer() for x in narrow} - self._storing.free) > _LONG_NARROW_WORK:
             values += handed_over
         return [self._before_moves(value) for value in values]
+
+    def _narrow_end(self) -> list[ir.Value]:
+        """What gathered rows hand over to long narrow work, which may end several layers."""
+        region, storing = self._region, self._storing
+        if not storing.wide_gathers(region):
+            return []
+        wide: set[ir.Node | None] = set()  # with all that leads to wide work
+        for node, step in reversed(region.steps.items()):
+            widths = (self._widths.get(x, 0) for x in (*node.outputs, *step.sources))
+            if node in wide or max(widths) > self._most_narrow:
+                wide.update([node], (x.producer() for x in step.sources))
+        end = [step for node, step in region.steps.items() if node not in wide]
+        if sum(step.node not in storing.free for step in end) <= _LONG_NARROW_WORK:
+            return []
+        sources = (x for step in end for x in step.sources if region.maker(x))
+        return [x for x in sources if x.producer() in wide and x.producer() not in storing.recomputed]
 
     def _stored_updates(self) -> list[ir.Value]:
         """What is stored anyway is best made once and in order, and then scattered."""

@@ -31,6 +31,8 @@ class Levels:
         self._facts = facts
         self._storing = storing
         self._edges = {node: list(self._edges_into(node)) for node in graph}
+        self._eldest: dict[ir.Node, ir.Node] = {}
+        """For each step of components that were joined as siblings, the first of them all."""
         self.of: dict[ir.Node, float] = dict.fromkeys(graph, 0)
         for node in reversed(graph):
             for edge in self._edges[node]:
@@ -49,7 +51,11 @@ class Levels:
                 node = leaders[node]
             return node
 
+        firsts: dict[ir.Node, ir.Node] = {}
         for node in leaders:
+            if node in self._eldest:
+                first = firsts.setdefault(self._eldest[node], node)
+                leaders[leader_of(node)] = leader_of(first)
             for _, producer, _, is_inside in self._edges[node]:
                 if is_inside and producer in leaders and self.of[producer] == self.of[node]:
                     leaders[leader_of(node)] = leader_of(producer)
@@ -57,6 +63,17 @@ class Levels:
         for node in leaders:
             members[leader_of(node)].append(node)
         return sorted(members.values(), key=lambda component: self.of[component[0]])
+
+    def join(self, component: Sequence[ir.Node], host: Sequence[ir.Node]) -> bool:
+        """Makes it a part of a component that is no later, if all that it reads is there by then."""
+        level, own = self.of[host[0]], {*component, *host}
+        feeds = [e for node in component for e in self._edges[node] if e.producer not in own]
+        # A link would bring a third component into the kernel.
+        if self._earliest(feeds) > level or (self._earliest(feeds) == level and self._links(feeds)):
+            return False
+        self.of.update(dict.fromkeys(component, level))
+        self._eldest.update(dict.fromkeys(own, host[0]))
+        return True
 
     def _edges_into(self, node: ir.Node) -> Iterator[_Edge]:
         """Sizes, and what a step reads past, only keep nodes in order."""

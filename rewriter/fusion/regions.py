@@ -15,6 +15,7 @@ from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion import gain
 from ortweld.rewriter.fusion.crowding import Crowding
 from ortweld.rewriter.fusion.levels import Levels
+from ortweld.rewriter.fusion.siblings import Siblings
 from ortweld.rewriter.fusion.steps import Region, Schedule, Step
 from ortweld.rewriter.fusion.storing import Storing
 from ortweld.rewriter.fusion.welding import weld
@@ -64,6 +65,8 @@ class Fuser:
                 break
             self._storing.choose()
             self._levels = Levels(editor.facts, graph, self._storing)
+        if editor.options.runs("fuse") and any(step.gather for step in self._steps.values()):
+            self._join_siblings()
 
     def findings(self, gains: gain.Test) -> Iterator[Finding]:
         pending = [
@@ -88,14 +91,30 @@ class Fuser:
             storing.stored.update(Crowding(self._editor, storing, region).values())
         return len(storing.stored) > count
 
+    def _join_siblings(self) -> None:
+        siblings = Siblings(self._editor, self._storing, self._levels, self._fits)
+        for nodes in self._levels.components(self._steps):
+            siblings.add(nodes, self._region(nodes, self._storing.recomputed, looks_ahead=True))
+
+    def _fits(self, nodes: Sequence[ir.Node], region: Region) -> bool:
+        """Whether a component would stay in one piece."""
+        try:
+            self._require_room(region)
+        except Declined:
+            return False
+        return len(nodes) <= self._most_nodes(region)
+
+    def _most_nodes(self, region: Region) -> int:
+        samples = any(node.op_type == "GridSample" for node in region.steps)
+        is_long = samples or has_components(self._editor.facts, region)
+        return _MAX_WITH_COMPONENTS if is_long else _MAX_NODES
+
     def _last_piece(self, nodes: Sequence[ir.Node], gains: gain.Test) -> tuple[int, Finding | None]:
         """How many of a component's last nodes it settles, and how. They cannot make a cycle."""
         refusal, most = None, _MAX_NODES
         if self._has_rows and len(nodes) > most:
             whole = self._region(nodes[-_MAX_WITH_COMPONENTS:], self._storing.recomputed)
-            samples = any(node.op_type == "GridSample" for node in whole.steps)
-            if samples or has_components(self._editor.facts, whole):
-                most = _MAX_WITH_COMPONENTS
+            most = self._most_nodes(whole)
         # It may be what a piece computes again that no kernel can hold.
         for recomputed in (self._storing.recomputed, ()):
             count = self._cheapest_cut(nodes, most)

@@ -29,6 +29,8 @@ _USUAL_ROWS, _USUAL_WIDTH = 4096, 64
 _CHEAP = 8
 # A shallower product runs on the plain arithmetic units.
 LEAST_DEPTH = 8
+# A row of more elements has one for each lane of a warp.
+MOST_NARROW = 31
 MOVES = (*graphs.VIEW_OPS, *rowwise.CUTS, "Expand", "Transpose", "Pad")
 
 
@@ -171,6 +173,15 @@ class Storing:
         found = filter(None, (as_product(self._facts, node) for node in nodes))
         dense = (each for each in found if not sparse.is_spelled_out(self._facts, each))
         return [product for product in dense if not self._is_hoisted(product)]
+
+    def wide_gathers(self, region: Region) -> list[ir.Node]:
+        """Those of a graph's features."""
+        gathered = (node.outputs[0] for node, step in region.steps.items() if step.gather)
+        wide = (rows for rows in gathered if self.width(rows) > MOST_NARROW)
+        is_of_graph = self._editor.sizes.is_of_graph
+        return [
+            graphs.producer_of(x) for x in wide if is_of_graph(rowwise.length_of(self._facts[x]))
+        ]
 
     def joins(self, value: ir.Value, reader: Step) -> bool:
         """Whether one kernel may compute both the value and its reader."""
