@@ -7,8 +7,8 @@ components goes to a later level, and contracting them cannot make a cycle.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -17,6 +17,10 @@ from ortweld.rewriter.analysis.graphs import op_of, reads
 from ortweld.rewriter.analysis.indexing import as_broadcast
 from ortweld.rewriter.fusion.steps import Step
 from ortweld.rewriter.fusion.storing import Storing
+
+Group: TypeAlias = Sequence[ir.Node]
+# The search for what has to come forward with a component must not grow with the graph.
+_MAX_MOVED = 96
 
 
 class _Edge(NamedTuple):
@@ -64,14 +68,28 @@ class Levels:
             members[leader_of(node)].append(node)
         return sorted(members.values(), key=lambda component: self.of[component[0]])
 
-    def join(self, component: Sequence[ir.Node], host: Sequence[ir.Node]) -> bool:
-        """Makes it a part of a component that is no later, if all that it reads is there by then."""
+    def join(self, component: Group, host: Group, groups: Mapping[ir.Node, Group]) -> bool:
+        """Brings it forward into the host, unless it depends on that or much else would move.
+
+        What it reads comes forward as far as it must, and each of the `groups` as a whole.
+        """
         level, own = self.of[host[0]], {*component, *host}
-        feeds = [e for node in component for e in self._edges[node] if e.producer not in own]
-        # A link would bring a third component into the kernel.
-        if self._earliest(feeds) > level or (self._earliest(feeds) == level and self._links(feeds)):
-            return False
-        self.of.update(dict.fromkeys(component, level))
+        moved = dict.fromkeys(component, level)
+        pending = list(component)
+        for node in pending:
+            for _, producer, delay, is_inside in self._edges[node]:
+                group = groups.get(producer, [producer])
+                is_within = group is groups.get(node) or {node, producer} <= own
+                # On one level, a link would make one kernel of two components.
+                is_link = is_inside and not is_within and producer not in self._storing.free
+                latest = moved[node] - max(delay, is_link)
+                if moved.get(producer, self.of[producer]) <= latest:
+                    continue
+                pending += group
+                if producer in own or len(pending) > len(component) + _MAX_MOVED:
+                    return False
+                moved.update(dict.fromkeys(group, latest))
+        self.of.update(moved)
         self._eldest.update(dict.fromkeys(own, host[0]))
         return True
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortweld.rewriter.analysis.row_scatters import same_index
 from ortweld.rewriter.editing.editor import Editor
-from ortweld.rewriter.fusion.levels import Levels
+from ortweld.rewriter.fusion.levels import Group, Levels
 from ortweld.rewriter.fusion.steps import Region
 from ortweld.rewriter.fusion.storing import Storing
 
@@ -33,9 +33,11 @@ class Siblings:
         self._facts, self._storing, self._levels, self._fits = editor.facts, storing, levels, fits
         self._families: dict[ir.Node, _Family] = {}
         """The latest that has each gather."""
+        self._groups: dict[ir.Node, Group] = {}
 
     def add(self, nodes: Sequence[ir.Node], region: Region) -> None:
         """Takes the components by level, so each joins an earlier one."""
+        self._groups.update(dict.fromkeys(nodes, nodes))
         gathers = self._storing.wide_gathers(region)
         if not gathers or not self._has_room_to_share(region):
             return
@@ -52,10 +54,11 @@ class Siblings:
         both = Region(family.region.steps | region.steps, [*family.region.results, *region.results])
         if not (self._has_one_index(both) and self._fits([*family.nodes, *nodes], both)):
             return False
-        if not self._levels.join(nodes, family.nodes):
+        if not self._levels.join(nodes, family.nodes, self._groups):
             return False
         family.nodes += nodes
         family.region = both
+        self._groups.update(dict.fromkeys(family.nodes, family.nodes))
         return True
 
     def _has_one_index(self, region: Region) -> bool:

@@ -94,7 +94,8 @@ class Storing:
     def _store_flattened_factors(self) -> None:
         """An outer product that is flattened has other positions than its factors."""
         for node, step in self.steps.items():
-            if rowwise.flattens_a_broadcast(self._facts, node):
+            is_flattened = rowwise.flattens_a_broadcast(self._facts, node)
+            if is_flattened and (self._facts[step.sources[0]].shape or ())[1] != 1:
                 self.stored.update(graphs.operands(graphs.producer_of(step.sources[0])))
 
     def _store_shared_values(self) -> None:
