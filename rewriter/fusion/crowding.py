@@ -31,6 +31,23 @@ class Crowding:
         gathered = {step.node.outputs[0] for step in self._region.steps.values() if step.gather}
         return [value for value in found if value not in gathered]
 
+    def crowded_products(self) -> list[ir.Node]:
+        """On CUDA, those beside wide rows on a graph's nodes, which are better left to stock.
+
+        A thread would go through such a row almost alone, and there may be few rows to share out.
+        """
+        region, storing = self._region, self._storing
+        if not self._is_device or any(step.gather or step.scatter for step in region.steps.values()):
+            return []
+        products = [each for each in storing.products(region) if each.depth >= LEAST_DEPTH]
+        products = [each for each in products if storing.is_of_graph(each.rows)]
+        # One line only passes through, as does the result of a thin product.
+        passing = {each.rows for each in products if self._widths[each.rows] == each.depth}
+        passing |= {each.result for each in products if self._widths[each.result] == each.width}
+        computed = (x for x in self._widths if region.maker(x) and x not in passing)
+        is_crowded = any(self._widths[x] > MAX_WIDTH for x in computed)
+        return [product.node for product in products if is_crowded]
+
     def _narrow_work(self) -> list[ir.Value]:
         """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
         region, widths, limit = self._region, self._widths, self._most_narrow

@@ -54,6 +54,8 @@ def _least_passes(editor: Editor, step: Step) -> float:
     is_on_a_graph = editor.sizes.is_of_graph(rowwise.length_of(result))
     if is_on_a_graph and step.node.op_type in rowwise.REDUCERS:
         return 1 if editor.target.is_device else 2
+    if is_on_a_graph and step.node.op_type == "Transpose" and editor.target.is_device:
+        return 2
     if is_on_a_graph and as_product(facts, step.node):
         return 2 if editor.target.adds_bias_apart else _LEAST_PASSES
     return math.inf

@@ -53,13 +53,9 @@ class Fuser:
         self._schedule = schedule
         self._has_rows = schedule is Schedule.ROWS
         self._places = {node: place for place, node in enumerate(graph)}
-        self._storing = Storing(editor, graph, steps, schedule)
-        self._steps = self._storing.steps
-        self._readers: dict[ir.Value, list[ir.Node]] = {}
-        for node in graph:
-            for value in self._storing.needs(node):
-                self._readers.setdefault(value, []).append(node)
-        self._levels = Levels(editor.facts, graph, self._storing)
+        self._arrange(steps)
+        if self._has_rows and (crowded := self._crowded_products()):
+            self._arrange({node: step for node, step in steps.items() if node not in crowded})
         for _ in range(_MAX_SPLITS if self._has_rows else 0):
             if not self._split():
                 break
@@ -83,18 +79,35 @@ class Fuser:
                 yield finding
             pending += self._levels.components(nodes[:-count])
 
+    def _arrange(self, steps: dict[ir.Node, Step]) -> None:
+        self._storing = Storing(self._editor, self._graph, steps, self._schedule)
+        self._steps = self._storing.steps
+        self._readers: dict[ir.Value, list[ir.Node]] = {}
+        for node in self._graph:
+            for value in self._storing.needs(node):
+                self._readers.setdefault(value, []).append(node)
+        self._levels = Levels(self._editor.facts, self._graph, self._storing)
+
+    def _outlook(self) -> Iterator[tuple[list[ir.Node], Region]]:
+        """Each component, and the region that it would become."""
+        for nodes in self._levels.components(self._steps):
+            yield nodes, self._region(nodes, self._storing.recomputed, looks_ahead=True)
+
+    def _crowded_products(self) -> set[ir.Node]:
+        found = (Crowding(self._editor, self._storing, region) for _, region in self._outlook())
+        return {node for crowding in found for node in crowding.crowded_products()}
+
     def _split(self) -> bool:
         """Stores the values that would slow a kernel down, and says if there were any."""
         storing, count = self._storing, len(self._storing.stored)
-        for nodes in self._levels.components(self._steps):
-            region = self._region(nodes, storing.recomputed, looks_ahead=True)
+        for _, region in self._outlook():
             storing.stored.update(Crowding(self._editor, storing, region).values())
         return len(storing.stored) > count
 
     def _join_siblings(self) -> None:
         siblings = Siblings(self._editor, self._storing, self._levels, self._fits)
-        for nodes in self._levels.components(self._steps):
-            siblings.add(nodes, self._region(nodes, self._storing.recomputed, looks_ahead=True))
+        for nodes, region in self._outlook():
+            siblings.add(nodes, region)
 
     def _fits(self, nodes: Sequence[ir.Node], region: Region) -> bool:
         """Whether a component would stay in one piece."""

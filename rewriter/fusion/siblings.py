@@ -31,14 +31,16 @@ class Siblings:
         fits: Callable[[Sequence[ir.Node], Region], bool],
     ) -> None:
         self._facts, self._storing, self._levels, self._fits = editor.facts, storing, levels, fits
-        self._families: dict[ir.Node, _Family] = {}
+        self._families: dict[ir.Value, _Family] = {}
         """The latest that has each gather."""
         self._groups: dict[ir.Node, Group] = {}
 
     def add(self, nodes: Sequence[ir.Node], region: Region) -> None:
         """Takes the components by level, so each joins an earlier one."""
         self._groups.update(dict.fromkeys(nodes, nodes))
-        gathers = self._storing.wide_gathers(region)
+        sources = (x for step in region.steps.values() for x in step.sources)
+        read = (x for x in sources if (maker := region.maker(x)) is None or maker.gather)
+        gathers = [x for x in read if self._storing.is_wide(x)]
         if not gathers or not self._has_room_to_share(region):
             return
         hosts = (self._families[gather] for gather in gathers if gather in self._families)

@@ -122,9 +122,7 @@ class Storing:
                 continue
             inner = [x for x in step.sources if self.joins(x, step)]
             is_move = node.op_type in MOVES and all(x.producer() in self.free for x in inner)
-            # Stock would expand this one's index, so it is work even if it stands alone.
-            is_slow = node.op_type == "GatherElements" and node.outputs[0] in in_memory
-            if (step.gather and not is_slow) or is_move:
+            if (step.gather or is_move) and not self._is_work(node):
                 self.free.add(node)
             price = sum(prices[x] if x in inner else _LOAD * self.size(x) for x in step.sources)
             for value in node.outputs:
@@ -134,6 +132,15 @@ class Storing:
                     self.recomputed.add(node)
                 elif len(value.uses()) > 1:
                     prices[value] = _LOAD * self.size(value)
+
+    def _is_work(self, move: ir.Node) -> bool:
+        """Whether a kernel should store it, even if it stands alone."""
+        result = move.outputs[0]
+        if result not in self._in_memory:
+            return False
+        if move.op_type == "Transpose":  # the slice before it would take a launch of its own
+            return self._editor.target.is_device and self.is_of_graph(result)
+        return move.op_type == "GatherElements"  # stock would expand its index
 
     def _price(self, step: Step, value: ir.Value, of_sources: float) -> float:
         """What it takes to compute the value in a kernel."""
@@ -178,11 +185,14 @@ class Storing:
     def wide_gathers(self, region: Region) -> list[ir.Node]:
         """Those of a graph's features."""
         gathered = (node.outputs[0] for node, step in region.steps.items() if step.gather)
-        wide = (rows for rows in gathered if self.width(rows) > MOST_NARROW)
-        is_of_graph = self._editor.sizes.is_of_graph
-        return [
-            graphs.producer_of(x) for x in wide if is_of_graph(rowwise.length_of(self._facts[x]))
-        ]
+        return [graphs.producer_of(rows) for rows in gathered if self.is_wide(rows)]
+
+    def is_wide(self, value: ir.Value) -> bool:
+        """Whether it has wide rows, one for each edge or node of a graph."""
+        return self.width(value) > MOST_NARROW and self.is_of_graph(value)
+
+    def is_of_graph(self, value: ir.Value) -> bool:
+        return self._editor.sizes.is_of_graph(rowwise.length_of(self._facts[value]))
 
     def joins(self, value: ir.Value, reader: Step) -> bool:
         """Whether one kernel may compute both the value and its reader."""
