@@ -46,6 +46,8 @@ class Crowding:
         passing |= {each.result for each in products if self._widths[each.result] == each.width}
         computed = (x for x in self._widths if region.maker(x) and x not in passing)
         is_crowded = any(self._widths[x] > MAX_WIDTH for x in computed)
+        if not any(self._widths[p.rows] > p.depth or storing._editor.sizes.lines(storing._facts[p.rows].shape[0]) > 1 for p in products) or not any(n.op_type == "Transpose" for n in region.steps):
+            return []
         return [product.node for product in products if is_crowded]
 
     def _narrow_work(self) -> list[ir.Value]:

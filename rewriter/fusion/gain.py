@@ -15,7 +15,7 @@ from ortweld.rewriter.analysis.costs import known_size
 from ortweld.rewriter.analysis.declined import require
 from ortweld.rewriter.analysis.graphs import op_of, operands
 from ortweld.rewriter.analysis.no_ops import does_nothing
-from ortweld.rewriter.analysis.products import as_product
+from ortweld.rewriter.analysis.products import THIN, as_product
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region, Step
 from ortweld.rewriter.narrow_types import FLOATS, NARROW, STORAGE, is_float8
@@ -56,7 +56,9 @@ def _least_passes(editor: Editor, step: Step) -> float:
         return 1 if editor.target.is_device else 2
     if is_on_a_graph and step.node.op_type == "Transpose" and editor.target.is_device:
         return 2
-    if is_on_a_graph and as_product(facts, step.node):
+    if is_on_a_graph and (product := as_product(facts, step.node)):
+        if editor.target.is_device and product.width <= THIN < product.depth:
+            return 1  # cuBLAS has no tiles so narrow
         return 2 if editor.target.adds_bias_apart else _LEAST_PASSES
     return math.inf
 

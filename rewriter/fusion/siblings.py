@@ -1,10 +1,10 @@
-"""Joins components that gather the same wide rows, though neither reads the other.
+"""Joins components that read the same wide rows, though neither needs the other.
 
 The gradients of one convolution by its features, its weights and its geometry are such siblings.
 Apart, each gathers the rows again, and repeats the work that they share.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from ortweld.rewriter.fusion.storing import Storing
 
 @dataclass
 class _Family:
-    nodes: list[ir.Node]
+    nodes: Group
     region: Region
 
 
@@ -28,42 +28,44 @@ class Siblings:
         editor: Editor,
         storing: Storing,
         levels: Levels,
-        fits: Callable[[Sequence[ir.Node], Region], bool],
+        fits: Callable[[Group, Region], bool],
     ) -> None:
-        self._facts, self._storing, self._levels, self._fits = editor.facts, storing, levels, fits
-        self._families: dict[ir.Value, _Family] = {}
-        """The latest that has each gather."""
+        self._editor, self._storing, self._levels, self._fits = editor, storing, levels, fits
         self._groups: dict[ir.Node, Group] = {}
+        self._last_readers: dict[ir.Value, _Family] = {}
 
-    def add(self, nodes: Sequence[ir.Node], region: Region) -> None:
-        """Takes the components by level, so each joins an earlier one."""
+    def add(self, nodes: Group, region: Region) -> None:
+        """The components must come by level, since each is brought forward to its sibling."""
         self._groups.update(dict.fromkeys(nodes, nodes))
-        sources = (x for step in region.steps.values() for x in step.sources)
-        read = (x for x in sources if (maker := region.maker(x)) is None or maker.gather)
-        gathers = [x for x in read if self._storing.is_wide(x)]
-        if not gathers or not self._has_room_to_share(region):
-            return
-        hosts = (self._families[gather] for gather in gathers if gather in self._families)
+        shared = self._rows_to_share(region)
+        hosts = (self._last_readers[rows] for rows in shared if rows in self._last_readers)
         family = next((host for host in hosts if self._adopts(host, nodes, region)), None)
-        self._families.update(dict.fromkeys(gathers, family or _Family(list(nodes), region)))
+        self._last_readers.update(dict.fromkeys(shared, family or _Family(nodes, region)))
 
-    def _has_room_to_share(self, region: Region) -> bool:
-        """A kernel with products or samples has no registers to spare."""
-        is_special = any(step.grouped or step.spelling for step in region.steps.values())
-        return not (is_special or self._storing.products(region))
+    def _rows_to_share(self, region: Region) -> list[ir.Value]:
+        """Those that it gathers, and then those that it loads."""
+        storing, steps = self._storing, region.steps.values()
+        if any(step.grouped or step.spelling for step in steps):
+            return []
+        gathered = storing.wide_gathers(region)
+        if storing.products(region):
+            # On CUDA it has no registers to spare, and anywhere stock multiplies as fast.
+            return [] if self._editor.target.is_device else gathered
+        loaded = (x for step in steps for x in step.sources if not region.maker(x))
+        return [*gathered, *filter(storing.is_wide, dict.fromkeys(loaded))]
 
-    def _adopts(self, family: _Family, nodes: Sequence[ir.Node], region: Region) -> bool:
+    def _adopts(self, family: _Family, nodes: Group, region: Region) -> bool:
+        members = [*family.nodes, *nodes]
         both = Region(family.region.steps | region.steps, [*family.region.results, *region.results])
-        if not (self._has_one_index(both) and self._fits([*family.nodes, *nodes], both)):
+        if not (self._has_one_index(both) and self._fits(members, both)):
             return False
         if not self._levels.join(nodes, family.nodes, self._groups):
             return False
-        family.nodes += nodes
-        family.region = both
-        self._groups.update(dict.fromkeys(family.nodes, family.nodes))
+        family.nodes, family.region = members, both
+        self._groups.update(dict.fromkeys(members, members))
         return True
 
     def _has_one_index(self, region: Region) -> bool:
         """Scatters by different indices take a pass each, and so would share nothing."""
         indices = [step.scatter.index for step in region.steps.values() if step.scatter]
-        return all(same_index(self._facts, indices[0], index) for index in indices)
+        return all(same_index(self._editor.facts, indices[0], index) for index in indices)

@@ -182,10 +182,9 @@ class Storing:
         dense = (each for each in found if not sparse.is_spelled_out(self._facts, each))
         return [product for product in dense if not self._is_hoisted(product)]
 
-    def wide_gathers(self, region: Region) -> list[ir.Node]:
-        """Those of a graph's features."""
+    def wide_gathers(self, region: Region) -> list[ir.Value]:
         gathered = (node.outputs[0] for node, step in region.steps.items() if step.gather)
-        return [graphs.producer_of(rows) for rows in gathered if self.is_wide(rows)]
+        return list(filter(self.is_wide, gathered))
 
     def is_wide(self, value: ir.Value) -> bool:
         """Whether it has wide rows, one for each edge or node of a graph."""
