@@ -74,6 +74,8 @@ class Levels:
         What it reads comes forward as far as it must, and each of the `groups` as a whole.
         """
         level, own = self.of[host[0]], {*component, *host}
+        if self.of[component[0]] < level:
+            return False
         moved = dict.fromkeys(component, level)
         pending = list(component)
         for node in pending:
@@ -85,9 +87,9 @@ class Levels:
                 latest = moved[node] - max(delay, is_link)
                 if moved.get(producer, self.of[producer]) <= latest:
                     continue
-                pending += group
-                if producer in own or len(pending) > len(component) + _MAX_MOVED:
+                if producer in own or len(pending) + len(group) > len(component) + _MAX_MOVED:
                     return False
+                pending += group
                 moved.update(dict.fromkeys(group, latest))
         self.of.update(moved)
         self._eldest.update(dict.fromkeys(own, host[0]))

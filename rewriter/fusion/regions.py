@@ -62,7 +62,7 @@ class Fuser:
             self._storing.choose()
             self._levels = Levels(editor.facts, graph, self._storing)
         if editor.options.runs("fuse") and any(step.gather for step in self._steps.values()):
-            self._join_siblings()
+            Siblings(editor, self._storing, self._levels, self._fits).join([*self._outlook()])
 
     def findings(self, gains: gain.Test) -> Iterator[Finding]:
         pending = [
@@ -104,18 +104,15 @@ class Fuser:
             storing.stored.update(Crowding(self._editor, storing, region).values())
         return len(storing.stored) > count
 
-    def _join_siblings(self) -> None:
-        siblings = Siblings(self._editor, self._storing, self._levels, self._fits)
-        for nodes, region in self._outlook():
-            siblings.add(nodes, region)
-
     def _fits(self, nodes: Sequence[ir.Node], region: Region) -> bool:
-        """Whether a component would stay in one piece."""
+        """Whether siblings would make one kernel that is not too long."""
         try:
             self._require_room(region)
         except Declined:
             return False
-        return len(nodes) <= self._most_nodes(region)
+        # The CPU gains nothing by making a long kernel longer.
+        most = self._most_nodes(region) if self._editor.target.is_device else _MAX_NODES
+        return len(nodes) <= most
 
     def _most_nodes(self, region: Region) -> int:
         samples = any(node.op_type == "GridSample" for node in region.steps)

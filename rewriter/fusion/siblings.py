@@ -4,7 +4,7 @@ The gradients of one convolution by its features, its weights and its geometry a
 Apart, each gathers the rows again, and repeats the work that they share.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -32,15 +32,18 @@ class Siblings:
     ) -> None:
         self._editor, self._storing, self._levels, self._fits = editor, storing, levels, fits
         self._groups: dict[ir.Node, Group] = {}
-        self._last_readers: dict[ir.Value, _Family] = {}
 
-    def add(self, nodes: Group, region: Region) -> None:
-        """The components must come by level, since each is brought forward to its sibling."""
-        self._groups.update(dict.fromkeys(nodes, nodes))
-        shared = self._rows_to_share(region)
-        hosts = (self._last_readers[rows] for rows in shared if rows in self._last_readers)
-        family = next((host for host in hosts if self._adopts(host, nodes, region)), None)
-        self._last_readers.update(dict.fromkeys(shared, family or _Family(nodes, region)))
+    def join(self, components: Sequence[tuple[Group, Region]]) -> None:
+        """They come by level, and each is brought forward to the last reader of some of its rows."""
+        self._groups = {node: nodes for nodes, _ in components for node in nodes}
+        last_readers: dict[ir.Value, _Family] = {}
+        for nodes, region in components:
+            shared = self._rows_to_share(region)
+            if not (shared and self._fits(nodes, region)):
+                continue
+            hosts = (last_readers[rows] for rows in shared if rows in last_readers)
+            family = next((host for host in hosts if self._adopts(host, nodes, region)), None)
+            last_readers.update(dict.fromkeys(shared, family or _Family(nodes, region)))
 
     def _rows_to_share(self, region: Region) -> list[ir.Value]:
         """Those that it gathers, and then those that it loads."""

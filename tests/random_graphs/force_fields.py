@@ -120,6 +120,38 @@ def both_ends(s, dtype, *row):
     return [scatters.gathered(s, x, end) for end in ends]
 
 
+def convolution_gradients(s):
+    """Siblings of one wide gather. Some also need another's result, and so cannot join it."""
+    dtype, width = s.data(types=WIDE).dtype, s.choice(32, 40)
+    x = operand(s, dtype, "N", width)
+    src, dst = (s.input(I64, ("E",), below="N") for _ in range(2))
+    gradient, factors = scatters.gathered(s, x, dst), [operand(s, dtype, "E", width)]
+    factors.append(scatters.gathered(s, operand(s, dtype, "N", width), src))
+    for _ in range(s.choice(2, 3, 4)):
+        m, kind = binary(s, "Mul", gradient, s.choice(factors[-1], *factors)), s.choice(0, 1, 2, 3)
+        if kind == 0 and s.opset >= 16:
+            index = s.choice(src, src, dst)
+            m = rows.scattered(s, x, m, index, "add")
+            factors.append(scatters.gathered(s, m, s.choice(src, dst)))
+        elif kind == 1:
+            m = summed(s, m, 1)
+            factors.append(m)
+        elif kind == 2:
+            factors.append(times_matrix(s, s.choice(m, operand(s, dtype, "E", 8)), width, 0.2))
+        s.keep(m)
+
+
+def linear_by_degree(s):
+    """Each of a node's 3 or 5 lines meets one matrix."""
+    both_ends(s, F32, 4)
+    x, parts = operand(s, F32, "N", 768), []
+    for start, lines in ((0, 3), (288, 5)):
+        block = reshaped(s, columns(s, x, start, 96 * lines), 96, lines)
+        result = times_matrix(s, transposed(s, block, 0, 2, 1), 8, 0.2)
+        parts.append(reshaped(s, transposed(s, result, 0, 2, 1), 8 * lines))
+    s.keep(joined(s, parts))
+
+
 def filters(s):
     """One thin product makes the filters of several layers, and its gradient joins them."""
     dtype = s.data(types=WIDE).dtype

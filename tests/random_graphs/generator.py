@@ -73,6 +73,8 @@ PATTERNS = {
     choosing.selection: 2,
     force_fields.padded_sum: 2,
     force_fields.tensor_product: 3,
+    force_fields.convolution_gradients: 1.5,
+    force_fields.linear_by_degree: 0.5,
     force_fields.filters: 0.7,
     force_fields.joined_gradient: 0.7,
     force_fields.assigned: 1,

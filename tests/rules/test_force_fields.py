@@ -234,6 +234,107 @@ def test_long_work_on_narrow_rows_gets_a_kernel_of_its_own(provider):
     assert not standard_ops(check_parity(model, feed, provider, {"Compute": 2}, tolerance=1e-5))
 
 
+def gradients(outputs, body, dtype=np.float32, **weights):
+    """`g` is the gradient of a convolution's result, on the edges."""
+    return model_of(
+        f"""(float[N,32] x, float[N,32] xg, float[E,32] radial, int64[E] src, int64[E] dst)
+        => ({outputs}) <int64[1] one = {{1}}> {{
+            a = Gather(x, src) g = Gather(xg, dst) i = Unsqueeze(src, one) m = Mul(g, radial)
+            to_x = ScatterND<reduction = "add">(x, i, m) {body} }}""",
+        dtype,
+        **weights,
+    )
+
+
+def count_kernels(model, provider, dtype=np.float32, pairs=PAIRS, tolerance=None):
+    feed = feed_of(dtype, pairs, x=[32], xg=[32], radial=[32])
+    welded = check_parity(model, feed, provider, None, tolerance=tolerance or TOLERANCES[dtype])
+    return len(programs(welded))
+
+
+@both_types
+@pytest.mark.parametrize("pairs", [PAIRS, 0])
+def test_the_gradients_of_a_convolution_are_one_kernel(provider, dtype, pairs):
+    body = "to_radial = Mul(g, a) s = Sub(g, a) to_cutoff = ReduceSum(s, one)"
+    model = gradients("float[N,32] to_x, float[E,32] to_radial, float[E,1] to_cutoff", body, dtype)
+    assert count_kernels(model, provider, dtype, pairs) == 1
+
+
+def test_a_sibling_brings_forward_what_it_reads(provider):
+    body = "late = CumSum(radial, one) y = Mul(g, late) early = CumSum(to_x, one)"
+    assert count_kernels(gradients("float[N,32] early, float[E,32] y", body), provider) == 1
+
+
+@pytest.mark.parametrize("table", ["to_x", "sums"])
+def test_a_reader_of_the_same_rows_that_needs_the_result_stays_apart(provider, table):
+    body = f"sums = CumSum(to_x, one) b = Gather({table}, dst) y = Mul(g, b)"
+    assert count_kernels(gradients("float[N,32] sums, float[E,32] y", body), provider) == 2
+
+
+@pytest.mark.parametrize(("index", "kernels"), [("src", 1), ("dst", 2)])
+def test_siblings_scatter_by_one_index(provider, index, kernels):
+    body = f'n = Mul(g, a) j = Unsqueeze({index}, one) y = ScatterND<reduction = "add">(xg, j, n)'
+    assert count_kernels(gradients("float[N,32] to_x, float[N,32] y", body), provider) == kernels
+
+
+def test_on_a_device_a_product_joins_no_sibling(provider):
+    body = "n = Mul(g, a) y = MatMul(n, w)"
+    model = gradients("float[N,32] to_x, float[E,32] y", body, w=floats(32, 32))
+    assert count_kernels(model, provider, tolerance=1e-3) == 1 + (provider == "cuda")
+    assert len(programs(weld(model, "cuda"))) == 2
+
+
+def test_siblings_fill_kernels_up_to_their_limit_of_results(provider):
+    outputs = ", ".join(f"float[E,32] y{k}" for k in range(20))
+    body = " ".join(f"y{k} = Mul(g, w{k})" for k in range(20))
+    weights = {f"w{k}": floats(32, seed=k) for k in range(20)}
+    assert count_kernels(gradients(f"float[N,32] to_x, {outputs}", body, **weights), provider) == 2
+
+
+def test_long_narrow_work_leaves_each_layers_sum_in_its_layer(provider):
+    steps = " ".join(f"n{k + 1} = Sin(n{k})" for k in range(40))
+    body = f"""p = Mul(g, a) first = ReduceSum(p, one)
+        h = Gather(to_x, dst) q = Mul(h, a) second = ReduceSum(q, one)
+        r = Mul(h, radial) to_input = ScatterND<reduction = "add">(xg, i, r)
+        n0 = Add(first, second) {steps}"""
+    model = gradients("float[N,32] to_input, float[E,1] n40", body)
+    feed = feed_of(np.float32, x=[32], xg=[32], radial=[32])
+    welded = check_parity(model, feed, provider, None, tolerance=1e-3)
+    counts = [(text.count(" scatter "), text.count(" reduce ")) for text in programs(welded)]
+    assert counts == [(1, 1), (1, 1), (0, 0)]
+
+
+def linear_by_degree(channels):
+    """Features of 3 and of 5 components have a matrix each."""
+    lines = [
+        f"""r{k} = Reshape(s{k}, shape{k}) t{k} = Transpose<perm = [0, 2, 1]>(r{k})
+        p{k} = MatMul(t{k}, w{k}) y{k} = Tanh(p{k})"""
+        for k in (3, 5)
+    ]
+    return model_of(
+        f"""(float[N,{8 * channels}] x, int64[E] src, int64[E] dst)
+        => (float[N,3,40] y3, float[N,5,40] y5) <int64[1] one = {{1}}> {{
+            g = Gather(x, src) i = Unsqueeze(dst, one) sums = ScatterND<reduction = "add">(x, i, g)
+            s3, s5 = Split<axis = 1>(sums, sizes) {" ".join(lines)} }}""",
+        sizes=np.array([3, 5]) * channels,
+        **{f"shape{k}": np.array([-1, channels, k]) for k in (3, 5)},
+        **{f"w{k}": floats(channels, 40, seed=k) / channels for k in (3, 5)},
+    )
+
+
+@pytest.mark.parametrize(("channels", "left_to_stock"), [(32, 0), (96, 2)])
+def test_on_a_device_products_beside_wide_rows_of_nodes_go_to_stock(
+    provider, channels, left_to_stock
+):
+    model, feed = linear_by_degree(channels), feed_of(np.float32, x=[8 * channels])
+    check_parity(model, feed, provider, None, tolerance=1e-3)
+    assert "MatMul" not in standard_ops(weld(model, "cpu"))
+    welded = weld(model, "cuda")
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-3)
+    assert standard_ops(welded)["MatMul"] == left_to_stock
+    assert standard_ops(welded).keys().isdisjoint({"Split", "Transpose"})
+
+
 CONTRACTION = """(float[N,1,16,16] x, float[E,20,16,1] weights, int64[E] src, int64[E] dst)
     => (float[E,16,20] y, float[E,1,16,16] back)
     <int64[2] flat = {-1, 320}, int64[4] square = {-1, 16, 20, 16}, int64[3] left = {-1, 1, 16},
