@@ -27,13 +27,35 @@ struct Shortlist {
   bool wants_largest;
 };
 
-inline constexpr int kDistanceColumns = 64;
+// Whole rows of at most this many scores can be ranked side by side, each in a lane of a vector.
+inline constexpr int kMaxShortRow = 256;
+inline constexpr int kRankedRows = 16;  // at a time, at most
+
+// Where the best few of each row go. Either pointer may be null.
+struct BestOfRows {
+  float* values;
+  int64_t* indices;
+  int count;
+  bool wants_largest;
+};
+
+// Rows of points that are read or written in whole vectors are padded to a multiple of this.
+inline constexpr int kPointsUnit = 16;
+
+// For each of left's rows and each of right's columns, a sum over their coordinates.
+struct PairSums {
+  Block left;
+  const float* right;  // a dense row for each coordinate
+  int64_t columns, right_stride;
+  float* out;
+  int64_t out_stride;
+};
 
 struct ChoosingLoops {
   void (*sample)(const SampleJob&);
-  // The squared distances from left's rows to right's columns. Each row of `right` and of `out` is
-  // `stride` dense elements, which is a multiple of kDistanceColumns.
-  void (*distances)(const Block& left, const float* right, int64_t stride, float* out);
+  void (*squared_distances)(const PairSums&);
+  void (*inner_products)(const PairSums&);
+  void (*rank_short_rows)(const float* scores, int rows, int n, const BestOfRows&);
   // Offers n scores, from the column `first` on. Earlier columns must have come before.
   void (*offer)(Shortlist&, const float* scores, int n, uint32_t first);
   // Lists which of n flags are set, and gives their number.

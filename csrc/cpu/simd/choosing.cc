@@ -2,7 +2,7 @@
 #include "cpu/choosing.h"
 
 #include "core/selection.h"
-#include "cpu/simd/vectors.h"
+#include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
@@ -117,28 +117,49 @@ void sample(const SampleJob& job) {
   }
 }
 
-void distances(const Block& left, const float* right, int64_t stride, float* out) {
-  constexpr int kVectors = 4;
-  const float* points = reinterpret_cast<const float*>(left.data);
-  for (int64_t column = 0; column < stride; column += kVectors * kLanes) {
-    in_pieces<kLanes == 16 ? 4 : 2, 2>(left.rows, [&]<int kRows>(int64_t first) {
-      Vector sums[kRows][kVectors] = {};
-      for (int64_t depth = 0; depth < left.columns; ++depth) {
+template <bool kSubtracts>
+ORTWELD_INLINE Vector add_term(Vector sum, float x, Vector y) {
+  if constexpr (kSubtracts) return sum + (x - y) * (x - y);
+#ifdef __AVX2__
+  // A product rounds as in the microkernel.
+  return mad(Floats<1>(x), Floats<1>::of([=](int) { return y; }),
+             Floats<1>::of([=](int) { return sum; }))[0];
+#else
+  return sum + x * y;
+#endif
+}
+
+template <bool kSubtracts, int kRows, int kVectors>
+ORTWELD_INLINE void sum_block(const PairSums& job, int64_t row, int64_t column) {
+  const Block& left = job.left;
+  const float* points = reinterpret_cast<const float*>(left.data) + row * left.row_stride;
+  const float* right = job.right + column;
+  Vector sums[kRows][kVectors] = {};
+  for (int64_t depth = 0; depth < left.columns; ++depth) {
 #pragma GCC unroll 16
-        for (int k = 0; k < kRows * kVectors; ++k) {
-          const float x = points[(first + k / kVectors) * left.row_stride + depth];
-          const Vector difference =
-              x - load(right + depth * stride + column + k % kVectors * kLanes);
-          sums[k / kVectors][k % kVectors] += difference * difference;
-        }
-      }
-#pragma GCC unroll 16
-      for (int k = 0; k < kRows * kVectors; ++k) {
-        store(out + (first + k / kVectors) * stride + column + k % kVectors * kLanes,
-              sums[k / kVectors][k % kVectors]);
-      }
-    });
+    for (int k = 0; k < kRows * kVectors; ++k) {
+      Vector& sum = sums[k / kVectors][k % kVectors];
+      const float x = points[k / kVectors * left.row_stride];
+      sum = add_term<kSubtracts>(sum, x, load(right + k % kVectors * kLanes));
+    }
+    points += left.column_stride;
+    right += job.right_stride;
   }
+  float* out = job.out + row * job.out_stride + column;
+  const int64_t stride = job.out_stride;
+#pragma GCC unroll 16
+  for (int k = 0; k < kRows * kVectors; ++k)
+    store(out + k / kVectors * stride + k % kVectors * kLanes, sums[k / kVectors][k % kVectors]);
+}
+
+template <bool kSubtracts>
+void sum_pairs(const PairSums& job) {
+  constexpr int kMostSums = kLanes == 16 ? 16 : 8;
+  in_pieces<4, 2>(ceil_div(job.columns, kLanes), [&]<int kVectors>(int64_t vector) {
+    in_pieces<lesser(kMostSums / kVectors, 8), 2>(job.left.rows, [&]<int kRows>(int64_t row) {
+      sum_block<kSubtracts, kRows, kVectors>(job, row, vector * kLanes);
+    });
+  });
 }
 
 constexpr int kFlags = 64;
@@ -262,8 +283,70 @@ void offer(Shortlist& list, const float* scores, int n, uint32_t first) {
   }
 }
 
+using Integers = int32_t __attribute__((vector_size(kRegisterBytes)));
+
+// A shortlist in each lane, best first. Its keys are signed, which every processor can compare.
+struct Shortlists {
+  Integers keys[kMaxSelected], columns[kMaxSelected];
+
+  // Into the first `size` places. Among equal keys, the one that came first stays ahead.
+  ORTWELD_INLINE void insert(Integers key, int32_t column, int size) {
+    Integers moving_column = column - Integers{};
+    Integers moving_key = key;
+    for (int place = 0; place < size; ++place) {
+      const Integers held_key = keys[place];
+      const Integers held_column = columns[place];
+      keys[place] = key > held_key ? moving_key : held_key;
+      columns[place] = key > held_key ? moving_column : held_column;
+      moving_key = key > held_key ? held_key : moving_key;
+      moving_column = key > held_key ? held_column : moving_column;
+    }
+  }
+};
+
+// Ranks up to kLanes rows.
+void rank_side_by_side(const float* scores, int rows, int n, const BestOfRows& best,
+                       Shortlists& lists) {
+  int32_t keys[kLanes * (kMaxShortRow + 1)];
+  const uint32_t flip = best.wants_largest ? kSignBit : ~kSignBit;
+  for (int k = 0; k < rows * n; ++k) keys[k] = int32_t(key_of(scores[k], true) ^ flip);
+  memset(keys + rows * n, 0, kLanes * sizeof(int32_t));
+  const int count = best.count;
+  for (int place = 0; place < count; ++place) {
+    lists.keys[place] = INT32_MIN - Integers{};
+    lists.columns[place] = Integers{};
+  }
+  for (int first = 0; first < n; first += kLanes) {
+    Integers lines[kLanes];
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row)
+      memcpy(&lines[row], keys + lesser(row, rows - 1) * n + first, sizeof(Integers));
+    transpose(lines);
+    for (int column = first; column < lesser(first + kLanes, n); ++column)
+      lists.insert(lines[column - first], column, lesser(column + 1, count));
+  }
+}
+
+void rank_short_rows(const float* scores, int rows, int n, const BestOfRows& best) {
+  const auto [values, indices, count, wants_largest] = best;
+  Shortlists lists;
+  for (int first = 0; first < rows; first += kLanes) {
+    const int lanes = lesser(kLanes, rows - first);
+    rank_side_by_side(scores + first * n, lanes, n, best, lists);
+    for (int place = 0; place < count; ++place) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        const int row = first + lane;
+        const int column = lists.columns[place][lane];
+        if (indices) indices[row * count + place] = column;
+        if (values) values[row * count + place] = scores[row * n + column];
+      }
+    }
+  }
+}
+
 }  // namespace
 
-extern const ChoosingLoops kChoosing{sample, distances, offer, list_true};
+extern const ChoosingLoops kChoosing{sample,          sum_pairs<true>, sum_pairs<false>,
+                                     rank_short_rows, offer,           list_true};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA
