@@ -134,6 +134,9 @@ struct MatMulJob {
 
 struct GroupedProduct;
 
+// How a selection finds the squared distances between points of few coordinates.
+enum class ShortDistances { unrolled, as_product };
+
 struct BranchJob {
   const Bool* predicate;
   // Issues one side's work. It asks its context for no scratch memory.
@@ -173,6 +176,7 @@ class Device {
   virtual std::unique_ptr<const StageExecutable> compile(const Stage&) = 0;
   virtual std::unique_ptr<const SelectionExecutable> compile(const Selection&) = 0;
   virtual std::unique_ptr<NestedExecutable> compile(Branches) = 0;
+  virtual ShortDistances short_distances() const { return ShortDistances::unrolled; }
 
   // A device multiplies either by `compute` or by `matmul`.
   virtual bool computes_terms() const { return false; }

@@ -83,6 +83,8 @@ class CpuDevice final : public Device {
     return cpu::compile(std::move(branches), *this);
   }
 
+  ShortDistances short_distances() const override { return ShortDistances::as_product; }
+
   bool computes_terms() const override { return true; }
   void compute(Context& context, MatrixTerm term, int64_t batches,
                const Placement& target) override {

@@ -43,13 +43,13 @@ class Partitioner final : public Memory {
     }
   }
 
-  Pipeline run() {
+  Pipeline run(ShortDistances distances) {
     find_long_terms();
     std::vector<Result> by_rows;
     for (size_t k = 0; k < outputs_.size(); ++k) {
       const Result result{without_reshapes(program_, program_.outputs[k]), outputs_[k]};
       if (program_[result.id].is_selection()) {
-        add_selection(result);
+        add_selection(result, distances);
       } else if (fusion_ == Fusion::none || is_flat(result.id) ||
                  is_grouped_product(program_, result.id)) {
         add_lone_kernel(result);
@@ -225,12 +225,12 @@ class Partitioner final : public Memory {
   }
 
   // A topk and its argtopk share a kernel.
-  void add_selection(Result result) {
+  void add_selection(Result result, ShortDistances distances) {
     const ir::Instruction instruction = program_[result.id];
     const auto key = std::pair(instruction.operands[0], instruction.numbers);
     if (const auto twin = selections_.extract(key); twin && twin.mapped().kind != instruction.kind)
       return pipeline_.kernels[twin.mapped().kernel].results.push_back(result.tensor);
-    Kernel kernel = selection_kernel(program_, pipeline_.solver, *this, result.id);
+    Kernel kernel = selection_kernel(program_, pipeline_.solver, *this, result.id, distances);
     kernel.results = {result.tensor};
     selections_[key] = {instruction.kind, pipeline_.kernels.size()};
     pipeline_.kernels.push_back(std::move(kernel));
@@ -280,9 +280,10 @@ Storage plain_storage(const ir::Program& program) {
   return storage;
 }
 
-Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion) {
+Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion,
+                   ShortDistances distances) {
   specialized.program = split_early(specialized.program);
-  return Partitioner(std::move(specialized), storage, fusion).run();
+  return Partitioner(std::move(specialized), storage, fusion).run(distances);
 }
 
 Pipeline partition_over(const ir::Size& positions, Specialized specialized,

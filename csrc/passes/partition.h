@@ -72,7 +72,8 @@ Storage plain_storage(const ir::Program& program);
 // can compile: flat kernels, plain gathers and plain scatters take any width.
 enum class Fusion { rows, none };
 
-Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion = Fusion::rows);
+Pipeline partition(Specialized specialized, const Storage& storage, Fusion fusion = Fusion::rows,
+                   ShortDistances distances = ShortDistances::unrolled);
 
 // The last kernel stores all the outputs, whose leading axes must make so many positions.
 Pipeline partition_over(const ir::Size& positions, Specialized specialized, const Storage& storage);

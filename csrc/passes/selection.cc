@@ -33,13 +33,13 @@ Buffer without_axis(Buffer buffer, size_t axis) {
 }  // namespace
 
 // The program grows meanwhile, so its instructions are copied.
-Kernel selection_kernel(const ir::Program& program, ir::SizeSolver& solver, Memory& memory,
-                        int id) {
+Kernel selection_kernel(const ir::Program& program, ir::SizeSolver& solver, Memory& memory, int id,
+                        ShortDistances distances) {
   const ir::Instruction instruction = program[id];
   const ir::Type scores = program[instruction.operands[0]].type;
   require(id < kMaxInstructions, "more than ", kMaxInstructions, " instructions before a '",
           instruction.name(), "'");
-  UnrolledScores unrolled = unrolled_scores(program, memory, instruction.operands[0]);
+  UnrolledScores unrolled = unrolled_scores(program, memory, instruction.operands[0], distances);
   SelectionCode code{{std::move(unrolled.code)}};
   Selection& selection = code.selection;
   std::vector<Buffer>& inputs = unrolled.inputs;

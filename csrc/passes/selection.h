@@ -7,6 +7,7 @@
 namespace ortweld::passes {
 
 // The kernel of this instruction, without its results.
-Kernel selection_kernel(const ir::Program& program, ir::SizeSolver& solver, Memory& memory, int id);
+Kernel selection_kernel(const ir::Program& program, ir::SizeSolver& solver, Memory& memory, int id,
+                        ShortDistances distances);
 
 }  // namespace ortweld::passes

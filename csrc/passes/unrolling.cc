@@ -23,6 +23,15 @@ bool is_short_reduction(const ir::Program& program, int id) {
          is_floating(reduce.type.element) && is_short(program[reduce.operands[0]].type);
 }
 
+// One of these may need a selection's only product.
+bool has_long_sums(const ir::Program& program) {
+  for (int id = 0; id < program.size(); ++id) {
+    if (program[id].kind == ir::Kind::dot) return true;
+    if (program[id].kind == ir::Kind::reduce && !is_short_reduction(program, id)) return true;
+  }
+  return false;
+}
+
 class Unroller {
  public:
   Unroller(const ir::Program& program, Memory& memory) : program_(program), memory_(memory) {}
@@ -34,8 +43,9 @@ class Unroller {
             .results = {tensor}};
   }
 
-  UnrolledScores unroll_scores(int id) {
+  UnrolledScores unroll_scores(int id, ShortDistances distances) {
     takes_dot_ = true;
+    takes_short_dot_ = distances == ShortDistances::as_product && !has_long_sums(program_);
     std::optional<Program> code = flat_kernel(builder_.finish({lower(id, kWhole)}));
     require(code.has_value(), "a selection's scores have more than ", kMaxInstructions,
             " instructions or ", kMaxInputs, " inputs");
@@ -62,7 +72,10 @@ class Unroller {
       return builder_.reshape(builder_.add(program_[source]), kept_sizes(step.type.sizes));
     }
     const bool is_here = !memory_.is_stored(id);
-    if (is_here && is_short_reduction(program_, id)) return reduce(step);
+    if (is_here && is_short_reduction(program_, id)) {
+      const bool is_dot = takes_short_dot_ && !dot_ && as_dot(step);
+      if (!is_dot) return reduce(step);
+    }
     // Such a reshape only names sizes.
     if (is_here && step.kind == ir::Kind::reshape && program_[step.operands[0]].type == step.type)
       return lower(step.operands[0], column);
@@ -150,7 +163,7 @@ class Unroller {
   std::vector<Buffer> inputs_;
   std::map<std::tuple<int, int64_t, int>, int> steps_;
   int dropped_axes_ = 0;  // the last axes of what is being lowered, which the result does not have
-  bool takes_dot_ = false;
+  bool takes_dot_ = false, takes_short_dot_ = false;
   std::optional<UnrolledScores::Dot> dot_;
 };
 
@@ -184,8 +197,9 @@ Kernel unrolled_kernel(const ir::Program& program, Memory& memory, int id, int t
   return Unroller(program, memory).unroll(id, tensor, type);
 }
 
-UnrolledScores unrolled_scores(const ir::Program& program, Memory& memory, int id) {
-  return Unroller(program, memory).unroll_scores(id);
+UnrolledScores unrolled_scores(const ir::Program& program, Memory& memory, int id,
+                               ShortDistances distances) {
+  return Unroller(program, memory).unroll_scores(id, distances);
 }
 
 }  // namespace ortweld::passes

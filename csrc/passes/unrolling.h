@@ -30,6 +30,7 @@ struct UnrolledScores {
   std::optional<Dot> dot;
 };
 
-UnrolledScores unrolled_scores(const ir::Program& program, Memory& memory, int id);
+UnrolledScores unrolled_scores(const ir::Program& program, Memory& memory, int id,
+                               ShortDistances distances);
 
 }  // namespace ortweld::passes

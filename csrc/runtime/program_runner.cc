@@ -1,5 +1,7 @@
 #include "runtime/program_runner.h"
 
+#include <algorithm>
+
 #include "core/too_large.h"
 #include "passes/flat_kernel.h"
 #include "passes/schedules.h"
@@ -43,7 +45,7 @@ class ProgramRunner::Compiled {
     for (const Tensor& input : inputs) memory.push_back(input.data);
     for (const ir::Type& type : std::span(pipeline_.tensors).subspan(inputs.size())) {
       // A nonzero's kernel asks for its output itself.
-      if (!ir::product(type.sizes).is_known()) {
+      if (!std::ranges::all_of(type.sizes, &ir::Size::is_known)) {
         memory.push_back(nullptr);
         continue;
       }
@@ -169,7 +171,8 @@ void ProgramRunner::compile_ahead() {
     // Its claims do not say all that the shapes have to fit.
     return;
   }
-  passes::Pipeline pipeline = passes::partition(std::move(*specialized), storage_);
+  passes::Pipeline pipeline = passes::partition(std::move(*specialized), storage_,
+                                                passes::Fusion::rows, device_.short_distances());
   if (pipeline.solver.has_fixed()) return;
   cache_.push_back(std::make_shared<Compiled>(std::move(pipeline), storage_, device_, policy_));
 }
@@ -187,8 +190,9 @@ void ProgramRunner::run(Context& context, std::span<const Tensor> inputs,
 std::shared_ptr<const ProgramRunner::Compiled> ProgramRunner::compile(
     const passes::Specialized& specialized) const {
   const auto compile_with = [&](passes::Fusion fusion) {
-    return std::make_shared<Compiled>(passes::partition(specialized, storage_, fusion), storage_,
-                                      device_, policy_);
+    passes::Pipeline pipeline =
+        passes::partition(specialized, storage_, fusion, device_.short_distances());
+    return std::make_shared<Compiled>(std::move(pipeline), storage_, device_, policy_);
   };
   try {
     return compile_with(passes::Fusion::rows);

@@ -3,6 +3,38 @@
 #include "runtime/strided_inputs.h"
 
 namespace ortweld {
+namespace {
+
+// Where a tensor's matrices lie, with its axes in this order and broadcast to the space. Nothing if
+// the batch has too many axes. Views give the same, but take longer than a small selection does.
+std::optional<Matrices> matrices_in_place(const Tensor& tensor, std::span<const int> order,
+                                          const Shape& space) {
+  const auto stride_from_end = [&](int back) -> int64_t {
+    const int place = tensor.shape.rank() - back;
+    if (place < 0) return 0;
+    const int axis = order.empty() ? place : order[place];
+    return tensor.shape[axis] == 1 ? 0 : tensor.shape.count(axis + 1);
+  };
+  Matrices matrices{tensor.data, stride_from_end(2), stride_from_end(1)};
+  if (space.back() == 1) matrices.column_stride = 1;
+  auto& [data, row_stride, column_stride, axes, sizes, strides] = matrices;
+  for (int back = 3; back <= space.rank(); ++back) {
+    const int64_t size = space.end()[-back];
+    const int64_t stride = stride_from_end(back);
+    if (size == 1) continue;
+    if (axes > 0 && stride == strides[axes - 1] * sizes[axes - 1]) {
+      sizes[axes - 1] *= size;
+      continue;
+    }
+    if (axes == Matrices::kMaxAxes) return std::nullopt;
+    sizes[axes] = size;
+    strides[axes] = stride;
+    ++axes;
+  }
+  return matrices;
+}
+
+}  // namespace
 
 void SelectionRunner::run(Context& context, std::span<const Tensor> inputs,
                           std::span<const Tensor> lists,
@@ -32,8 +64,10 @@ std::vector<Matrices> SelectionRunner::locate_operands(Context& context,
                                                        const Shape& space) const {
   const Selection& selection = code_.selection;
   std::vector<Matrices> operands;
+  operands.reserve(inputs.size());
+  Shape shape;
   for (int k = 0; k + 1 < std::ssize(inputs); ++k) {
-    Shape shape = space;
+    shape = space;
     std::span<const int> order;
     if (k == selection.product) {
       shape.back() = selection.depth;
@@ -41,6 +75,10 @@ std::vector<Matrices> SelectionRunner::locate_operands(Context& context,
     } else if (k == std::ssize(selection.operands)) {
       shape.end()[-2] = selection.depth;
       order = code_.right_order;
+    }
+    if (const std::optional<Matrices> found = matrices_in_place(inputs[k], order, shape)) {
+      operands.push_back(*found);
+      continue;
     }
     const Space matrices{shape.count() / shape.count(shape.size() - 2), shape.end()[-2],
                          shape.back()};
