@@ -65,6 +65,7 @@ def samples(s):
 def scores(s, batch, rows, columns):
     depth = s.choice(1, 3, 3, 12)
     if s.chance(0.5):
+        depth = s.choice(depth, depth, 40)
         left, points = operand(s, *batch, rows, depth), operand(s, *batch, columns, depth)
         order = [*range(len(batch)), len(batch) + 1, len(batch)]
         right = s.view("Transpose", points, (*batch, depth, columns), perm=order)
@@ -80,7 +81,7 @@ def scores(s, batch, rows, columns):
 def selection(s):
     batch = s.choice((), (), ("L",), (2, "L"))
     keeps_best = s.chance(0.6)
-    rows, columns = s.choice("N", "N", 70), s.choice(17, 150, *["E"] * (not keeps_best))
+    rows, columns = s.choice("N", "N", 3, 70), s.choice(17, 150, *["E"] * (not keeps_best))
     x = scores(s, batch, rows, columns)
     for _ in range(s.choice(0, 1, 2)):
         if s.chance(0.15):

@@ -62,6 +62,88 @@ def test_neighbours_by_a_product_with_ties_as_on_stock(provider, depth, k, large
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-9)
 
 
+# Stacks of small matrices, of which the last is short, single rows, and rows of one matrix that
+# fill several tasks.
+FEW_POINTS = [(301, 2, 2), (99, 5, 3), (50, 16, 16), (7, 17, 33), (400, 1, 19), (2, 500, 4)]
+FEW_POINTS += [(3, 2, 70), (5, 2, 256), (5, 2, 257), (3, 1, 1025), (2, 90, 47), (2, 90, 48)]
+
+
+@pytest.mark.parametrize(("depth", "k", "largest"), [(3, 1, 0), (3, 2, 1), (20, 2, 0), (40, 2, 1)])
+def test_neighbours_among_few_points(provider, depth, k, largest):
+    model = neighbours(depth, k, f"<largest={largest}>")
+    welded = weld(model, provider, ONE)
+    for sizes in FEW_POINTS:
+        feed = clouds(*sizes, depth)
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-9)
+
+
+@pytest.mark.parametrize("depth", [3, 40])
+@pytest.mark.parametrize("batches", [("B", "B"), ("B", 1), (1, "B")])
+def test_pairs_of_few_points_whose_coordinates_lie_apart(provider, depth, batches):
+    left, right = batches
+    model = parse(
+        f"""(float[{left},N,{depth}] q, float[{right},{depth},M] p, float[B,N,1] least)
+        => (int64[3,E] y) {{
+            inner = MatMul(q, p)
+            close = Greater(inner, least)
+            y = NonZero(close)
+        }}"""
+    )
+    welded = weld(model, provider, ONE)
+    for batch, rows, columns in FEW_POINTS:
+        feed = {
+            "q": lattice(batch if left == "B" else 1, rows, depth),
+            "p": lattice(batch if right == "B" else 1, depth, columns, seed=1),
+            "least": lattice(batch, rows, 1, seed=2),
+        }
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed))
+
+
+@pytest.mark.parametrize("batches", [("5,1", "1,7"), ("5,7", "7"), ("2,1,3,1", "1,4,1,5")])
+def test_few_points_in_batches_that_broadcast(provider, batches):
+    model = parse(
+        f"""(float[{batches[0]},N,1] a, float[{batches[1]},1,M] b) => (int64[?,?] y) {{
+            less = Less(a, b)
+            y = NonZero(less)
+        }}"""
+    )
+    welded = weld(model, provider, ONE)
+    left, right = ([int(size) for size in batch.split(",")] for batch in batches)
+    for rows, columns in [(1, 3), (3, 1), (4, 5), (30, 20)]:
+        feed = {"a": lattice(*left, rows, 1), "b": lattice(*right, 1, columns, seed=1)}
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed))
+
+
+def squared_distances(depth, tail, more_inputs=""):
+    return parse(
+        f"""(float[B,N,1,{depth}] a, float[B,1,M,{depth}] b{more_inputs})
+        => (float[B,N,2] v, int64[B,N,2] i)
+        <int64[1] last = {{-1}}, int64[1] k = {{2}}> {{
+            d = Sub(a, b)
+            distance = ReduceSumSquare<keepdims=0>(d, last)
+            {tail}
+            v, i = TopK<largest=0>(scores, k)
+        }}"""
+    )
+
+
+@pytest.mark.parametrize("depth", [1, 3, 37])
+def test_distances_among_few_points(provider, depth):
+    model = squared_distances(depth, "scores = Sqrt(distance)")
+    welded = weld(model, provider, ONE)
+    for batch, rows, columns in FEW_POINTS:
+        feed = {"a": lattice(batch, rows, 1, depth), "b": lattice(batch, 1, columns, depth, seed=1)}
+        assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-6)
+
+
+def test_a_short_distance_leaves_the_product_to_the_features(provider):
+    tail = "inner = MatMul(q, p)  scores = Sub(distance, inner)"
+    model = squared_distances(3, tail, ", float[B,N,20] q, float[B,20,M] p")
+    feed = {"a": lattice(2, 30, 1, 3), "b": lattice(2, 1, 40, 3, seed=1)}
+    feed |= {"q": lattice(2, 30, 20), "p": lattice(2, 20, 40, seed=1)}
+    assert not standard_ops(check_parity(model, feed, provider, ONE, tolerance=1e-9))
+
+
 def test_a_gemm_is_a_product_too(provider):
     model = parse(
         """(float[N,9] x) => (int64[N,3] i) <int64[1] k = {3}> {
@@ -142,9 +224,9 @@ def outer_product(k, largest):
 def test_special_scores_rank_as_on_stock(provider, k, largest):
     skip_before(1, 30)  # older releases leave a NaN wherever their heap has it
     special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -2, 3], np.float32)
-    a = np.array([[1], [-1], [0], [np.nan], [np.inf]], np.float32)
+    a = np.array([[1], [-1], [0], [np.nan], [np.inf]] * 4, np.float32)
     model = outer_product(k, largest)
-    for columns in (40, 3000):
+    for columns in (k + 1, 40, 3000):
         feed = {"a": a, "b": np.random.default_rng(0).choice(special, columns)}
         check_parity(model, feed, provider, ONE, fallback=False)
 
