@@ -70,6 +70,8 @@ struct Shuffle {
 // first.
 struct Formula {
   static constexpr size_t kMaxSlots = 40;
+  // A slot's value takes at most a comparison and a choice, each after a store and a load.
+  static constexpr size_t kMaxSteps = 6 * (kMaxSlots + 1) + 1;
   static constexpr int kRegisters = 3;
   static constexpr int kMostElements = 16 * Shuffle::kMostVectors;  // of a register
   // An operand is a register's number or one of these. A scalar is a slot of equal elements.
@@ -79,8 +81,12 @@ struct Formula {
     load_strided,  // its operand is a shuffle's form
     load,
     store,
+    finish,  // the last store
     sub_from,
     div_into,
+    // As max and min, with a constant that is not NaN.
+    at_least,
+    at_most,
     // These compare the register with the operand, for the next `keep` or `replace`.
     lt,
     le,
@@ -91,7 +97,9 @@ struct Formula {
 #define X(name) name,
     ORTWELD_FORMULA_OPCODES(X)
 #undef X
+        count
   };
+  static constexpr int kCodes = int(Action::count) * kRegisters * kOperands;
 
   static constexpr uint16_t code_of(Action action, int target, int operand) {
     return uint16_t((int(action) * kRegisters + target) * kOperands + operand);

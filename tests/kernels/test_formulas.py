@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_same, floats, parse, run_kernels, signature, stock, weld
+from onnx import numpy_helper
 
 pytestmark = pytest.mark.kernel
 UNARY = {
@@ -73,6 +74,25 @@ def test_a_comparison_of_equal_values_holds_whichever_is_in_a_register(test, pai
     holds = TESTS[test](*(values[name] for name in pair))
     expected = np.where(holds, values["n"], feed["b"])
     assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+
+
+@pytest.mark.parametrize("op", ["Max", "Min"])
+@pytest.mark.parametrize("bound", [0.0, -0.0, 0.5, np.inf, np.nan])
+@pytest.mark.parametrize("pair", [("b", "a"), ("k", "b")])
+def test_a_constant_bound_keeps_nan_and_the_sign_of_zero(op, bound, pair):
+    """The second comparison leaves the bound in a register."""
+    feed = {"a": np.float32([0, -0.0, 1, -1, np.nan, np.inf, 0.5] * 43), "b": floats(301)}
+    values = feed | {"k": np.float32(bound)}
+    body = f"c = Less({', '.join(pair)}) w = Where(c, b, a) y = {op}(w, k)"
+    model = parse(f"({signature(feed)}) => (float[?] y) {{ {body} }}")
+    model.graph.initializer.append(numpy_helper.from_array(np.asarray(values["k"]), "k"))
+    welded = weld(model, "cpu")
+    assert [node.op_type for node in welded.graph.node] == ["Compute"]
+    chosen = np.where(values[pair[0]] < values[pair[1]], feed["b"], feed["a"])
+    expected = BINARY[op](chosen, values["k"])
+    (found,) = run_kernels(welded, feed, "cpu")
+    assert_same(found, expected)
+    assert np.array_equal(np.signbit(found), np.signbit(expected))
 
 
 @pytest.mark.parametrize("function", ["Exp", "Sigmoid"])

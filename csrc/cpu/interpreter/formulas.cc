@@ -2,6 +2,7 @@
 // every value and loads it again, which costs more than cheap arithmetic does.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -46,12 +47,23 @@ std::optional<Expression> as_choice(const Graph& graph, const Value& select) {
   return std::nullopt;
 }
 
+// Whether it repeats a float32 constant that is not NaN.
+bool is_number(const Graph& graph, int id) {
+  while (graph[id].as<Move>() && graph[id].operands.size() == 1) id = graph[id].operands[0];
+  const Constant* constant = graph[id].as<Constant>();
+  return constant && !std::isnan(bit_cast<float>(uint32_t(constant->bits)));
+}
+
 std::optional<Expression> as_expression(const Graph& graph, const Value& value) {
   if (value.is_uniform || value.type != DType::f32) return std::nullopt;
   if (const Select* select = value.as<Select>())
     return select->must_skip ? std::nullopt : as_choice(graph, value);
   const auto action = value.as<Apply>() ? action_of(value.as<Apply>()->opcode) : std::nullopt;
   if (!action || (is_function(*action) && simd().formulas.lanes < 16)) return std::nullopt;
+  if (is_number(graph, value.operands.back())) {
+    if (action == Action::max) return Expression{Action::at_least, value.operands};
+    if (action == Action::min) return Expression{Action::at_most, value.operands};
+  }
   return Expression{*action, value.operands};
 }
 
@@ -92,7 +104,7 @@ class FormulaWriter {
     }
     const uint8_t out = uint8_t(formula_.slots++);
     for (; now_ < lines_.size(); ++now_) write(lines_[now_]);
-    store(*register_of(result), out);
+    store(Action::finish, *register_of(result), out);
     int cost = 0;
     for (const auto& [id, expression] : expressions_) {
       cost += graph_[id].cost;
@@ -158,7 +170,7 @@ class FormulaWriter {
     const int id = std::exchange(held_[target], kNone);
     if (distance(id) < lines_.size() && !slots_.contains(id)) {
       slots_[id] = uint8_t(formula_.slots++);
-      store(target, slots_[id]);
+      store(Action::store, target, slots_[id]);
     }
     return target;
   }
@@ -182,8 +194,8 @@ class FormulaWriter {
     formula_.steps.push_back({Formula::code_of(action, target, operand), slots_.at(id)});
   }
 
-  void store(int source, uint8_t slot) {
-    formula_.steps.push_back({Formula::code_of(Action::store, source, Formula::kSlot), slot});
+  void store(Action action, int source, uint8_t slot) {
+    formula_.steps.push_back({Formula::code_of(action, source, Formula::kSlot), slot});
   }
 
   const Graph& graph_;

@@ -43,6 +43,9 @@ ORTWELD_INLINE Vector unless_nan(Vector a, Vector result) {
   return pick(ORTWELD_COMPARE(a, a, _CMP_UNORD_Q), a, result);
 }
 
+ORTWELD_INLINE Vector at_least(Vector x, Vector a) { return greater(alone(x), alone(a))[0]; }
+ORTWELD_INLINE Vector at_most(Vector x, Vector a) { return lesser(alone(x), alone(a))[0]; }
+
 ORTWELD_INLINE LaneNumbers picks_of(const Shuffle::Window& window) {
   const auto* bytes = reinterpret_cast<const __m128i*>(window.picks);
 #ifdef __AVX512F__
@@ -109,107 +112,138 @@ struct Slot {
   float* data;
   int64_t mask;
   const Shuffle::Window* windows;  // for a strided input
+
+  ORTWELD_INLINE float* at(int64_t done) const { return data + (done & mask); }
 };
 
-// `x` is a vector of the register, and `a` the operand's.
-#define ORTWELD_CASE(action, target, operand, value, ...)                                \
-  case Formula::code_of(Action::action, target, operand): {                              \
-    [[maybe_unused]] Unaligned* const slot = place();                                    \
-    [[maybe_unused]] const Vector scalar =                                               \
-        operand == Formula::kScalar ? splat(*reinterpret_cast<float*>(slot)) : Vector{}; \
-    _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {                         \
-      Vector& x = registers[target][k];                                                  \
-      [[maybe_unused]] const Vector a = value;                                           \
-      __VA_ARGS__;                                                                       \
-    }                                                                                    \
-    break;                                                                               \
+// Vector k of a strided input's chunk.
+template <Shuffle::Form kForm>
+ORTWELD_INLINE Vector read(const Slot& slot, int64_t done, int k) {
+  const Shuffle::Window* windows = slot.windows + uint64_t(done) / kLanes;
+  return read<kForm>(slot.data, windows[k]);
+}
+
+// Each kind of step: X(action, target, operand, what it does). `x` is a vector of the target, and
+// `a` the operand's.
+// clang-format off
+#define ORTWELD_TARGETS(X, action, operand, ...) \
+  X(action, 0, operand, __VA_ARGS__)             \
+  X(action, 1, operand, __VA_ARGS__)             \
+  X(action, 2, operand, __VA_ARGS__)
+#define ORTWELD_FORMS(X, action, ...)              \
+  ORTWELD_TARGETS(X, action, 0, __VA_ARGS__)       \
+  ORTWELD_TARGETS(X, action, 1, __VA_ARGS__)       \
+  ORTWELD_TARGETS(X, action, 2, __VA_ARGS__)       \
+  ORTWELD_TARGETS(X, action, kSlot, __VA_ARGS__)   \
+  ORTWELD_TARGETS(X, action, kScalar, __VA_ARGS__)
+#define ORTWELD_STEPS(X)                                                                       \
+  ORTWELD_TARGETS(X, load_strided, kCopy, x = read<Shuffle::Form::copy>(slot, done, k))        \
+  ORTWELD_TARGETS(X, load_strided, kSplat, x = read<Shuffle::Form::splat>(slot, done, k))      \
+  ORTWELD_TARGETS(X, load_strided, kPermute, x = read<Shuffle::Form::permute>(slot, done, k))  \
+  ORTWELD_TARGETS(X, store, kSlot, store(chunk + k * kLanes, x))                               \
+  ORTWELD_TARGETS(X, finish, kSlot, store(chunk + k * kLanes, x))                              \
+  ORTWELD_FORMS(X, at_least, x = at_least(x, a))                                               \
+  ORTWELD_FORMS(X, at_most, x = at_most(x, a))                                                 \
+  ORTWELD_FORMS(X, load, x = a)                                                                \
+  ORTWELD_FORMS(X, add, x += a)                                                                \
+  ORTWELD_FORMS(X, sub, x -= a)                                                                \
+  ORTWELD_FORMS(X, sub_from, x = a - x)                                                        \
+  ORTWELD_FORMS(X, mul, x *= a)                                                                \
+  ORTWELD_FORMS(X, div, x /= a)                                                                \
+  ORTWELD_FORMS(X, div_into, x = a / x)                                                        \
+  ORTWELD_FORMS(X, max, x = unless_nan(a, at_least(x, a)))                                     \
+  ORTWELD_FORMS(X, min, x = unless_nan(a, at_most(x, a)))                                      \
+  ORTWELD_FORMS(X, leaky_relu, x = x < 0.0f ? x * a : x)                                       \
+  ORTWELD_FORMS(X, neg, x = -a)                                                                \
+  ORTWELD_FORMS(X, abs, x = Vector(VectorBits(a) & 0x7fffffff))                                \
+  ORTWELD_FORMS(X, reciprocal, x = 1.0f / a)                                                   \
+  ORTWELD_FORMS(X, sqrt, x = square_root(a))                                                   \
+  ORTWELD_FORMS(X, relu, x = a < 0.0f ? Vector{} : a)                                          \
+  ORTWELD_FORMS(X, exp, if constexpr (kHasFunctions) x = exponential(alone(a))[0])             \
+  ORTWELD_FORMS(X, sigmoid, if constexpr (kHasFunctions) x = elementary::sigmoid(alone(a))[0]) \
+  ORTWELD_FORMS(X, lt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LT_OQ))                           \
+  ORTWELD_FORMS(X, le, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LE_OQ))                           \
+  ORTWELD_FORMS(X, gt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GT_OQ))                           \
+  ORTWELD_FORMS(X, ge, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GE_OQ))                           \
+  ORTWELD_FORMS(X, keep, x = pick(masks[k], x, a))                                             \
+  ORTWELD_FORMS(X, replace, x = pick(masks[k], a, x))
+// clang-format on
+
+constexpr int kSlot = Formula::kSlot, kScalar = Formula::kScalar;
+constexpr int kCopy = int(Shuffle::Form::copy), kSplat = int(Shuffle::Form::splat),
+              kPermute = int(Shuffle::Form::permute);
+
+// A step, with all that it needs at hand.
+struct Link {
+  const void* code;
+  Slot slot;
+};
+
+// Where the code of each kind of step begins.
+struct Labels {
+  struct Label {
+    uint16_t code;
+    const void* address;
+  };
+
+  Labels(std::initializer_list<Label> labels) {
+    for (const auto [code, address] : labels) by_code[code] = address;
   }
-#define ORTWELD_CASES(action, target, ...)                           \
-  ORTWELD_CASE(action, target, 0, registers[0][k], __VA_ARGS__)      \
-  ORTWELD_CASE(action, target, 1, registers[1][k], __VA_ARGS__)      \
-  ORTWELD_CASE(action, target, 2, registers[2][k], __VA_ARGS__)      \
-  ORTWELD_CASE(action, target, Formula::kSlot, slot[k], __VA_ARGS__) \
-  ORTWELD_CASE(action, target, Formula::kScalar, scalar, __VA_ARGS__)
-#define ORTWELD_STEP(action, ...)       \
-  ORTWELD_CASES(action, 0, __VA_ARGS__) \
-  ORTWELD_CASES(action, 1, __VA_ARGS__) \
-  ORTWELD_CASES(action, 2, __VA_ARGS__)
-#define ORTWELD_STRIDED_CASE(form, target)                                     \
-  case Formula::code_of(Shuffle::Form::form, target): {                        \
-    const Slot& slot = slots[step->slot];                                      \
-    const Shuffle::Window* windows = slot.windows + uint64_t(done) / kLanes;   \
-    _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {               \
-      registers[target][k] = read<Shuffle::Form::form>(slot.data, windows[k]); \
-    }                                                                          \
-    break;                                                                     \
+
+  const void* by_code[Formula::kCodes] = {};
+};
+
+#define ORTWELD_LABEL(action, target, operand, ...) \
+  {Formula::code_of(Action::action, target, operand), &&action##_##target##_##operand},
+
+// clang-format off
+#define ORTWELD_GO_TO(next) link = next; goto *link->code
+#define ORTWELD_CODE(action, target, operand, ...)                                    \
+  action##_##target##_##operand: {                                                    \
+    const Slot& slot = link->slot;                                                    \
+    [[maybe_unused]] float* const chunk = operand == kSlot ? slot.at(done) : nullptr; \
+    const Vector scalar = operand == kScalar ? splat(*slot.data) : Vector{};          \
+    _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {                      \
+      Vector& x = registers[target][k];                                               \
+      [[maybe_unused]] Vector a = scalar;                                             \
+      if constexpr (operand < kSlot) a = registers[operand % kSlot][k];               \
+      if constexpr (operand == kSlot) a = load(chunk + k * kLanes);                   \
+      __VA_ARGS__;                                                                    \
+    }                                                                                 \
+    if constexpr (Action::action == Action::finish) continue;                         \
+    ORTWELD_GO_TO(link + 1);                                                          \
   }
-#define ORTWELD_STRIDED_STEP(form) \
-  ORTWELD_STRIDED_CASE(form, 0)    \
-  ORTWELD_STRIDED_CASE(form, 1)    \
-  ORTWELD_STRIDED_CASE(form, 2)
+// clang-format on
 
 // The tensors that the code goes through. The processor's own prefetch stops whenever another step
 // runs, so it serves only a long run.
 struct Streams {
   static constexpr int kAhead = 1024;  // elements
+  static constexpr int kMost = Formula::kMaxSlots + 1;
 
-  const float* data[Formula::kMaxSlots + 1];
+  float* data[kMost];
   int count = 0;
 };
 
-// For as many chunks of kVectors as fit between `done` and n. It gives where they end.
+// For as many chunks of kVectors as fit between `done` and n. It gives where they end. Each step
+// jumps straight to the next, since a loop around a switch takes longer than most steps do.
 template <int kVectors, bool kHasFunctions>
 [[gnu::noinline]] int64_t take_steps(const Formula& formula, const Slot* slots,
                                      const Streams& streams, int64_t done, int64_t n) {
   constexpr int kChunk = kVectors * kLanes;
-  const Formula::Step* const first = formula.steps.data();
-  const Formula::Step* const last = first + formula.steps.size();
+  static const Labels labels{ORTWELD_STEPS(ORTWELD_LABEL)};
+  Link links[Streams::kMost + Formula::kMaxSteps];
+  Link* link = links;
+  for (int k = 0; k < streams.count; ++k) *link++ = {&&fetch, {streams.data[k]}};
+  for (const auto [code, slot] : formula.steps) *link++ = {labels.by_code[code], slots[slot]};
   Vector registers[Formula::kRegisters][kVectors] = {};
   volatile Mask masks[kVectors];  // in memory, so that they crowd no register out
   for (; done + kChunk <= n; done += kChunk) {
-    for (int k = 0; k < streams.count; ++k) {
-      for (int j = 0; j < kChunk; j += kCacheLine / sizeof(float))
-        __builtin_prefetch(streams.data[k] + done + Streams::kAhead + j);
-    }
-    for (const Formula::Step* step = first; step != last; ++step) {
-      const auto place = [=] {
-        const Slot& slot = slots[step->slot];
-        return reinterpret_cast<Unaligned*>(slot.data + (done & slot.mask));
-      };
-      switch (step->code) {
-        ORTWELD_CASE(store, 0, Formula::kSlot, x, slot[k] = x)
-        ORTWELD_CASE(store, 1, Formula::kSlot, x, slot[k] = x)
-        ORTWELD_CASE(store, 2, Formula::kSlot, x, slot[k] = x)
-        ORTWELD_STRIDED_STEP(copy)
-        ORTWELD_STRIDED_STEP(splat)
-        ORTWELD_STRIDED_STEP(permute)
-        ORTWELD_STEP(load, x = a)
-        ORTWELD_STEP(add, x += a)
-        ORTWELD_STEP(sub, x -= a)
-        ORTWELD_STEP(sub_from, x = a - x)
-        ORTWELD_STEP(mul, x *= a)
-        ORTWELD_STEP(div, x /= a)
-        ORTWELD_STEP(div_into, x = a / x)
-        ORTWELD_STEP(max, x = unless_nan(a, greater(alone(x), alone(a))[0]))
-        ORTWELD_STEP(min, x = unless_nan(a, lesser(alone(x), alone(a))[0]))
-        ORTWELD_STEP(leaky_relu, x = x < 0.0f ? x * a : x)
-        ORTWELD_STEP(neg, x = -a)
-        ORTWELD_STEP(abs, x = Vector(VectorBits(a) & 0x7fffffff))
-        ORTWELD_STEP(reciprocal, x = 1.0f / a)
-        ORTWELD_STEP(sqrt, x = square_root(a))
-        ORTWELD_STEP(relu, x = a < 0.0f ? Vector{} : a)
-        ORTWELD_STEP(exp, if constexpr (kHasFunctions) x = exponential(alone(a))[0])
-        ORTWELD_STEP(sigmoid, if constexpr (kHasFunctions) x = elementary::sigmoid(alone(a))[0])
-        ORTWELD_STEP(lt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LT_OQ))
-        ORTWELD_STEP(le, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LE_OQ))
-        ORTWELD_STEP(gt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GT_OQ))
-        ORTWELD_STEP(ge, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GE_OQ))
-        ORTWELD_STEP(keep, x = pick(masks[k], x, a))
-        ORTWELD_STEP(replace, x = pick(masks[k], a, x))
-        default:
-          __builtin_unreachable();
-      }
-    }
+    ORTWELD_GO_TO(links);
+  fetch:
+    prefetch(link->slot.data + done + Streams::kAhead, kChunk * sizeof(float));
+    ORTWELD_GO_TO(link + 1);
+    ORTWELD_STEPS(ORTWELD_CODE)
   }
   return done;
 }
