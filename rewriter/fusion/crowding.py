@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from ortweld.rewriter.analysis.products import MAX_WIDTH
+from ortweld.rewriter.analysis import rowwise
+from ortweld.rewriter.analysis.products import MAX_WIDTH, Product
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.fusion.steps import Region
 from ortweld.rewriter.fusion.storing import LEAST_DEPTH, MOST_NARROW, MOVES, Storing
@@ -16,6 +17,7 @@ _MOST_BESIDE_PRODUCTS = 2000
 
 class Crowding:
     def __init__(self, editor: Editor, storing: Storing, region: Region) -> None:
+        self._editor = editor
         self._is_device = editor.target.is_device
         self._storing = storing
         self._region = region
@@ -32,23 +34,32 @@ class Crowding:
         return [value for value in found if value not in gathered]
 
     def crowded_products(self) -> list[ir.Node]:
-        """On CUDA, those beside wide rows on a graph's nodes, which are better left to stock.
+        """On CUDA, those of transposed blocks of a node's wide row. They are better left to stock.
 
         A thread would go through such a row almost alone, and there may be few rows to share out.
         """
-        region, storing = self._region, self._storing
-        if not self._is_device or any(step.gather or step.scatter for step in region.steps.values()):
+        region, storing, widths = self._region, self._storing, self._widths
+        transposes = any(node.op_type == "Transpose" for node in region.steps)
+        if not (self._is_device and transposes) or self._is_on_edges():
             return []
-        products = [each for each in storing.products(region) if each.depth >= LEAST_DEPTH]
-        products = [each for each in products if storing.is_of_graph(each.rows)]
+        deep = (each for each in storing.products(region) if each.depth >= LEAST_DEPTH)
+        products = [each for each in deep if storing.is_of_graph(each.rows)]
+        if not any(map(self._has_several_lines, products)):
+            return []
         # One line only passes through, as does the result of a thin product.
-        passing = {each.rows for each in products if self._widths[each.rows] == each.depth}
-        passing |= {each.result for each in products if self._widths[each.result] == each.width}
-        computed = (x for x in self._widths if region.maker(x) and x not in passing)
-        is_crowded = any(self._widths[x] > MAX_WIDTH for x in computed)
-        if not any(self._widths[p.rows] > p.depth or storing._editor.sizes.lines(storing._facts[p.rows].shape[0]) > 1 for p in products) or not any(n.op_type == "Transpose" for n in region.steps):
-            return []
+        passing = {each.rows for each in products if widths[each.rows] == each.depth}
+        passing |= {each.result for each in products if widths[each.result] == each.width}
+        computed = (x for x in widths if region.maker(x) and x not in passing)
+        is_crowded = any(widths[x] > MAX_WIDTH for x in computed)
         return [product.node for product in products if is_crowded]
+
+    def _has_several_lines(self, product: Product) -> bool:
+        """Whether it multiplies several for each node, on an axis of their own or flattened."""
+        length = rowwise.length_of(self._editor.facts[product.rows])
+        return self._widths[product.rows] > product.depth or self._editor.sizes.lines(length) > 1
+
+    def _is_on_edges(self) -> bool:
+        return any(step.gather or step.scatter for step in self._region.steps.values())
 
     def _narrow_work(self) -> list[ir.Value]:
         """What is long or stored anyway, and narrow throughout, does better in its own kernel."""
@@ -81,7 +92,9 @@ class Crowding:
         if sum(step.node not in storing.free for step in end) <= _LONG_NARROW_WORK:
             return []
         sources = (x for step in end for x in step.sources if region.maker(x))
-        return [x for x in sources if x.producer() in wide and x.producer() not in storing.recomputed]
+        return [
+            x for x in sources if x.producer() in wide and x.producer() not in storing.recomputed
+        ]
 
     def _stored_updates(self) -> list[ir.Value]:
         """What is stored anyway is best made once and in order, and then scattered."""
@@ -106,8 +119,7 @@ class Crowding:
         if results := [each.result for each in products if each.result not in storing.stored]:
             return results
         # The wide rows are still there without the results, so they are on the operands' side.
-        is_on_edges = any(step.gather or step.scatter for step in region.steps.values())
-        return operands if is_on_edges or widest > 4 * MAX_WIDTH else []
+        return operands if self._is_on_edges() or widest > 4 * MAX_WIDTH else []
 
     def _arithmetic(self) -> float:
         """The elements that it computes for each row, apart from its products."""
