@@ -29,10 +29,12 @@ void leave_factors_in_tables(Graph& graph) {
   }
 }
 
+constexpr int64_t kMostRows = 256;
+
 int choose_tile(const Graph& graph) {
   // A few buffers of kMostElements fit in L1. But steps on narrow values take longer to start than
   // to run, so the average step gets kLeastMean. A power of two rows fills whole vectors.
-  constexpr int64_t kMostElements = 2047, kLeastMean = 1024, kMostRows = 256;
+  constexpr int64_t kMostElements = 2047, kLeastMean = 1024;
   int64_t widest = 1;
   int64_t steps = 0;
   int64_t elements = 1;
@@ -95,6 +97,39 @@ void order_steps(Bytecode& code) {
   code.cost = cost_of_steps(graph, pass, pass.steps);
 }
 
+// A shuffle is planned for a whole tile, and a formula takes over those that it can read by.
+Bytecode assemble(Graph graph, int tile) {
+  plan_moves(graph, tile);
+  mark_selects_that_must_skip(graph);
+  form_formulas(graph);
+  Bytecode code{remove_dead_values(std::move(graph)), tile};
+  order_steps(code);
+  allocate_buffers(code);
+  return code;
+}
+
+bool is_one_formula(const Bytecode& code) {
+  int formulas = 0;
+  for (int id : code.steps) {
+    const Value& value = code.graph[id];
+    if (value.as<Load>() || value.as<Output>()) continue;
+    if (!value.as<Formula>()) return false;
+    ++formulas;
+  }
+  return formulas == 1;
+}
+
+// A lone formula has no values in between to keep in L1. So it can take a longer tile, which makes
+// light of starting each step.
+std::optional<int> longer_tile(const Bytecode& code) {
+  constexpr int kMostElements = 4096;
+  if (!is_one_formula(code)) return std::nullopt;
+  int widest = 1;
+  for (int id : code.steps) widest = std::max(widest, code.graph[id].width);
+  const int tile = std::bit_floor(unsigned(lesser<int64_t>(kMostElements / widest, kMostRows)));
+  return tile > code.tile ? std::optional(tile) : std::nullopt;
+}
+
 }  // namespace
 
 Pass schedule(const Graph& graph) {
@@ -142,15 +177,9 @@ Bytecode compile(Graph graph, std::optional<int> given_tile) {
   graph = remove_dead_values(std::move(graph));
   leave_factors_in_tables(graph);
 
-  // A shuffle is planned for a whole tile, and a formula takes over those that it can read by.
-  const int tile = given_tile.value_or(choose_tile(graph));
-  plan_moves(graph, tile);
-  mark_selects_that_must_skip(graph);
-  form_formulas(graph);
-
-  Bytecode code{remove_dead_values(std::move(graph)), tile};
-  order_steps(code);
-  allocate_buffers(code);
+  if (given_tile) return assemble(std::move(graph), *given_tile);
+  Bytecode code = assemble(graph, choose_tile(graph));
+  if (const std::optional<int> tile = longer_tile(code)) return assemble(std::move(graph), *tile);
   return code;
 }
 
