@@ -62,6 +62,17 @@ def test_an_index_cannot_reach_into_another_entry_of_the_batch(provider, name, b
         runner.run(None, feed)
 
 
+@pytest.mark.parametrize(("last", "is_checked"), [(5, False), (-6, False), (6, True), (-7, True)])
+def test_constant_edges_that_fit_are_not_checked_in_each_run(last, is_checked):
+    model = parse(
+        f"""(float[B,6,8] x) => (float[B,6,8] y)
+        <int64[3] src = {{0, 2, 2}}, int64[1,3,1] dst = {{1, 1, {last}}}> {{
+            g = Gather<axis = 1>(x, src) m = Abs(g) s = Shape(m) i = Expand(dst, s) {SUM} }}"""
+    )
+    (node,) = (n for n in weld(model, "cuda", {"Compute": 1}).graph.node if n.op_type == "Compute")
+    assert all(attribute.name != "check" for attribute in node.attribute) == is_checked
+
+
 OWN_EDGES = parse(
     f"""(float[B,N,8] x, int64[A,E,1] src, int64[A,E,1] dst) => (float[B,N,8] y) {CONSTANTS} {{
         j = Expand(src, wide) g = GatherElements<axis = 1>(x, j) m = Abs(g) i = Expand(dst, wide)
