@@ -120,6 +120,24 @@ inline constexpr int kStreamedRows = 8;
 // The float32 products keep the sums of this many rows in registers.
 inline constexpr int kProductRows = 6;
 
+inline constexpr int kWinogradTaps = 9;
+
+// A patch of a convolution's results, in squares of 2x2.
+struct Squares {
+  int64_t down, across;
+
+  ORTWELD_INLINE int64_t count() const { return down * across; }
+  // Of the pixels that they read in a channel.
+  ORTWELD_INLINE int64_t pitch() const { return 2 * across + 2; }
+  ORTWELD_INLINE int64_t area() const { return (2 * down + 2) * pitch(); }
+};
+
+// Matrices that lie `stride` apart.
+struct Planes {
+  float* data;
+  int64_t row_stride, stride;
+};
+
 struct MatMulLoops {
   Microkernel in_float32;
   FewRowsLoop dots;    // where b's columns are dense
@@ -127,6 +145,14 @@ struct MatMulLoops {
   // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache. With `scratch` as
   // large as `a`, subnormals in that take no longer.
   void (*small)(float* out, const float* a, const float* b, int m, int k, int n, float* scratch);
+  // Winograd's transforms. These two make 16 left and 16 right factors, packed for `in_float32`.
+  void (*spread_filters)(const Block& filters, Planes out);
+  void (*spread_image)(const uint16_t* padded, int64_t channels, Squares, Planes out);
+  // Makes two planes, of the squares' upper and lower results, and tells whether all are finite.
+  bool (*collect_sums)(Planes sums, int64_t rows, int64_t squares, Planes out);
+  // As `in_float32.multiply` for factors that were bf16, but into dense rows of bf16. It may spoil
+  // a row and a unit of columns after those.
+  void (*multiply_rounded)(const PackedProduct&, uint16_t* out);
 };
 
 struct BlockLoops {

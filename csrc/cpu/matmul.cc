@@ -70,6 +70,13 @@ const Microkernel& Bf16Choice::for_type(DType factors) const {
   return simd().matmul.in_float32;
 }
 
+Prefetcher prefetcher_of(Block block) {
+  if (block.column_stride != 1) block = block.flipped();
+  if (block.column_stride != 1 || block.rows <= 0 || block.columns <= 0) return {};
+  const int64_t size = size_of(block.type), skew = reinterpret_cast<uintptr_t>(block.data) % 64;
+  return {block.data - skew, block.rows, block.columns * size + skew, block.row_stride * size};
+}
+
 void widen(const Block& block, float* out) {
   const BlockLoop loop = simd().elementwise.widen(block.type);
   if (loop == nullptr)

@@ -10,6 +10,19 @@ inline int64_t weights_per_task(int64_t rows) { return (96 << 10) / ceil_div(row
 
 inline int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
+// The `count` or fewer that come after a range, up to an end.
+inline Range after(Range range, int64_t count, int64_t end) {
+  return {range.end, lesser(end, range.end + count)};
+}
+
+// The shortest range that holds `added`, and all that `range` holds.
+inline Range hull(Range range, Range added) {
+  if (range.size() == 0) return added;
+  return {lesser(range.begin, added.begin), greater(range.end, added.end)};
+}
+
+Prefetcher prefetcher_of(Block block);
+
 // The fastest way to multiply bf16 that ORTWELD_BF16 allows.
 class Bf16Choice {
  public:

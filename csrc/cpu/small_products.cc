@@ -8,20 +8,6 @@ namespace {
 
 using TermKind = MatrixTerm::Kind;
 
-bool is_small(const MatrixTerm& product) {
-  // The right factor then stays in L1.
-  constexpr int64_t kMaxRightElements = 4 << 10;
-  // Below this, setting up a tile takes longer than computing it.
-  constexpr int64_t kMaxMultiplications = 24 << 10;
-  constexpr int64_t kVector = 16;
-  const MatrixTerm& right = product.operands[1];
-  const int64_t depth = right.rows, columns = right.columns;
-  if (right.kind == TermKind::windows || depth > kMaxRightElements / columns) return false;
-  // Packing would pad these to several times their size.
-  if (depth <= kVector / 2 || greater(depth, columns) <= kVector) return true;
-  return product.rows <= kMaxMultiplications / (depth * greater(columns, kVector));
-}
-
 bool stack(Placement& place, int64_t rows) {
   const int64_t stride = place.batch.empty() ? 0 : place.batch[0].stride;
   if (place.batch.size() > 1 || (rows > 1 && stride != rows * place.row_stride)) return false;
@@ -40,6 +26,20 @@ bool stack(MatrixTerm& term, int64_t batches) {
 }
 
 }  // namespace
+
+bool is_small(const MatrixTerm& product) {
+  // The right factor then stays in L1.
+  constexpr int64_t kMaxRightElements = 4 << 10;
+  // Below this, setting up a tile takes longer than computing it.
+  constexpr int64_t kMaxMultiplications = 24 << 10;
+  constexpr int64_t kVector = 16;
+  const MatrixTerm& right = product.operands[1];
+  const int64_t depth = right.rows, columns = right.columns;
+  if (right.kind == TermKind::windows || depth > kMaxRightElements / columns) return false;
+  // Packing would pad these to several times their size.
+  if (depth <= kVector / 2 || greater(depth, columns) <= kVector) return true;
+  return product.rows <= kMaxMultiplications / (depth * greater(columns, kVector));
+}
 
 bool mark_small_products(MatrixTerm& term) {
   bool has_any = term.kind == TermKind::product && is_small(term);

@@ -5,6 +5,8 @@
 
 namespace ortweld::cpu {
 
+bool is_small(const MatrixTerm& product);
+
 // Sets `rows_per_matrix` in the products that are small, and tells whether there are any.
 bool mark_small_products(MatrixTerm& term);
 

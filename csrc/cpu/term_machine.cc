@@ -19,30 +19,8 @@ constexpr int64_t kLongRow = 512;
 // A thread gives back more than this when a run needs far less.
 constexpr int64_t kIdleBytes = 16 << 20;
 
-Block whole(const MatrixTerm& term, int64_t batch) {
-  const Placement& place = term.place;
-  return {place.data + place.offset_of(batch) * size_of(term.type),
-          term.type,
-          term.rows,
-          term.columns,
-          place.row_stride,
-          place.column_stride};
-}
-
 Block dense(const char* data, DType type, Range rows, Range columns) {
   return {data, type, rows.size(), columns.size(), columns.size(), 1};
-}
-
-Prefetcher prefetcher_of(Block block) {
-  if (block.column_stride != 1) block = block.flipped();
-  if (block.column_stride != 1 || block.rows <= 0 || block.columns <= 0) return {};
-  const int64_t size = size_of(block.type), skew = reinterpret_cast<uintptr_t>(block.data) % 64;
-  return {block.data - skew, block.rows, block.columns * size + skew, block.row_stride * size};
-}
-
-// The `count` or fewer that come after a range, up to an end.
-Range after(Range range, int64_t count, int64_t end) {
-  return {range.end, lesser(end, range.end + count)};
 }
 
 // For what a tile with these columns reads of a factor after these depths, or else the next tile
@@ -92,6 +70,15 @@ const Microkernel* TermPlanner::microkernel_of(const MatrixTerm& product) const 
   return product.operands[0].rows <= few_rows && has_lines ? nullptr : &microkernel;
 }
 
+bool TermPlanner::widens(const MatrixTerm& product) const {
+  return microkernel_of(product) == &simd().matmul.in_float32;
+}
+
+// The bf16 instructions could not multiply the planes, which are float32.
+bool TermPlanner::takes_winograd(const MatrixTerm& product) const {
+  return widens(product) && Winograd::suits(product);
+}
+
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {
   TermPlan result{&term};
   if (term.operands.empty()) result.varies_with = &term.place;
@@ -137,6 +124,10 @@ void TermPlanner::plan_product(TermPlan& product, int64_t rows, int64_t columns)
     product.operands.push_back(plan(right, depth, columns));
     product.left = reserve(rows * depth, sizeof(float));
     product.buffer = reserve(rows * columns, sizeof(float));
+  }
+  if (takes_winograd(term)) {
+    product.winograd.emplace(term, rows, columns);
+    product.planes = reserve(product.winograd->memory(), sizeof(float));
   }
   product.operands[1].is_right_factor = true;
   work += lesser<int64_t>(depth * columns, 1 << 30) * (2 + lesser<int64_t>(rows, 1 << 10) / 8);
@@ -238,6 +229,7 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
       break;
   }
   if (term.rows_per_matrix) return small_product(plan, batch, rows, columns);
+  if (plan.winograd) return by_winograd(plan, batch, rows, columns);
   const bool flips = is_flipped(term);
   if (flips) std::swap(rows, columns);
   const Block result =
@@ -324,9 +316,12 @@ Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows
   const Block lefts = block(plan.operands[0], batch, rows, depths);
   // With one column, or a few rows and transposed keys, the vectors run along the depth.
   const bool is_deep = depth >= kLeastDottedDepth;
-  const bool dots_rows =
-      plan.term->columns == 1 && lefts.column_stride == 1 && (is_deep || height >= kManyRows);
-  const bool may_dot_columns = !dots_rows && is_deep && height <= kMemoryBoundRows;
+  const bool is_column = plan.term->columns == 1;
+  const bool has_rows_to_dot =
+      is_deep ? height == 1 || height > kStreamedRows : height >= kManyRows;
+  const bool dots_rows = is_column && lefts.column_stride == 1 && has_rows_to_dot;
+  const bool may_dot_columns =
+      !dots_rows && is_deep && height <= (is_column ? kStreamedRows : kMemoryBoundRows);
   if (!dots_rows) widen_with_spare(lefts, left);
   int64_t matrix = rows.begin / height;
   for (Range part{0, 0}; part.end < rows.size(); ++matrix) {
@@ -334,7 +329,7 @@ Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows
     float* out = reinterpret_cast<float*>(memory_ + plan.buffer) + part.begin * width;
     const float* own = left + part.begin * depth;
     const Block rights = block(plan.operands[1], batch + matrix, depths, columns);
-    if (may_dot_columns && rights.row_stride == 1 && rights.column_stride > 1) {
+    if (may_dot_columns && rights.row_stride == 1 && (is_column || rights.column_stride > 1)) {
       simd().matmul.dots(rights, own, depth, part.size(), out, width);
       continue;
     }
@@ -347,6 +342,24 @@ Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows
     }
   }
   return dense(memory_ + plan.buffer, DType::f32, rows, columns);
+}
+
+// Each result that is not finite is replaced alone, so that none depends on the rows of its tile.
+Block TermMachine::by_winograd(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
+  const MatrixTerm& windows = *plan.operands[1].term;
+  const Block filters = block(plan.operands[0], batch, rows, {0, windows.rows});
+  float* planes = reinterpret_cast<float*>(memory_ + plan.planes);
+  const auto [data, stride, doubtful] =
+      plan.winograd->convolve(filters, whole(windows, batch).data, columns, planes);
+  for (Range panel{0, 0}; panel.end < columns.size();) {
+    panel = after(panel, plan.microkernel->column_unit, columns.size());
+    const Range own = rows_not_finite(data, stride, doubtful, panel);
+    if (own.size() == 0) continue;
+    const Block plain = product(plan, batch, {rows.begin + own.begin, rows.begin + own.end},
+                                {columns.begin + panel.begin, columns.begin + panel.end});
+    replace_not_finite(data + own.begin * stride + panel.begin, stride, plain);
+  }
+  return {reinterpret_cast<char*>(data), DType::f32, rows.size(), columns.size(), stride, 1};
 }
 
 // Goes through blocks of depths. A right factor that has to be computed comes in panels.

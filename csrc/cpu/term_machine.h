@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/interpreter/bytecode.h"
+#include "cpu/winograd.h"
 
 namespace ortweld::cpu {
 
@@ -21,6 +22,17 @@ inline bool is_flipped(const MatrixTerm& product) {
   return product.rows != product.operands[0].rows;
 }
 
+// One batch of a term that lies in memory.
+inline Block whole(const MatrixTerm& term, int64_t batch) {
+  const Placement& place = term.place;
+  return {place.data + place.offset_of(batch) * size_of(term.type),
+          term.type,
+          term.rows,
+          term.columns,
+          place.row_stride,
+          place.column_stride};
+}
+
 // A term with its loops, and its places in a thread's memory.
 struct TermPlan {
   const MatrixTerm* term;
@@ -33,6 +45,8 @@ struct TermPlan {
   int64_t depth_step = 0;                    // of a product's blocks
   bool is_right_factor = false;
   bool keeps_left = false, keeps_right = false;  // all of it stays packed for the next tile
+  std::optional<Winograd> winograd = {};         // which is tried first
+  int64_t planes = 0;                            // its memory
 };
 
 class TermPlanner {
@@ -42,6 +56,9 @@ class TermPlanner {
   // No block that is asked of it will be larger.
   TermPlan plan(const MatrixTerm& term, int64_t rows, int64_t columns);
   const Microkernel* microkernel_of(const MatrixTerm& product) const;
+  // Whether its microkernel is the one in float32.
+  bool widens(const MatrixTerm& product) const;
+  bool takes_winograd(const MatrixTerm& product) const;
 
   int64_t bytes = 0;  // that a thread needs
   int memos = 0;
@@ -86,6 +103,7 @@ class TermMachine {
   Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block few_rows(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block small_product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block by_winograd(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
 
   char* memory_;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/lone_products.h"
 #include "cpu/small_products.h"
 #include "cpu/term_machine.h"
+#include "cpu/windows.h"
 
 namespace ortweld::cpu {
 namespace {
@@ -103,6 +105,15 @@ Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkern
   return {band, even_columns(rows, right.columns, batches * ceil_div(rows, band))};
 }
 
+// Each band of filters spreads the image again, so there are only as many as the threads need.
+Tile tile_of_winograd(const MatrixTerm& product, int64_t batches, const Microkernel& microkernel) {
+  const int64_t columns = Winograd::best_columns(product);
+  const int64_t patches = batches * ceil_div(product.columns, columns);
+  const int64_t bands = ceil_div(most_threads.load(), patches);
+  const int64_t most = greater(ceil_div(product.rows, bands), kThinTileRows);
+  return {even_rows(product.rows, most, microkernel.row_unit), columns};
+}
+
 Tile tile_of_small_product(const MatrixTerm& product) {
   const int64_t longest = greater(product.columns, product.operands[1].rows);
   const int64_t height = product.rows_per_matrix;
@@ -124,7 +135,8 @@ Tile choose_tile(const MatrixTerm& term, int64_t batches, const TermPlanner& pla
     const int64_t columns = lesser(term.columns, kTileElements);
     return {lesser(term.rows, kTileElements / columns), columns};
   }
-  Tile tile = tile_of_product(*product, batches, microkernel);
+  Tile tile = planner.takes_winograd(*product) ? tile_of_winograd(*product, batches, *microkernel)
+                                               : tile_of_product(*product, batches, microkernel);
   if (is_flipped(*product)) std::swap(tile.rows, tile.columns);
   return {lesser(tile.rows, term.rows), lesser(tile.columns, term.columns)};
 }
@@ -137,7 +149,7 @@ bool gains_by_flipping(const MatrixTerm& product, const TermPlanner& planner) {
   if (left.kind != TermKind::memory || right.kind != TermKind::memory) return false;
   const Microkernel* microkernel = planner.microkernel_of(product);
   if (product.columns < product.rows) {
-    const bool widens = microkernel == &simd().matmul.in_float32 && left.place.column_stride == 1;
+    const bool widens = planner.widens(product) && left.place.column_stride == 1;
     const int64_t few = widens && right.rows >= kLongDepth ? kStreamedRows : kMemoryBoundRows;
     const bool has_lines = left.place.row_stride == 1 || left.place.column_stride == 1;
     return product.columns <= few && has_lines && right.rows >= kLeastDottedDepth;
@@ -156,6 +168,18 @@ void flip_products(MatrixTerm& term, const TermPlanner& planner) {
     std::swap(factor.rows, factor.columns);
     std::swap(factor.place.row_stride, factor.place.column_stride);
   }
+}
+
+// Without bf16 instructions, the first rows of a tile widen an image from where it lies.
+void skip_pointwise_windows(MatrixTerm& term, const TermPlanner& planner) {
+  for (MatrixTerm& operand : term.operands) skip_pointwise_windows(operand, planner);
+  if (term.kind != TermKind::product || !planner.widens(term)) return;
+  MatrixTerm& image = term.operands[1];
+  if (!is_pointwise(image)) return;
+  image.kind = TermKind::memory;
+  image.window.clear();
+  image.place.row_stride = image.columns;
+  image.place.column_stride = 1;
 }
 
 // Memory delivers whole rows of weights fastest, so a few rows' product is not cut into columns.
@@ -195,6 +219,8 @@ void compute(Context& context, MatrixTerm term, int64_t batches, Placement targe
   static std::atomic<uint64_t> runs;
   const uint64_t run = ++runs;
   TermPlanner planner(batches, choice);
+  if (compute_lone_product(context, term, batches, target, choice)) return;
+  skip_pointwise_windows(term, planner);
   if (batches == 1) stream_weights(context, term, planner);
   if (batches > 1 && mark_small_products(term) && stack_batches(term, target, batches)) batches = 1;
   if (whole_row(term) == 0) flip_products(term, planner);

@@ -1,5 +1,7 @@
 #include "cpu/windows.h"
 
+#include <algorithm>
+
 namespace ortweld::cpu {
 namespace {
 
@@ -20,6 +22,14 @@ std::optional<int64_t> line_start(std::span<const WindowAxis> outer, int64_t lin
   return start;
 }
 
+// Those positions at which a tap reads no padding. Only the ends of a line need a division.
+Range inside(const WindowAxis& axis, int64_t shift, Range positions) {
+  if (positions.begin * axis.stride + shift < 0) positions.begin = ceil_div(-shift, axis.stride);
+  if ((positions.end - 1) * axis.stride + shift >= axis.input)
+    positions.end = ceil_div(greater<int64_t>(axis.input - shift, 0), axis.stride);
+  return positions;
+}
+
 }  // namespace
 
 // A tap of a line of positions reads one run of each channel, so those runs are one block.
@@ -34,24 +44,38 @@ void gather_windows(const MatrixTerm& windows, const char* image, Range rows, Ra
     area *= axis.input;
   }
   memset(out, 0, rows.size() * width * size);
-  for (int64_t row = rows.begin; row < lesser(rows.end, rows.begin + taps); ++row) {
-    const int64_t tap = row % taps, channels = ceil_div(rows.end - row, taps);
-    const int64_t shift = tap % last.kernel * last.dilation - last.padding;
-    const Range inside{ceil_div(greater<int64_t>(-shift, 0), last.stride),
-                       ceil_div(greater<int64_t>(last.input - shift, 0), last.stride)};
-    for (int64_t line = positions.begin / last.output; line * last.output < positions.end; ++line) {
-      const int64_t first = line * last.output;
-      const Range run{greater(inside.begin, positions.begin - first),
-                      lesser(lesser(inside.end, last.output), positions.end - first)};
-      const std::optional<int64_t> start = line_start(outer, line, tap / last.kernel, last.input);
-      if (!start || run.size() <= 0) continue;
-      const int64_t from = row / taps * area + *start + run.begin * last.stride + shift;
-      const int64_t to = (row - rows.begin) * width + first + run.begin - positions.begin;
-      simd().blocks.copy(
-          {image + from * size, windows.type, channels, run.size(), area, last.stride},
-          out + to * size, taps * width);
+  // The rows may begin and end among the taps of a channel.
+  const Range channels{rows.begin / taps, rows.end / taps};
+  const int64_t first_tap = rows.begin % taps, end_tap = rows.end % taps;
+  for (int64_t line = positions.begin / last.output; line * last.output < positions.end; ++line) {
+    const int64_t first = line * last.output;
+    const Range wanted{greater<int64_t>(positions.begin - first, 0),
+                       lesser(positions.end - first, last.output)};
+    for (int64_t outer_tap = 0; outer_tap * last.kernel < taps; ++outer_tap) {
+      const std::optional<int64_t> start = line_start(outer, line, outer_tap, last.input);
+      if (!start) continue;
+      for (int64_t k = 0; k < last.kernel; ++k) {
+        const int64_t tap = outer_tap * last.kernel + k, shift = k * last.dilation - last.padding;
+        const Range own{channels.begin + (tap < first_tap), channels.end + (tap < end_tap)};
+        const Range run = inside(last, shift, wanted);
+        if (own.size() <= 0 || run.size() <= 0) continue;
+        const int64_t from = own.begin * area + *start + run.begin * last.stride + shift;
+        const int64_t row = own.begin * taps + tap - rows.begin;
+        const int64_t to = row * width + first + run.begin - positions.begin;
+        simd().blocks.copy(
+            {image + from * size, windows.type, own.size(), run.size(), area, last.stride},
+            out + to * size, taps * width);
+      }
     }
   }
+}
+
+bool is_pointwise(const MatrixTerm& windows) {
+  const auto reads_each_pixel = [](const WindowAxis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.output == axis.input && axis.padding == 0;
+  };
+  return windows.kind == MatrixTerm::Kind::windows &&
+         std::ranges::all_of(windows.window, reads_each_pixel);
 }
 
 }  // namespace ortweld::cpu

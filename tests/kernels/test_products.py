@@ -201,6 +201,24 @@ def test_batched_products_broadcast(way, left, right):
     check(model_of(feed, "y = MatMul(a, b)", expected.ndim), feed, expected, {"CpuCompute": 1})
 
 
+@pytest.mark.parametrize("shared", ["", "a", "b"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        *((5, 16, 16, 16), (3, 257, 3, 64), (4, 99, 65, 129), (700, 9, 17, 9), (2, 3001, 9, 7)),
+        *((6, 3, 200, 2), (3, 130, 40, 3), (2, 50, 130, 17), (7, 101, 3, 3), (9, 5, 64, 1)),
+    ],
+)
+def test_a_lone_product_is_rounded_straight_into_its_result(sizes, shared):
+    count, rows, depth, columns = sizes
+    a = whole(1 if shared == "a" else count, rows, depth) * BF16(37)
+    feed = {"a": a, "b": whole(1 if shared == "b" else count, depth, columns) * BF16(5)}
+    feed["a"][0, 1, 0], feed["b"][0, -1, -1] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("...ij,...jk", *map(wide, feed.values()))
+    check(model_of(feed, "y = MatMul(a, b)", 3), feed, expected, {"CpuCompute": 1})
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(2, 18), (35, 18), (35, 2), (32, 70)])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_factors_and_results_are_transposed_where_they_lie(way, order, rows, columns):

@@ -257,29 +257,13 @@ ORTWELD_INLINE bool has_nan(Group x) {
 #endif
 }
 
-// As BFloat16::rounded_bits, for numbers.
-ORTWELD_INLINE VectorBits rounded_bits(Vector x) {
-  const VectorBits bits = VectorBits(x), down = bits + 0x7fff;
-#ifdef __AVX512F__
-  const __mmask16 is_odd = _mm512_test_epi32_mask(__m512i(bits), _mm512_set1_epi32(0x10000));
-  return VectorBits(
-      _mm512_mask_add_epi32(__m512i(down), is_odd, __m512i(down), _mm512_set1_epi32(1)));
-#else
-  return down + (bits >> 16 & 1);
-#endif
+ORTWELD_INLINE void store_rounded(uint32_t* to, Vector a, Vector b) {
+  *reinterpret_cast<VectorBits*>(to) = rounded_bits(a) & 0xffff0000;
+  *reinterpret_cast<VectorBits*>(to + kLanes) = rounded_bits(b) & 0xffff0000;
 }
 
-ORTWELD_INLINE void store_upper_halves(uint32_t* to, VectorBits a, VectorBits b) {
-  *reinterpret_cast<VectorBits*>(to) = a & 0xffff0000;
-  *reinterpret_cast<VectorBits*>(to + kLanes) = b & 0xffff0000;
-}
-
-ORTWELD_INLINE void store_upper_halves(uint16_t* to, VectorBits a, VectorBits b) {
-  struct Odd {
-    static constexpr int at(int k) { return 2 * k + 1; }
-  };
-  using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
-  const Halves halves = shuffle<Odd>(Halves(a), Halves(b));
+ORTWELD_INLINE void store_rounded(uint16_t* to, Vector a, Vector b) {
+  const Halves halves = rounded_halves(a, b);
   memcpy(to, &halves, sizeof(halves));
 }
 #endif
@@ -294,8 +278,8 @@ void round_to_bf16(void* out, const void* floats, const void*, const void*, int 
   for (; k + 4 * kLanes <= n; k += 4 * kLanes) {
     const Group x = load(from + k);
     if (has_nan(x)) break;
-    store_upper_halves(to + k, rounded_bits(x[0]), rounded_bits(x[1]));
-    store_upper_halves(to + k + 2 * kLanes, rounded_bits(x[2]), rounded_bits(x[3]));
+    store_rounded(to + k, x[0], x[1]);
+    store_rounded(to + k + 2 * kLanes, x[2], x[3]);
   }
 #endif
   for (; k < n; ++k) {

@@ -10,6 +10,11 @@ namespace {
 // A tile's sums fill three quarters of the registers.
 constexpr int kTileRows = kLanes == 16 ? 12 : kProductRows, kTileColumns = 2 * kLanes;
 
+// The floats in a packed panel of a right factor.
+ORTWELD_INLINE int64_t panel_size(int64_t depth) {
+  return ceil_div(depth, kLanes) * kLanes * kTileColumns;
+}
+
 // Memory delivers several distant runs at once about half as fast again as it does one. So the
 // loops below take their rows of `b` from this many parts of their range.
 constexpr int kRuns = 4;

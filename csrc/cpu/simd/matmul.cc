@@ -1,5 +1,7 @@
 // Matrix products that read 16-bit weights where they lie and widen them on the way.
 #include "cpu/simd/few_rows.h"
+#include "cpu/simd/small_matrices.h"
+#include "cpu/simd/winograd.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 namespace {
@@ -23,25 +25,36 @@ ORTWELD_INLINE Vector load_padded(const Block& block, int64_t row, int64_t colum
   return load(reinterpret_cast<const T*>(some));
 }
 
+// The same of each row.
+template <class T>
+ORTWELD_INLINE void pack_strip(const Block& block, int64_t column, float* out, int64_t out_stride) {
+  const int64_t count = block.columns - column, stride = block.row_stride;
+  // A vector may reach into the next rows, but not past the last.
+  int64_t plain = block.column_stride == 1 ? block.rows : 0;
+  while (plain > 0 && (block.rows - plain) * stride + count < kLanes) --plain;
+  const auto is_inside = load(kLaneNumbers) < float(count);
+  const T* from = reinterpret_cast<const T*>(block.data) + column;
+  int64_t row = 0;
+  for (; row < plain; ++row)
+    store(out + row * out_stride, is_inside ? load(from + row * stride) : Vector{});
+  for (; row < block.rows; ++row) store(out + row * out_stride, load_padded<T>(block, row, column));
+}
+
 template <class T>
 void pack_left(const Block& given, char* packed) {
   const Block block = given;
-  const int64_t whole = block.column_stride == 1 ? block.columns / kLanes * kLanes : 0;
+  float* out = reinterpret_cast<float*>(packed);
   // Rows are multiplied in twos.
-  if (block.rows % 2)
-    memset(packed + block.rows * kLeftStride * sizeof(float), 0, kDepth * sizeof(float));
-  for (int64_t row = 0; row < block.rows; ++row) {
+  if (block.rows % 2) memset(out + block.rows * kLeftStride, 0, block.columns * sizeof(float));
+  const bool are_long = block.column_stride == 1 && block.columns > 4 * kLanes;
+  const int64_t whole = are_long ? block.columns / kLanes * kLanes : 0;
+  for (int64_t row = 0; row < block.rows && are_long; ++row) {
     const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride;
-    float* out = reinterpret_cast<float*>(packed) + row * kLeftStride;
 #pragma GCC unroll 4
-    for (int64_t d = 0; d < whole; d += kLanes) store(out + d, load(from + d));
-    for (int64_t d = whole; d < block.columns; d += kLanes)
-      store(out + d, load_padded<T>(block, row, d));
+    for (int64_t d = 0; d < whole; d += kLanes) store(out + row * kLeftStride + d, load(from + d));
   }
-}
-
-ORTWELD_INLINE int64_t panel_size(int64_t depth) {
-  return ceil_div(depth, kLanes) * kLanes * kTileColumns;
+  for (int64_t d = whole; d < block.columns; d += kLanes)
+    pack_strip<T>(block, d, out + d, kLeftStride);
 }
 
 // Into panels of kTileColumns, each of which has its rows one after another.
@@ -60,10 +73,9 @@ void pack_right(const Block& given, char* packed) {
       }
       continue;
     }
-    for (int j = 0; j < kTileColumns; j += kLanes) {
+    for (int j = 0; j < kTileColumns && first + j < block.columns; j += kLanes) {
       if (block.row_stride != 1) {
-        for (int64_t d = 0; d < block.rows; ++d)
-          store(panel + d * kTileColumns + j, load_padded<T>(block, d, first + j));
+        pack_strip<T>(block, first + j, panel + j, kTileColumns);
         continue;
       }
       for (int64_t d = 0; d < block.rows; d += kLanes) {
@@ -86,6 +98,14 @@ void pack_right(const Block& given, char* packed) {
 }
 
 constexpr int kDepthPerFetch = 16;
+
+// Two floats, in each two lanes.
+ORTWELD_INLINE Vector splat_pair(const float* from) {
+  using Pairs = uint64_t __attribute__((vector_size(kRegisterBytes)));
+  uint64_t pair;
+  memcpy(&pair, from, sizeof(pair));
+  return Vector(Pairs{} + pair);
+}
 
 // A panel of the right factor, as it is packed.
 struct PackedPanel {
@@ -114,6 +134,43 @@ struct UnpackedPanel {
   }
 };
 
+// Where a tile goes in float32. A wide one comes a row at a time, and a narrow one two.
+struct Sums {
+  float* data;
+  int64_t stride;
+  bool accumulates;
+
+  ORTWELD_INLINE void add(float* to, Vector sum) const {
+    store(to, accumulates ? sum + load(to) : sum);
+  }
+  ORTWELD_INLINE void store_row(int row, Vector left, Vector right) const {
+    add(data + row * stride, left);
+    add(data + row * stride + kLanes, right);
+  }
+  ORTWELD_INLINE void store_rows(int row, Vector upper, Vector lower) const {
+    add(data + row * stride, upper);
+    add(data + (row + 1) * stride, lower);
+  }
+};
+
+// The same in bf16. A NaN that comes of bf16 factors is quiet and has a lower half of zeros, so it
+// needs no care of its own.
+struct RoundedSums {
+  uint16_t* data;
+  int64_t stride;
+
+  ORTWELD_INLINE void store_row(int row, Vector left, Vector right) const {
+    const Halves halves = rounded_halves(left, right);
+    memcpy(data + row * stride, &halves, sizeof(halves));
+  }
+  ORTWELD_INLINE void store_rows(int row, Vector upper, Vector lower) const {
+    const Halves halves = rounded_halves(upper, lower);
+    const uint16_t* both = reinterpret_cast<const uint16_t*>(&halves);
+    copy<kLanes>(data + row * stride, both);
+    copy<kLanes>(data + (row + 1) * stride, both + kLanes);
+  }
+};
+
 class Multiplication {
  public:
   explicit Multiplication(const PackedProduct& product)
@@ -124,22 +181,41 @@ class Multiplication {
   }
 
   void rows_from(int row, int column, PackedPanel panel) {
-    const int columns = product_.columns - column;
-    if (columns <= kMemoryBoundRows && product_.depth >= kLeastDottedDepth)
-      return dot_columns(column, panel);
-    const bool is_narrow = columns <= kLanes;
-    for (; row < product_.rows; row += kTileRows)
-      is_narrow ? tile<1>(row, column, panel) : tile<2>(row, column, panel);
+    int columns = lesser(product_.columns - column, kTileColumns);
+    const int rest = columns % kLanes;
+    if (rest > 0 && rest <= kMemoryBoundRows && product_.depth >= kLeastDottedDepth) {
+      columns -= rest;
+      dot_columns(column + columns, {panel.data + columns});
+    }
+    if (columns > 0) tiles({row, product_.rows}, columns, panel, sums_at(row, column));
   }
 
-  template <int kVectors, int kRows = kTileRows, class Panel>
-  [[gnu::noinline]] void tile(int row, int column, const Panel& given) {
+  template <class Out>
+  void tiles(Range rows, int columns, PackedPanel panel, Out out) {
+    columns <= kLanes ? tiles_of<1>(rows, panel, out) : tiles_of<2>(rows, panel, out);
+  }
+
+  template <int kVectors, int kRows = kTileRows, class Panel, class Out>
+  [[gnu::noinline]] void tiles_of(Range rows, const Panel& panel, Out out) {
+    const float* left = reinterpret_cast<const float*>(product_.left);
+    for (; rows.size() >= kRows - 1; rows.begin += kRows, out.data += kRows * out.stride)
+      tile<kVectors, kRows>(left + rows.begin * kLeftStride, panel, out);
     if constexpr (kRows > 2) {
-      if (product_.rows - row <= kRows - 2) return tile<kVectors, kRows - 2>(row, column, given);
+      if (rows.size() > 0) tiles_of<kVectors, kRows - 2>(rows, panel, out);
     }
-    Panel panel = given;
-    const float* a = reinterpret_cast<const float*>(product_.left) + row * kLeftStride;
-    Vector sums[kVectors][kRows] = {};
+  }
+
+  Sums sums_at(int row, int column) const {
+    return {product_.out + row * product_.out_stride + column, product_.out_stride,
+            product_.accumulates};
+  }
+
+ private:
+  static constexpr int kLeastDottedDepth = 8 * kLanes;
+
+  template <int kVectors, int kRows, class Panel, class Out>
+  ORTWELD_INLINE void tile(const float* a, Panel panel, Out out) {
+    Vector sums[2][kRows] = {};
     const auto step = [&]() __attribute__((always_inline)) {
       const Vector b[] = {panel[0], kVectors > 1 ? panel[1] : Vector{}};
 #pragma GCC unroll 12
@@ -150,28 +226,52 @@ class Multiplication {
       ++a;
       panel.advance();
     };
+    // A broadcast for each multiply-add would halve the speed. So a narrow tile takes two depths in
+    // neighbouring lanes, with its even columns in one vector and its odd ones in another.
+    const auto paired_step = [&]() __attribute__((always_inline)) {
+      const Vector first = panel[0];
+      panel.advance();
+      const Vector even = shuffle<Pieces<1, 0>>(first, panel[0]);
+      const Vector odd = shuffle<Pieces<1, 1>>(first, panel[0]);
+      panel.advance();
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        const Vector pair = splat_pair(a + r * kLeftStride);
+        sums[0][r] += pair * even;
+        sums[1][r] += pair * odd;
+      }
+      a += 2;
+    };
     for (int64_t left = product_.depth / 2; left > 0;) {
       prefetcher_.fetch(lines_);
       int64_t pairs = prefetcher_.runs > 0 ? lesser<int64_t>(kDepthPerFetch / 2, left) : left;
       for (left -= pairs; pairs > 0; --pairs) {
-        step();
-        step();
+        if constexpr (kVectors == 1) {
+          paired_step();
+        } else {
+          step();
+          step();
+        }
+      }
+    }
+    if constexpr (kVectors == 1) {
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        const Vector even = sums[0][r], odd = sums[1][r];
+        sums[0][r] = shuffle<Pieces<1, 0>>(even, odd) + shuffle<Pieces<1, 1>>(even, odd);
       }
     }
     if (product_.depth % 2) step();
-    const int64_t stride = product_.out_stride;
-    const bool accumulates = product_.accumulates;
-    float* out = product_.out + row * stride + column;
-#pragma GCC unroll 24
-    for (int k = 0; k < kRows * kVectors; ++k) {
-      float* to = out + k / kVectors * stride + k % kVectors * kLanes;
-      const Vector sum = sums[k % kVectors][k / kVectors];
-      store(to, accumulates ? sum + load(to) : sum);
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; r += 2) {
+      if constexpr (kVectors == 1) {
+        out.store_rows(r, sums[0][r], sums[0][r + 1]);
+      } else {
+        out.store_row(r, sums[0][r], sums[1][r]);
+        out.store_row(r + 1, sums[0][r + 1], sums[1][r + 1]);
+      }
     }
   }
-
- private:
-  static constexpr int kLeastDottedDepth = 8 * kLanes;
 
   // A last few columns, as of the 49 positions of a small image, would leave most of a vector idle.
   // So their vectors run along the depth.
@@ -221,7 +321,9 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
     const bool is_plain = some.column_stride == 1 && some.columns == kTileColumns;
     if (is_plain) {
       const T* data = reinterpret_cast<const T*>(some.data);
-      multiplication.tile<2>(0, column, UnpackedPanel<T>{data, some.row_stride, packed});
+      multiplication.tiles_of<2>({0, lesser(product.rows, kTileRows)},
+                                 UnpackedPanel<T>{data, some.row_stride, packed},
+                                 multiplication.sums_at(0, column));
     } else {
       pack_right<T>(some, panel);
     }
@@ -229,122 +331,20 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
   }
 }
 
+// A tile is stored in whole vectors and pairs of rows. What is too much lands on results that come
+// later, which is why the last panel goes first.
+void multiply_rounded(const PackedProduct& product, uint16_t* out) {
+  Multiplication multiplication(product);
+  const float* panels = reinterpret_cast<const float*>(product.right);
+  for (int panel = (product.columns - 1) / kTileColumns; panel >= 0; --panel) {
+    const int first = panel * kTileColumns;
+    multiplication.tiles({0, product.rows}, product.columns - first,
+                         {panels + panel * panel_size(product.depth)},
+                         RoundedSums{out + first, product.columns});
+  }
+}
+
 void nothing() {}
-
-template <int kLength>
-struct PartOf : VectorOf<float, kLength> {};
-// The compiler would keep a vector of one element in memory.
-template <>
-struct PartOf<1> {
-  using Type = float;
-};
-
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-constexpr bool kHasFma = true;
-#else
-constexpr bool kHasFma = false;
-#endif
-
-// kColumns columns of a product's rows, straight from `b`. Each sum is made in the order of k.
-template <int kRows, int kColumns>
-void small_columns(float* out, const float* a, const float* b, int m, int k, int n, float scale) {
-  constexpr int kLength = lesser(kColumns, kLanes), kCount = kColumns / kLength;
-  using Part = typename PartOf<kLength>::Type;
-  // One or two rows alone have too few sums to keep the units busy, so 7 and 8 are cut in halves.
-  constexpr bool kIsWide = kCount > 1;
-  const auto takes = [](int m) {
-    return m >= kRows && !(kIsWide && kRows > 4 && (m == 7 || m == 8));
-  };
-  for (; takes(m); m -= kRows, a += kRows * k, out += kRows * n) {
-    Part sums[kRows][kCount] = {};
-    for (int d = 0; d < k; ++d) {
-      // The rows may come straight from memory, so later ones arrive meanwhile.
-      if constexpr (kIsWide) __builtin_prefetch(a + (2 * k + d) * kRows);
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kCount; ++j) {
-          // This is no function, because GCC 14 for aarch64 crashes on a Part as an argument.
-          const Part factor = reinterpret_cast<const Part*>(b + d * n)[j];
-          // Left to itself, the compiler fuses these only for vectors.
-          if constexpr (kHasFma && kLength == 1) {
-            sums[r][j] = fmaf(a[r * k + d], factor, sums[r][j]);
-          } else {
-            sums[r][j] += a[r * k + d] * factor;
-          }
-        }
-      }
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-      for (int j = 0; j < kCount; ++j) reinterpret_cast<Part*>(out + r * n)[j] = sums[r][j] * scale;
-    }
-  }
-  if constexpr (kRows > 1) {
-    if (m > 0)
-      small_columns<kIsWide ? kRows - 1 : ceil_div(kRows, 3), kColumns>(out, a, b, m, k, n, scale);
-  }
-}
-
-// Only AVX-512 has the registers for four vectors a row.
-template <int kColumns = (kLanes == 16 ? 4 : 2) * kLanes>
-void small_from(int first, float* out, const float* a, const float* b, int m, int k, int n,
-                float scale) {
-  for (; first + kColumns <= n; first += kColumns)
-    small_columns<kProductRows, kColumns>(out + first, a, b + first, m, k, n, scale);
-  if constexpr (kColumns > 1) {
-    // One vector that overlaps the last takes less time than several short ones.
-    const bool overlaps = kColumns <= kLanes && n - first > kColumns / 2 && n >= kColumns;
-    if (overlaps) return small_from<kColumns>(n - kColumns, out, a, b, m, k, n, scale);
-    if (first < n) small_from<kColumns / 2>(first, out, a, b, m, k, n, scale);
-  }
-}
-
-bool are_finite(const float* x, int count) {
-  uint32_t most = 0;
-  for (int j = 0; j < count; ++j) most = greater(most, bit_cast<uint32_t>(x[j]) << 1);
-  return most < 0xff000000;
-}
-
-// Whether any is so near 0 that it or its products may be subnormal.
-bool has_tiny(const float* x, int count) {
-  const uint32_t limit = bit_cast<uint32_t>(0x1p-100f) << 1;
-  uint32_t first = limit, second = limit;
-  // Each minimum waits for the one before, so the two halves have their own.
-  for (int j = 0; j < (count + 1) / 2; ++j) {
-    first = lesser(first, (bit_cast<uint32_t>(x[j]) << 1) - 1);
-    second = lesser(second, (bit_cast<uint32_t>(x[count / 2 + j]) << 1) - 1);
-  }
-  return lesser(first, second) < limit;
-}
-
-// Scales by 2^64 in the exponent's bits, since a multiplication would be slow itself. It gives
-// false if one is too large for that.
-bool lift(float* __restrict lifted, const float* x, int count) {
-  constexpr uint32_t kSign = 1u << 31, kUnit = 1 << 23;
-  uint32_t most = 0;
-  for (int j = 0; j < count; ++j) {
-    const uint32_t bits = bit_cast<uint32_t>(x[j]);
-    most = greater(most, bits & ~kSign);
-    // A subnormal gains a leading 1, which is then taken away.
-    const bool is_subnormal = (bits & ~kSign) < kUnit;
-    const uint32_t raised = bits + (64 + is_subnormal) * kUnit;
-    const uint32_t leading = is_subnormal ? raised & ~(kUnit - 1) : 0;
-    lifted[j] = bit_cast<float>(raised) - bit_cast<float>(leading);
-  }
-  return most < bit_cast<uint32_t>(0x1p63f);
-}
-
-// On Intel's processors a subnormal factor or sum takes a hundred times as long, and radial bases
-// and saturated gates are full of them. So rows that have any are scaled up, and their sums down.
-void small(float* out, const float* a, const float* b, int m, int k, int n, float* lifted) {
-  if (lifted && has_tiny(a, m * k) && lift(lifted, a, m * k)) {
-    small_from(0, out, lifted, b, m, k, n, 0x1p-64f);
-    if (are_finite(out, m * n)) return;
-  }
-  small_from(0, out, a, b, m, k, n, 1);
-}
 
 #define ORTWELD_BY_TYPE(loop)                                                  \
   [](const Block& block, auto... arguments) {                                  \
@@ -365,6 +365,10 @@ extern const MatMulLoops kMatMul{
      multiply, multiply_any_unpacked, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),
-    small};
+    small,
+    spread_filters,
+    spread_image,
+    collect_sums,
+    multiply_rounded};
 
 }  // namespace ortweld::cpu::ORTWELD_ISA

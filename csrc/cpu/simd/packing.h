@@ -40,6 +40,41 @@ ORTWELD_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (kPiece > 1) transpose<kPiece / 2>(rows);
 }
 
+// As BFloat16::rounded_bits, for numbers.
+ORTWELD_INLINE Words rounded_bits(Vector x) {
+  const Words bits = Words(x), down = bits + 0x7fff;
+#ifdef __AVX512F__
+  const __mmask16 is_odd = _mm512_test_epi32_mask(__m512i(bits), _mm512_set1_epi32(0x10000));
+  return Words(_mm512_mask_add_epi32(__m512i(down), is_odd, __m512i(down), _mm512_set1_epi32(1)));
+#else
+  return down + (bits >> 16 & 1);
+#endif
+}
+
+using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
+
+// The nearest bf16 of each number in two registers.
+ORTWELD_INLINE Halves rounded_halves(Vector a, Vector b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Shifts would compete with the multiply-adds, so the halves are sorted first and carry in 16
+  // bits.
+  const __m256i sorting = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i first = _mm256_shuffle_epi8(__m256i(a), sorting);
+  const __m256i second = _mm256_shuffle_epi8(__m256i(b), sorting);
+  const Halves lower = Halves(_mm256_unpacklo_epi64(first, second));
+  const Halves upper = Halves(_mm256_unpackhi_epi64(first, second));
+  const __m256i excess = __m256i((lower | (upper & 1)) ^ 0x8000);
+  const Halves rounded = upper - Halves(_mm256_cmpgt_epi16(excess, __m256i{}));
+  return Halves(_mm256_permute4x64_epi64(__m256i(rounded), 0xd8));
+#else
+  struct Odd {
+    static constexpr int at(int k) { return 2 * k + 1; }
+  };
+  return shuffle<Odd>(Halves(rounded_bits(a)), Halves(rounded_bits(b)));
+#endif
+}
+
 // Up to kLength elements that lie `stride` apart, and then zeros.
 template <int kLength, class T>
 ORTWELD_INLINE void gather_padded(T* to, const T* from, int64_t count, int64_t stride) {

@@ -31,6 +31,7 @@ inline constexpr int kRegisterBytes = 16;
 
 inline constexpr int kLanes = kRegisterBytes / sizeof(float);
 using Vector = float __attribute__((vector_size(kRegisterBytes)));
+using Words = uint32_t __attribute__((vector_size(kRegisterBytes)));
 
 template <class T>
 ORTWELD_INLINE Wide<T> element(const T* values, int64_t k) {
