@@ -13,7 +13,7 @@ from ortweld.rewriter.narrow_types import WIDE_FLOATS
 
 LEAST_LANES = 16
 """An axis this long fills a vector."""
-_MAX_TERMS = 128
+MAX_TERMS = 128
 _MAX_INSPECTED = 1 << 22
 
 
@@ -48,7 +48,7 @@ def has_few_terms(facts: Facts, product: Product, lines: int) -> bool:
     if lines < LEAST_LANES or not is_wide or product.bias is not None:
         return False
     matrix = matrix_of(facts, product)
-    return matrix is not None and int(np.count_nonzero(matrix)) <= _MAX_TERMS
+    return matrix is not None and int(np.count_nonzero(matrix)) <= MAX_TERMS
 
 
 def is_spelled_out(facts: Facts, product: Product) -> bool:

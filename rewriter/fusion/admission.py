@@ -26,6 +26,7 @@ from ortweld.rewriter.analysis.row_scatters import (
     with_reset,
 )
 from ortweld.rewriter.analysis.sparse import is_spelled_out
+from ortweld.rewriter.analysis.term_lists import as_term_list
 from ortweld.rewriter.editing import spreading
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.welding import require_weldable
@@ -91,6 +92,8 @@ def _indexed_step(editor: Editor, node: ir.Node) -> Step | None:
     facts, op = editor.facts, op_of(node)
     if op in (*SCATTER_OPS, "Div") and (step := _scatter_step(editor, node)):
         return step
+    if editor.options.runs("fuse") and (terms := as_term_list(facts, editor.sizes, node)):
+        return Step(node, operands(node)[:1], term_list=terms)
     if op in ("Gather", "GatherND", "GatherElements") and (step := _gather_step(editor, node)):
         return step
     if editor.options.runs("experts") and (grouped := as_grouped_product(facts, node)):

@@ -143,6 +143,8 @@ class Definition:
             return self.copy_of(value)
         if value in step.loads:
             return value
+        if step.term_list:
+            return self._editor.vector(step.term_list.entries)
         fact = self._facts[value]
         numbers = np.array(fact.integers, fact.dtype.numpy())
         return self._editor.constant(numbers if fact.rank else numbers.reshape(()))

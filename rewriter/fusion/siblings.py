@@ -34,7 +34,7 @@ class Siblings:
         self._groups: dict[ir.Node, Group] = {}
 
     def join(self, components: Sequence[tuple[Group, Region]]) -> None:
-        """They come by level, and each is brought forward to the last reader of some of its rows."""
+        """They come by level. Each is brought forward to the last reader of some of its rows."""
         self._groups = {node: nodes for nodes, _ in components for node in nodes}
         last_readers: dict[ir.Value, _Family] = {}
         for nodes, region in components:

@@ -16,6 +16,7 @@ from ortweld.rewriter.analysis.inner_axes import InnerIndex
 from ortweld.rewriter.analysis.means import Mean
 from ortweld.rewriter.analysis.ranges import is_in_range
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, RowScatter
+from ortweld.rewriter.analysis.term_lists import TermList
 from ortweld.rewriter.lowering.elementwise import Spelling
 
 
@@ -46,6 +47,7 @@ class Step:
     inner: InnerIndex | None = None
     """For a gather or a scatter along an axis other than the first."""
     grouped: GroupedProduct | None = None
+    term_list: TermList | None = None
     spelling: Spelling | None = None
     """For a node that becomes a whole instruction, such as `sample`. It is computed only once."""
 

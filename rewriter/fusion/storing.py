@@ -128,7 +128,9 @@ class Storing:
             for value in node.outputs:
                 prices[value] = self._price(step, value, price)
                 stored = (_LOAD if value in in_memory else _WRITE + _LOAD) * self.size(value)
-                if prices[value] <= stored or node in self.free:
+                if step.term_list:  # at worst, it is what it lists that is stored
+                    prices[value] = min(price, (_WRITE + _LOAD) * self.size(step.sources[0]))
+                if prices[value] <= stored or node in self.free or step.term_list:
                     self.recomputed.add(node)
                 elif len(value.uses()) > 1:
                     prices[value] = _LOAD * self.size(value)

@@ -8,7 +8,7 @@ A scatter takes the vectors side by side. Its result, which has fewer rows, is i
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -39,6 +39,8 @@ def has_components(facts: Facts, region: Region) -> bool:
     if any(product and sparse.is_spelled_out(facts, product) for product in products):
         return True
     steps = region.steps.values()
+    if any(step.term_list for step in steps):
+        return True
     is_on_edges = any(step.gather or step.scatter for step in steps)
     rows = (_row(facts, step.node.outputs[0]) for step in steps if step.node.op_type == "Mul")
     return is_on_edges and any(row and _is_interleaved(row) for row in rows)
@@ -49,9 +51,13 @@ def _row(facts: Facts, value: ir.Value) -> rowwise.Row | None:
     return rowwise.row_of(facts[value]) if is_wide else None
 
 
-def _vector_axis(row: rowwise.Row) -> int | None:
-    """Counted as in the tensor, whose first axis is not in the row."""
-    longest = max(row, default=0)
+def _vector_axis(row: rowwise.Row, lists: Container[int] = ()) -> int | None:
+    """Counted as in the tensor, whose first axis is not in the row.
+
+    An axis with the length of one of the `lists` of terms is the last choice.
+    """
+    others = [size for size in row if size >= sparse.LEAST_LANES and size not in lists]
+    longest = max(others or row, default=0)
     return 1 + row.index(longest) if longest >= sparse.LEAST_LANES else None
 
 
@@ -70,6 +76,7 @@ class ComponentLowering(RowLowering):
         """In the value's shape, with a 1 for its number of rows."""
         self._split: set[ir.Value] = set()
         """The values that exist as components alone. The others can be lowered whole as well."""
+        self._lists = {len(x.term_list.entries) for x in region.steps.values() if x.term_list}
         between = {each for step in region.scatters() for each in step.between}
         for step in region.steps.values():
             rank = self.facts[step.node.outputs[0]].rank
@@ -86,7 +93,12 @@ class ComponentLowering(RowLowering):
         columns = np.arange(math.prod(row))
         views = {gathered: columns.reshape(1, *row)}
         for node, step in self._region.steps.items():
-            if node.op_type in _VIEWS and step.sources and step.sources[0] in views:
+            if (
+                node.op_type in _VIEWS
+                and step.sources
+                and not step.term_list
+                and step.sources[0] in views
+            ):
                 for value in node.outputs:
                     views[value] = self._move(node, value, [views[step.sources[0]]])
         lines = [
@@ -124,6 +136,8 @@ class ComponentLowering(RowLowering):
         if step.scatter:
             if is_split and self._starts_alike(step, step.scatter):
                 self._keep(result, self._scatter_components(step.scatter))
+        elif terms := step.term_list:
+            self._keep(result, self._names_of(step.sources[0]).take(terms.entries, terms.axis))
         elif node.op_type in graphs.VIEW_OPS and math.prod(row) != math.prod(
             _row(self.facts, step.sources[0]) or ()
         ):
@@ -137,9 +151,10 @@ class ComponentLowering(RowLowering):
                 self._keep(result, self._terms(product))
         elif node.op_type == "ReduceSum":
             source = _row(self.facts, step.sources[0]) or ()
-            if (axis := _vector_axis(source)) and (is_split or _is_interleaved(source)):
+            axis = _vector_axis(source, self._lists)
+            if axis and (is_split or _is_interleaved(source)):
                 self._keep(result, self._sums(node, axis))
-        elif is_elementwise(self.facts, node) and (axis := _vector_axis(row)):
+        elif is_elementwise(self.facts, node) and (axis := _vector_axis(row, self._lists)):
             is_one_vector = math.prod(row) == max(row)
             if is_split or is_one_vector or _is_interleaved(row):
                 self._keep(result, self._arithmetic(step, (1, *row), axis))

@@ -302,6 +302,9 @@ class RowLowering(Lowering):
             return program.expanded(x, [size if isinstance(size, int) else 1 for size in shape[1:]])
         if node.op_type == "Transpose":
             return program.transpose(x, list(attribute(node, "perm")))
+        if terms := step.term_list:
+            pieces = [program.slice(x, terms.axis, entry, 1, 1) for entry in terms.entries]
+            return program.concat(pieces, terms.axis)
         sizes = list(self.facts[step.sources[0]].shape or ())
         if node.op_type in rowwise.CUTS:
             for axis, kept in rowwise.cuts(self.facts, node, result).items():

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ortweld import _native
 from ortweld.rewriter.analysis import dims, rowwise
 from ortweld.rewriter.analysis.facts import Facts
+from ortweld.rewriter.analysis.gathered import as_gathered
 from ortweld.rewriter.analysis.graphs import VIEW_OPS, made_by, op_of, operands
 from ortweld.rewriter.analysis.products import MAX_WIDTH, as_product, fits_kernel
 from ortweld.rewriter.analysis.sparse import has_few_terms
@@ -36,8 +37,10 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
     size = lines * product.width
     if not readers or not all(_has_rows(facts, reader, length, size) for reader in readers):
         return None
-    is_spelled_out = size <= _native.MAX_ROW_SIZE and has_few_terms(facts, product, lines)
-    if not (is_spelled_out or (size <= MAX_WIDTH and fits_kernel(facts, product))):
+    # On CUDA a longer row would leave a product too few registers.
+    is_short = size <= MAX_WIDTH or not editor.target.is_device
+    is_held = has_few_terms(facts, product, lines) or (is_short and fits_kernel(facts, product))
+    if size > _native.MAX_ROW_SIZE or not (is_held or _can_precede_its_gather(editor, source)):
         return None
 
     def rewrite() -> None:
@@ -48,6 +51,11 @@ def _match(editor: Editor, node: ir.Node) -> Finding | None:
             editor.replace_node(reader, editor.add(reader, "Reshape", made, shape))
 
     return Finding(node, "it keeps the rows of the nodes around it", rewrite)
+
+
+def _can_precede_its_gather(editor: Editor, rows: ir.Value) -> bool:
+    found = as_gathered(editor.facts, rows)
+    return found is not None and found.is_outnumbered(editor.facts, editor.sizes)
 
 
 def _has_rows(facts: Facts, reader: ir.Node, length: dims.Dim, size: int) -> bool:

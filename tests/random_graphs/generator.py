@@ -26,6 +26,7 @@ from random_graphs import (
     scatters,
     spellings,
     tensors,
+    term_lists,
 )
 from random_graphs.builder import BF16, BOOL, F16, F32, F64, I32, I64, MAX_SIZE, Model, Scope
 from random_graphs.wild_data import HABITS, wild_feed
@@ -83,6 +84,8 @@ PATTERNS = {
     force_fields.norm_with_statistics: 0.5,
     force_fields.contraction: 0.5,
     polynomials.polynomial: 0.7,
+    term_lists.listed_product: 2,
+    term_lists.flattened_product: 0.5,
     networks.edge_network: 6,
     networks.neighbours: 3,
     networks.einsum: 3,

@@ -377,3 +377,16 @@ def test_a_layer_norm_gives_its_statistics_in_a_kernel(provider):
     )
     feed = feed_of(np.float32, x=[24])
     assert not standard_ops(check_parity(model, feed, provider, {"Compute": 1}, tolerance=2e-5))
+
+
+def test_a_flattened_product_keeps_the_rows_of_its_gather(provider):
+    model = model_of(
+        """(float[N,3,96] x, int64[E] src, int64[E] dst) => (float[E,3,96] y)
+        <int64[2] flat = {-1, 96}, int64[3] apart = {-1, 3, 96}> {
+            a = Gather(x, src) f = Reshape(a, flat) p = MatMul(f, w) b = Reshape(p, apart)
+            c = Gather(x, dst) y = Mul(b, c) }""",
+        w=floats(96, 96) / 10,
+    )
+    feed = feed_of(np.float32, x=(3, 96))
+    welded = check_parity(model, feed, provider, {"Compute": 1}, tolerance=1e-4)
+    assert re.search(r"dot f32\[\w+,3,96\]", programs(welded)[0])
