@@ -3,7 +3,7 @@
     Reshape(MatMul(Reshape(x[E,64,9], [-1,9]), w), [-1,64,3])   ->   MatMul(x[E,64,9], w)
 
 This is how tracing leaves a product with more than two axes. Stock runs both forms alike, and one
-kernel can hold the second with its neighbours.
+kernel can hold the second with its neighbours, or move it before the gather that makes `x`.
 """
 
 import math
