@@ -40,7 +40,7 @@ def search(editor: Editor) -> Iterator[Finding]:
     for node in checking_nodes(editor) if editor.target.is_device else ():
         checks = checks_of(editor, node)
         # A Group does not count, since it checks nothing in a run in which a plan would not pay.
-        if checks <= made:
+        if checks and checks <= made:
             rewrite = partial(node.attributes.add, ir.AttrInt64("check", 0))
             yield Finding(node, "an earlier node checks its indices", rewrite)
         made |= {check for check in checks if check.indices}

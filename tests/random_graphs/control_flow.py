@@ -28,6 +28,18 @@ def merged(s, tensors, shape=None):
     return Tensor(s.model.name(), tensors[0].dtype, shape or tensors[0].shape, bound, exact)
 
 
+def light_branch(s):
+    """Both sides are arithmetic on one tensor, so an If on a device can become a Where."""
+    x, bodies, results = s.data(), {}, []
+    for name in ("then_branch", "else_branch"):
+        inner = s.inner()
+        results.append(arithmetic.unary(inner, inner.bounded(x)))
+        bodies[name] = inner.graph([], results[-1:])
+    output = merged(s, results)
+    s.node("If", [arithmetic.flag(s)], [output], **bodies)
+    s.keep(output)
+
+
 def branch(s, steps):
     likes = [s.data() for _ in range(s.choice(1, 1, 1, 2, 3))]
     gives_bool, differs = s.chance(0.1), s.chance(0.1)

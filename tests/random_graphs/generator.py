@@ -125,6 +125,7 @@ PATTERNS = {
     ill_conditioned.large_halves: 2,
     ill_conditioned.padding_row: 0.3,
     partial(control_flow.branch, steps=step): 7,
+    control_flow.light_branch: 1.5,
     partial(control_flow.loop, steps=step): 2,
     loops.independent: 1.5,
     loops.updates: 1.5,
