@@ -91,11 +91,12 @@ def test_a_special_value_reaches_only_its_own_terms(provider):
 
 
 @pytest.mark.parametrize("name", ["first", "second", "third"])
-def test_an_entry_off_its_axis_still_fails_the_run(provider, name):
+def test_an_entry_off_its_axis_still_fails_the_run(name):
+    """Its node is left to stock, whose GatherND checks an index only on the CPU."""
     shape = {"first": (1, 9), "second": (9, 1), "third": (1, 9, 1)}[name]
     model = product(FORWARD, 9, **{name: np.full(shape, 5)})
     with pytest.raises(Exception, match=r"[Ii]nd(ex|ices)"):
-        session(ortweld.rewrite(model, provider).model, provider).run(None, feed())
+        session(ortweld.rewrite(model).model).run(None, feed())
 
 
 def test_a_row_off_its_table_still_fails_the_run(provider):
