@@ -129,7 +129,7 @@ ORTWELD_OP Bool is_inf(T a, T negative, T positive) {
   return ((a == -infinity) & (negative != 0)) | ((a == infinity) & (positive != 0));
 }
 
-ORTWELD_OP T softplus(T a) { return relu(a) + log1p(exp(-abs(a))); }
+ORTWELD_OP T softplus(T a) { return relu(a) + elementary::log1p_of_fraction(exp(-abs(a))); }
 
 ORTWELD_OP T softsign(T a) { return a / (T(1) + abs(a)); }
 

@@ -204,6 +204,15 @@ ORTWELD_INLINE float log1p(float x) {
 }
 ORTWELD_INLINE double log1p(double x) { return ::log1p(x); }
 
+// For an x within [0, 1], which needs neither an exponent nor a division.
+ORTWELD_INLINE float log1p_of_fraction(float x) {
+  const float p = polynomial(x, -0.4999993f, 0.33330476f, -0.24958247f, 0.19693746f, -0.1535085f,
+                             0.10673169f, -0.057594087f, 0.020168265f,
+                             -0.003310628f);  // (log(1 + x) - x) / x^2 on [0, 1]
+  return mad(p * x, x, x);
+}
+ORTWELD_INLINE double log1p_of_fraction(double x) { return log1p(x); }
+
 // Where n is large enough for log 2 to need a second part, the result hardly depends on it.
 template <class F>
 ORTWELD_INLINE F tanh(F x) {
