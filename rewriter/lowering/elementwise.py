@@ -175,7 +175,8 @@ def _pow(lowering: Lowering, node: ir.Node) -> int:
     x, fact = lowering.widened(base), lowering.facts[exponent]
     dtype = program.type_of(x)
     if fact.rank == 0 and (scalar := fact.scalar) is not None:
-        if scalar in (2, 3):
+        # The gradient of a square has an exponent of 1.
+        if scalar in (1, 2, 3):
             return reduce(partial(program.apply, "mul"), [x] * int(scalar))
         if dtype in FLOATS and float(np.float32(scalar)) == float(scalar):
             return program.apply("pow", x, program.scalar(dtype, scalar))

@@ -33,6 +33,13 @@ def test_integer_powers_are_exact_and_never_fail(provider):
     assert fused(provider, "a = Pow(x, n)", np.int64, x=x, n=n).tolist() == [0, 3**39, 0]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_a_first_power_is_its_base(provider, dtype):
+    x = np.array([-0.0, -3, 7] if dtype is np.int64 else [-0.0, np.nan, -np.inf, 1e-44], dtype)
+    body = "one = Constant<value_float = 1.0>() a = Pow(x, one)"
+    assert_same(fused(provider, body, dtype, x=x), x)
+
+
 def test_sign_of_nan_is_nan_in_bf16(provider):
     x = np.array([np.nan, -2], ml_dtypes.bfloat16)
     assert_same(fused(provider, "a = Sign(x)", x.dtype, x=x), np.array([np.nan, -1], x.dtype))
