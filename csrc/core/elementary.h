@@ -33,6 +33,18 @@ ORTWELD_INLINE float infinity() { return bit_cast<float>(0x7f800000); }
 ORTWELD_INLINE float not_a_number() { return bit_cast<float>(0x7fc00000); }
 ORTWELD_INLINE float power_of_two(int32_t n) { return bit_cast<float>(uint32_t(n + 127) << 23); }
 
+// a / b, for a b from 1 to 2^100. A GPU then needs no branch for extreme exponents.
+template <class F>
+ORTWELD_INLINE F moderate_quotient(F a, F b) {
+  return a / b;
+}
+#ifdef __CUDA_ARCH__
+ORTWELD_INLINE float moderate_quotient(float a, float b) {
+  const float inverse = __fdividef(1.0f, b), rough = a * inverse;
+  return mad(mad(-rough, b, a), inverse, rough);
+}
+#endif
+
 // e^x = 2^exponent * (1 + fraction)
 struct Exponential {
   int32_t exponent;
@@ -222,7 +234,7 @@ ORTWELD_INLINE F tanh(F x) {
   const F p = polynomial(r, 0.99999994f, 0.66666174f, 0.3333376f, 0.13386492f,
                          0.044424046f);  // ((e^2r - 1) / 2 - r) / r^2 on [-0.174, 0.174]
   const F half = mad(scale, mad(p, r * r, r), mad(scale, 0.5f, -0.5f));  // (e^2a - 1) / 2
-  return with_sign_of(half / (half + 1.0f), x);
+  return with_sign_of(moderate_quotient(half, half + 1.0f), x);
 }
 
 template <class F>
@@ -290,7 +302,7 @@ ORTWELD_INLINE T weighted_logistic_tail(T a) {
   const T z = a * slope;
   const T z_error = mad(a, slope_error, mad(a, slope, -z));
   const T e = scaled_exp(T(1), -z, -z_error);
-  return scaled_exp(mad(-a, e / (T(1) + e), a), -z, -z_error);
+  return scaled_exp(mad(-a, moderate_quotient(e, T(1) + e), a), -z, -z_error);
 }
 
 // A value of pi / 2, and the part of it that rounding took.
@@ -403,7 +415,7 @@ ORTWELD_INLINE T swish(T x, T alpha) {
   const T z = alpha * x;
   const T z_error = (z < 0) & (z > -1000) ? mad(alpha, x, -z) : T(0);
   const Gate<T> gate(z);
-  return gate.apply(x, gate.decay() / (1 + gate.decay()) - z_error);
+  return gate.apply(x, moderate_quotient(gate.decay(), 1 + gate.decay()) - z_error);
 }
 
 // x tanh(softplus(x)), in which the tanh is n / (n + 2) for n = e^x (e^x + 2).
@@ -412,7 +424,8 @@ ORTWELD_INLINE T mish(T x) {
   const Gate<T> gate(x);
   const T e = gate.decay();
   const T sum = mad(e, e, e);
-  return gate.apply(x, (x < 0 ? sum : 2 * e * e) / (x < 0 ? sum + (e + 2) : mad(T(2), sum, T(1))));
+  const T divisor = x < 0 ? sum + (e + 2) : mad(T(2), sum, T(1));
+  return gate.apply(x, moderate_quotient(x < 0 ? sum : 2 * e * e, divisor));
 }
 
 #ifdef __CUDACC__
