@@ -40,7 +40,7 @@ struct StageHeader {
   int64_t count, iterations;
   Reporter report;
   int32_t positions_per_warp;  // without a plan
-  int32_t blocks;              // of work; a stage with products launches fewer
+  int32_t warps;               // of work, which the blocks of a stage with products share out
 
   int32_t rows;
   Plan plan;

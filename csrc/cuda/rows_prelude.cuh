@@ -139,8 +139,9 @@ struct Thread {
   const int64_t group = warp / kWarps;
   const int lane = int(warp % kWarps) * kWarp + member;
 
-  ORTWELD_INLINE explicit Thread(unsigned block)
-      : warp(uint64_t(block) * (kThreads / kWarp) + threadIdx.x / kWarp) {}
+  // The warp's own place in the launch, or that of a warp whose work it does.
+  ORTWELD_INLINE Thread() : warp(uint64_t(blockIdx.x) * (kThreads / kWarp) + threadIdx.x / kWarp) {}
+  ORTWELD_INLINE explicit Thread(uint32_t number) : warp(number) {}
 
   ORTWELD_INLINE int32_t run() const { return int32_t(group) * kSubWarps + sub_warp; }
 };
@@ -309,7 +310,7 @@ ORTWELD_INLINE void walk_by_plan(const Arguments& a, const Thread& thread) {
 template <class Body>
 ORTWELD_INLINE void scan(const Arguments& first) {
   constexpr int kAhead = 8, kCacheLine = 128;
-  const Thread thread(blockIdx.x);
+  const Thread thread;
   const int64_t position = thread.group * kSubWarps + thread.sub_warp;
   const int64_t own_line = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kCacheLine;
   Place place{-1, Int(position < first.header.count ? position : -1)};
@@ -339,20 +340,29 @@ ORTWELD_INLINE void scan(const Arguments& first) {
   }
 }
 
-// With products, a block first copies the matrices, and so stays for the work of many.
+template <class Body>
+ORTWELD_INLINE void walk_as(const Arguments& a, const Thread& thread) {
+  if constexpr (kIsPlanned) {
+    walk_by_plan<Body>(a, thread);
+  } else {
+    walk_in_order<Body>(a, thread);
+  }
+}
+
+// With products, a block first copies the matrices, and so stays for an equal share of the work.
 template <class Body>
 ORTWELD_INLINE void walk(const Arguments& a) {
-  if constexpr (kIsScan) return scan<Body>(a);
-  if (kHasProducts) __syncthreads();
-  unsigned block = blockIdx.x;
-  do {
-    if constexpr (kIsPlanned) {
-      walk_by_plan<Body>(a, Thread(block));
-    } else {
-      walk_in_order<Body>(a, Thread(block));
-    }
-    block += gridDim.x;
-  } while (kHasProducts && block < a.header.blocks);
+  if constexpr (kIsScan) {
+    scan<Body>(a);
+  } else if constexpr (kHasProducts) {
+    __syncthreads();
+    const uint32_t first = uint64_t(a.header.warps) * blockIdx.x / gridDim.x;
+    const uint32_t end = uint64_t(a.header.warps) * (blockIdx.x + 1) / gridDim.x;
+    for (uint32_t warp = first + threadIdx.x / kWarp; warp < end; warp += kThreads / kWarp)
+      walk_as<Body>(a, Thread(warp));
+  } else {
+    walk_as<Body>(a, Thread());
+  }
 }
 
 // In the first groups, a sub-warp finishes the last row that its run began, and for a hub the
@@ -362,7 +372,7 @@ template <class Total>
 ORTWELD_INLINE void join_total(const Arguments& a, int step) {
   constexpr int kMaxRunsAlone = 8;
   const StageHeader& header = a.header;
-  const Thread thread(blockIdx.x);
+  const Thread thread;
   Total total{a, step, thread.lane};
   if (const int64_t spare = thread.group - ceil_div(header.runs.count, kSubWarps); spare >= 0) {
     const int64_t end = lesser<int64_t>((spare + 1) * kWarp, header.rows);

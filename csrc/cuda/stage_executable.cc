@@ -72,7 +72,8 @@ class Kernels {
     } else if (!job.motions.empty()) {
       launch(context, walk_, ceil_div(job.count, sub_warps_), header, job);
     } else {
-      const int64_t positions = int64_t(std::bit_floor(uint64_t(share)));
+      // With products the blocks stay, and the smallest pieces share the work out best.
+      const int64_t positions = rendered_.has_products ? 1 : std::bit_floor(uint64_t(share));
       header.positions_per_warp =
           int32_t(std::clamp<int64_t>(positions, sub_warps_ * rendered_.positions, kWarp));
       launch(context, walk_, ceil_div(job.count, header.positions_per_warp), header, job);
@@ -108,12 +109,14 @@ class Kernels {
 
   void launch(Context& context, const void* kernel, int64_t groups, StageHeader header,
               const StageJob& job) const {
-    int64_t blocks = ceil_div(groups * warps_ * kWarp, rendered_.threads);
+    const bool has_products = rendered_.has_products && kernel == walk_;
+    int64_t blocks = has_products ? groups : ceil_div(groups * warps_ * kWarp, rendered_.threads);
     if (blocks == 0) return;
     require(blocks <= INT32_MAX, "the tensor is too large for one launch");
-    header.blocks = int32_t(blocks);
-    const bool has_products = rendered_.has_products && kernel == walk_;
-    if (has_products) blocks = lesser<int64_t>(blocks, resident_blocks_);
+    if (has_products) {
+      header.warps = int32_t(groups);
+      blocks = lesser<int64_t>(blocks, resident_blocks_);
+    }
     std::vector<int64_t> words;
     append<StageHeader>(words, {&header, 1});
     append(words, job.indices);
