@@ -113,13 +113,21 @@ class Crowding:
         widest = max((self._widths[x] for x in computed), default=0)
         operands = [self._before_moves(product.rows) for product in products]
         if widest <= MAX_WIDTH:
-            return operands if self._arithmetic() > _MOST_BESIDE_PRODUCTS else []
+            is_long = self._arithmetic() > _MOST_BESIDE_PRODUCTS
+            return [self._cheaper_side(product) for product in products] if is_long else []
         if any(product.width >= widest for product in products):
             return []  # it is thin, and storing its result would cost the most
         if results := [each.result for each in products if each.result not in storing.stored]:
             return results
         # The wide rows are still there without the results, so they are on the operands' side.
         return operands if self._is_on_edges() or widest > 4 * MAX_WIDTH else []
+
+    def _cheaper_side(self, product: Product) -> ir.Value:
+        """Its operand, unless it narrows that so much that its result should be stored."""
+        operand = self._before_moves(product.rows)
+        narrows = LEAST_DEPTH <= product.width < product.depth / 2
+        is_inner = self._region.maker(operand) and operand not in self._region.results
+        return product.result if narrows and is_inner else operand
 
     def _arithmetic(self) -> float:
         """The elements that it computes for each row, apart from its products."""

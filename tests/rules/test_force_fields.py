@@ -234,6 +234,27 @@ def test_long_work_on_narrow_rows_gets_a_kernel_of_its_own(provider):
     assert not standard_ops(check_parity(model, feed, provider, {"Compute": 2}, tolerance=1e-5))
 
 
+def test_on_a_device_a_crowded_product_that_narrows_stores_its_result(provider):
+    layers = " ".join(
+        f"""a{k} = MatMul(u{k}, w) e{k} = Exp(g) m{k} = Mul(a{k}, e{k}) s{k} = Add(e{k}, u{k})
+        d{k} = Sub(m{k}, s{k}) t{k} = Tanh(d{k}) n{k} = MatMul(t{k}, v)"""
+        for k in range(4)
+    )
+    inputs = ", ".join(f"float[E,128] u{k}" for k in range(4))
+    model = model_of(
+        f"""(float[N,20] x, float[N,128] xw, {inputs}, int64[E] src, int64[E] dst)
+        => (float[N,20] y) <int64[1] last = {{-1}}> {{
+            g = Gather(xw, src) {layers} total = Sum(n0, n1, n2, n3) i = Unsqueeze(dst, last)
+            y = ScatterND<reduction = "add">(x, i, total) }}""",
+        w=floats(128, 128) / 11,
+        v=floats(128, 20) / 11,
+    )
+    welded = weld(model, "cuda", {"Compute": 2})
+    assert [program.count(" = dot ") for program in programs(welded)] == [8, 0]
+    feed = feed_of(np.float32, x=[20], xw=[128], **{f"u{k}": [128] for k in range(4)})
+    assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-4)
+
+
 def gradients(outputs, body, dtype=np.float32, **weights):
     """`g` is the gradient of a convolution's result, on the edges."""
     return model_of(
