@@ -181,6 +181,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
     table[aten.slice_backward.default] = slice_backward
     table[aten.diagonal_backward.default] = lambda grad, _, *where: torch.diag_embed(grad, *where)
+    table |= dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeeze)
     table |= {op: scaled(op) for op in (aten.add.Tensor, aten.sub.Tensor)}
     # ONNX would hold the numbers of these in attributes, which are float32.
     table[aten.native_layer_norm.default] = in_float64(_layer_norm)
@@ -189,6 +190,15 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.elu.default] = in_float64(_elu)
     table[aten.gelu.default] = in_float64(_gelu)
     return table
+
+
+def _squeeze(x: Any, axes: int | Sequence[int]) -> Any:
+    """PyTorch keeps a named axis whose size is not 1, where ONNX would fail."""
+    named = [axes] if isinstance(axes, int) else axes
+    ones = [axis for axis in named if x.dim() and x.shape[axis] == 1]
+    if len(ones) == len(named):
+        return NotImplemented
+    return x.squeeze(ones) if ones else aten.alias(x)
 
 
 def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Any:

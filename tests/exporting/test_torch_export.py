@@ -109,6 +109,12 @@ def test_the_gradient_of_a_product():
     assert_agrees(export(function, rows(), ROWS), function, rows(50), 1e-5)
 
 
+@pytest.mark.parametrize("axes", [0, 1, -1, (0, 1), (0, 2)])
+def test_a_squeeze_keeps_an_axis_that_is_longer_than_1(axes):
+    function = gradient_of(lambda x: x[:, None].sin().squeeze(axes))
+    assert_agrees(export(function, rows(), ROWS), function, rows(50), 1e-5)
+
+
 def test_float64_keeps_every_number():
     def numbers(x):
         return (
