@@ -253,6 +253,17 @@ def _slice(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape |
     return tuple(result)
 
 
+def _pad(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
+    """For pads that the run computes, as the gradient of a slice has."""
+    if len(inputs) not in (2, 3) or inputs[1].integers is not None:
+        return None
+    shape, pads = inputs[0].shape, inputs[1].contents
+    if shape is None or pads is None or len(pads) != 2 * len(shape):
+        return None
+    sizes = map(dims.add, shape, map(dims.add, pads, pads[len(shape) :]))
+    return tuple(size if dims.is_size(size) else unknowns.derived("pad", size) for size in sizes)
+
+
 def _einsum(node: ir.Node, inputs: Sequence[Fact], unknowns: Unknowns) -> Shape | None:
     """ONNX takes a label's size from its first operand, and ONNX Runtime broadcasts it."""
     left, arrow, right = str(attribute(node, "equation")).replace(" ", "").partition("->")
@@ -291,6 +302,7 @@ SHAPE_RULES: dict[str, Rule] = {
     "Range": _range,
     "OneHot": _one_hot,
     "Slice": _slice,
+    "Pad": _pad,
     "Einsum": _einsum,
     "MatMul": _batched_product,
     "GridSample": _grid_sample,

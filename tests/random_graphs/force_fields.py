@@ -241,3 +241,24 @@ def norm_with_statistics(s):
     for result in results:
         if s.chance(0.7):
             s.keep(result)
+
+
+def repeated_matrix(s):
+    """A traced linear layer, whose batch may be another one's or just broadcast."""
+    x = operand(s, s.data(types=WIDE).dtype, "N", s.choice(1, 3), 4)
+    shape = (4, 6) if (is_plain := s.chance(0.5)) else (6, 4)
+    matrix = s.constant(s.random.integers(-2, 3, shape), x.dtype)
+    like = s.choice(x, x, x, operand(s, x.dtype, "N", 2))
+    batch = s.view("Expand", matrix, ("N", 1, *shape), s.sizes((like, 0), 1, *shape))
+    batch = reshaped(s, batch, *shape)
+    batch = batch if is_plain else transposed(s, batch, 0, 2, 1)
+    s.keep(s.op("MatMul", [x, batch], x.dtype, (*x.shape[:2], 6), 8 * x.bound))
+
+
+def padded_rows(s):
+    """The gradient of `x[:count]`, whose pads the run computes."""
+    x = operand(s, s.data(types=WIDE).dtype, "N", 5)
+    part = s.view("Slice", x, ("?", 5), [0], [s.choice(1, 3, 99)], [0])
+    lacking = s.op("Sub", [s.shape_of(x), s.shape_of(part)], I64, (2,))
+    ends = [s.constant([0, 0]), s.op("Mul", [lacking, s.constant([1, 0])], I64, (2,))]
+    s.keep(s.view("Pad", part, x.shape, s.op("Concat", ends, I64, (4,), axis=0)))

@@ -83,6 +83,8 @@ PATTERNS = {
     force_fields.stacked: 0.5,
     force_fields.norm_with_statistics: 0.5,
     force_fields.contraction: 0.5,
+    force_fields.repeated_matrix: 0.7,
+    force_fields.padded_rows: 0.5,
     polynomials.polynomial: 0.7,
     term_lists.listed_product: 2,
     term_lists.flattened_product: 0.5,
