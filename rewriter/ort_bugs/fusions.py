@@ -104,8 +104,11 @@ def copied_gemm_factor(editor: Editor, identity: ir.Node) -> bool:
     """Merging a Transpose into a Gemm hides that the Gemm reads its other factor. It then gives
     that factor the name of the output that copies it, and the Gemm is left without."""
     source = operands(identity)[0]
-    readers = source.consumers()
+    readers = list(source.consumers())
     is_matrix = any(node.op_type == "Gemm" and source in node.inputs[:2] for node in readers)
+    # A definition may read its own result.
+    if (maker := source.producer()) and maker.op_identifier() in editor.model.functions:
+        readers.append(maker)
     for reader in readers if is_matrix or editor.facts[source].rank else ():
         definition = editor.model.functions.get(reader.op_identifier())
         has_gemm = any(node.op_type == "Gemm" for node in definition or [reader])

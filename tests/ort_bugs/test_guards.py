@@ -41,6 +41,14 @@ def test_an_output_that_a_gemm_reads_too(op):
     check_parity(model, feed, "cpu", {"Compute": 1}, tolerance=1e-5)
 
 
+def test_an_output_that_a_gemm_reads_in_the_same_definition():
+    graph = """(float[N,8] x, int64[E] i, int64[E] j, float[8,8] w)
+        => (float[2,8] h, float[E,8] y) {
+        a = Gather(x, i) b = Gather(x, j) h = Max(a, b) t = Transpose(w) y = Gemm(h, t) }"""
+    feed = {"x": floats(3, 8), "i": indices(3, 5), "j": indices(3, 5, seed=1), "w": floats(8, 8)}
+    check_parity(parse(graph), feed, "cpu", {"Compute": 1}, tolerance=1e-5)
+
+
 def test_a_definition_is_not_held_to_a_stale_output_shape():
     graph = """(float[N,2,1] x, int64[E] i) => (float[7,1] y) <int64[1] one = {1}> {
         g = Gather(x, i) p = Mul(g, g) s = ReduceSum<keepdims = 0>(p, one)
