@@ -12,7 +12,7 @@ _QUANTIZING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeL
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
 _IMAGE_OPS = frozenset({"Conv", "ConvTranspose", "BatchNormalization", "MaxPool", "AveragePool"})
 _ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Elu", "Selu", "HardSigmoid"})
-_GELU_CONSTANTS = (math.sqrt(2), math.sqrt(0.5), 0.044715)
+_ERF_SCALES, _TANH_CUBIC = (math.sqrt(2), math.sqrt(0.5)), 0.044715
 _NORM_TAIL = ("Add", "Sqrt", "Div", "Mul")
 _LAYER_NORM = ("ReduceMean", "Sub", "Pow", "ReduceMean", *_NORM_TAIL, "Add")
 
@@ -69,9 +69,10 @@ def is_part_of_a_pattern(facts: Facts, nodes: Iterable[ir.Node]) -> bool:
 def _has_gelu_constant(facts: Facts, node: ir.Node) -> bool:
     numbers = (float(x) for value in operands(node) if (x := facts[value].scalar) is not None)
     is_scaling = op_of(node) in ("Mul", "Div")
-    return is_scaling and any(
-        math.isclose(x, known, rel_tol=1e-3) for x in numbers for known in _GELU_CONSTANTS
-    )
+    # Basis functions are scaled by a root of 2 as well.
+    feeds_erf = not _readers(node).isdisjoint({"Erf", "Cast"})
+    known = (_TANH_CUBIC, *_ERF_SCALES) if feeds_erf else (_TANH_CUBIC,)
+    return is_scaling and any(math.isclose(x, y, rel_tol=1e-3) for x in numbers for y in known)
 
 
 def _is_near_norm(node: ir.Node) -> bool:

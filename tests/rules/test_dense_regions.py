@@ -191,6 +191,11 @@ def test_short_chains_and_stock_s_own_patterns_are_left(provider, body):
     assert not ortweld.rewrite(model_of(body), provider).report.changed
 
 
+def test_a_root_of_2_alone_makes_no_gelu(provider):
+    model = model_of("a = Sin(x) b = Mul(a, root) c = Add(b, unit) y = Mul(c, x)")
+    check_parity(model, {"x": floats(2, 9, C)}, provider, {"Compute": 1}, tolerance=1e-6)
+
+
 @pytest.mark.parametrize("function", ["Atan", "Asinh", "Cosh"])
 def test_a_lone_function_that_cuda_lacks_stays_on_the_device(provider, function):
     model = model_of(f"y = {function}(x)")
