@@ -1,5 +1,7 @@
 #include "cpu/lone_products.h"
 
+#include <algorithm>
+
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/small_products.h"
 #include "cpu/term_machine.h"

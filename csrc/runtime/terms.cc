@@ -84,8 +84,8 @@ class TermBuilder {
   // What cannot be done to a view can be done to a dense copy of it.
   template <class Change>
   auto changed(const View& view, Change&& change) {
-    auto result = change(view);
-    return std::move(result ? *result : change(dense(view)).value());
+    if (auto result = change(view)) return std::move(*result);
+    return change(dense(view)).value();
   }
 
   MatrixTerm in_memory(const View& view, const Space& space) {
