@@ -132,6 +132,12 @@ def is_matrix_transpose(facts: Facts, node: ir.Node) -> bool:
     return permutation(facts, node) == [1, 0]
 
 
+def swaps_last_axes(facts: Facts, node: ir.Node) -> bool:
+    """Whether it transposes each matrix of a batch."""
+    last = (facts[node.outputs[0]].rank or 0) - 1
+    return permutation(facts, node) == [*range(last - 1), last, last - 1]
+
+
 def has_filled_rows(table: Fact) -> bool:
     """Whether each row provably has an element."""
     if not table.shape:

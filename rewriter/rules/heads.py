@@ -50,9 +50,7 @@ def _keeps_matrices_apart(facts: Facts, node: ir.Node) -> bool:
     if op_of(node) in ("Mul", "Div"):
         scale = facts[node.inputs[1]]
         return scale.is_single and len(scale.nominal_shape or ()) <= 3
-    last = len(after) - 1
-    swaps = indexing.permutation(facts, node) == [*range(last - 1), last, last - 1]
-    return swaps or op_of(node) == "Cast"
+    return indexing.swaps_last_axes(facts, node) or op_of(node) == "Cast"
 
 
 def _as_repeated(facts: Facts, value: ir.Value) -> _Repeated | None:

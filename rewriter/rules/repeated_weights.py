@@ -21,9 +21,8 @@ def _as_copies(facts: Facts, batch: ir.Value) -> tuple[ir.Value, bool] | None:
     while node := made_by(batch, "Expand", "Transpose", *VIEW_OPS):
         source = operands(node)[0]
         before, after = facts[source].shape or (), facts[batch].shape or ()
-        last = len(after) - 1
         if node.op_type == "Transpose":
-            if indexing.permutation(facts, node) != [*range(last - 1), last, last - 1]:
+            if not indexing.swaps_last_axes(facts, node):
                 return None
             is_transposed = not is_transposed
         elif len(before) < 2 or before[-2:] != after[-2:]:
