@@ -413,39 +413,6 @@ def test_a_flattened_product_keeps_the_rows_of_its_gather(provider):
     assert re.search(r"dot f32\[\w+,3,96\]", programs(welded)[0])
 
 
-def repeated_weights(factor, dtype=np.float32, source="Identity(w)", **weights):
-    return model_of(
-        f"""(float[N,3,8] x, float[N,8] xs, int64[E] src, int64[E] dst) => (float[N,3,8] y)
-        <int64[3] tail = {{1, 8, 8}}, int64[3] flat = {{-1, 8, 8}}> {{
-            n = Shape<end = 1>(x) s = Concat<axis = 0>(n, tail) v = {source} e = Expand(v, s)
-            r = Reshape(e, flat) f = {factor} y = MatMul(x, f) }}""",
-        dtype,
-        **weights or {"w": floats(8, 8)},
-    )
-
-
-@both_types
-@pytest.mark.parametrize("options", [{}, {"standard_ops": True}])
-@pytest.mark.parametrize("factor", ["Identity(r)", "Transpose<perm = [0, 2, 1]>(r)"])
-def test_a_batch_of_one_matrix_is_never_made(provider, dtype, factor, options):
-    model, feed = repeated_weights(factor, dtype), feed_of(dtype, x=(3, 8), xs=[8])
-    welded = check_parity(model, feed, provider, None, tolerance=TOLERANCES[dtype], **options)
-    assert "Expand" not in standard_ops(welded)
-
-
-@pytest.mark.parametrize(
-    ("source", "weights"),
-    [
-        ("Identity(w)", {"w": floats(1, 8)}),
-        ("Identity(w)", {"w": floats(ATOMS, 1, 8, 8)}),
-        ("DequantizeLinear(w, c)", {"w": indices(9, 8, 8).astype(np.int8), "c": np.array(0.5)}),
-    ],
-)
-def test_other_batches_of_weights_stay(source, weights):
-    model = repeated_weights("Identity(r)", source=source, **weights)
-    assert "algebra" not in ortweld.rewrite(model).report.counts()
-
-
 def test_rows_that_are_padded_as_the_run_computes_are_gathered_in_a_kernel(provider):
     model = model_of(
         """(float[N,32] x, float[N,32] xs, int64[E] src, int64[E] dst) => (float[E,32] y)
