@@ -81,7 +81,10 @@ struct Formula {
     load_strided,  // its operand is a shuffle's form
     load,
     store,
-    finish,  // the last store
+    finish,         // the last store
+    widen,          // a load of bf16
+    finish_narrow,  // a last store of values that are bf16 already
+    round,          // to bf16
     sub_from,
     div_into,
     // As max and min, with a constant that is not NaN.
@@ -92,6 +95,7 @@ struct Formula {
     le,
     gt,
     ge,
+    unordered,
     keep,     // where that held, and elsewhere take the operand
     replace,  // the other way round
 #define X(name) name,
@@ -111,6 +115,7 @@ struct Formula {
 
   struct Input {
     bool is_scalar;
+    bool is_narrow;                  // bf16, where all else is float32
     std::optional<Shuffle> shuffle;  // through which it is read
   };
 
@@ -122,6 +127,7 @@ struct Formula {
   std::vector<Step> steps;  // the last stores the result, in the slot after the inputs
   std::vector<Input> inputs;
   int slots = 0;
+  bool has_narrow_result = false;
   bool has_functions = false;  // exp or sigmoid, which need AVX-512's registers
 };
 

@@ -1,17 +1,19 @@
-"""Runs of cheap float32 arithmetic, which the CPU keeps in three registers and a few slots."""
+"""Runs of cheap arithmetic in float32 or bf16, which the CPU keeps in three registers and a few slots."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_same, floats, parse, run_kernels, signature, stock, weld
+from harness import assert_same, floats, parse, run_kernels, signature, stock, type_name, weld
 from onnx import numpy_helper
 
 pytestmark = pytest.mark.kernel
+BF16 = ml_dtypes.bfloat16
 UNARY = {
     "Neg": np.negative,
     "Abs": np.abs,
     "Reciprocal": np.reciprocal,
-    "Relu": lambda a: np.where(a < 0, np.float32(0), a),
-    "LeakyRelu<alpha = 0.25>": lambda a: np.where(a < 0, a / 4, a),
+    "Relu": lambda a: np.where(a < 0, np.zeros_like(a), a),
+    "LeakyRelu<alpha = 0.25>": lambda a: np.where(a < 0, a / a.dtype.type(4), a),
 }
 BINARY = {
     "Add": np.add,
@@ -111,17 +113,40 @@ def test_a_function_gives_the_same_bits_among_other_steps_and_in_any_lane(functi
     assert_same(run("n = Neg(x) a = Neg(n)", [x]), expected)
 
 
+@pytest.mark.parametrize("lower_half", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_a_rounding_among_other_steps_takes_ties_to_even_and_keeps_every_nan(lower_half):
+    x = (np.arange(1 << 16, dtype=np.uint32) << 16 | lower_half).view(np.float32)
+    body = "n = Neg(x) r = Cast<to = 16>(n) y = Neg(r)"
+    welded = weld(parse(f"(float[N] x) => (bfloat16[N] y) {{ {body} }}"), "cpu", {"Compute": 1})
+    with np.errstate(all="ignore"):
+        assert_same(run_kernels(welded, {"x": x}, "cpu")[0], x.astype(BF16))
+
+
+@pytest.mark.parametrize("size", [3, 33, 129, 1 << 16])
+def test_a_choice_replaces_the_nans_of_bf16(size):
+    x = np.arange(-size, 0).astype(np.uint16).view(BF16)
+    feed = {"x": x, "other": floats(size).astype(BF16)}
+    body = "c = IsNaN(x) y = Where(c, other, x)"
+    welded = weld(parse(f"({signature(feed)}) => (bfloat16[?] y) {{ {body} }}"), "cpu")
+    with np.errstate(invalid="ignore"):
+        expected = np.where(np.isnan(x), feed["other"], x)
+    assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
 @pytest.mark.parametrize("size", [5, 128, 200, 1500])
-def test_random_formulas_give_the_bits_of_separate_nodes(size):
+def test_random_formulas_give_the_bits_of_separate_nodes(size, dtype):
     random = np.random.default_rng(size)
     # Halves, so that comparisons meet equal values.
     feed = {name: np.round(4 * floats(size, seed=k)) / 2 for k, name in enumerate("ab")}
     feed |= {"d": floats(size, seed=2), "s": np.float32([0.5]), "t": np.float32([-1.5])}
+    feed = {name: x.astype(dtype) for name, x in feed.items()}
     for _ in range(40):
         with np.errstate(all="ignore"):
             body, expected = random_formula(random, feed)
-        welded = weld(parse(f"({signature(feed)}) => (float[?] y) {{ {body} }}"), "cpu")
+        model = parse(f"({signature(feed)}) => ({type_name(feed['a'].dtype)}[?] y) {{ {body} }}")
+        welded = weld(model, "cpu")
         assert welded.graph.node[-1].op_type == "Compute"
         assert_same(run_kernels(welded, feed, "cpu")[0], expected)
 

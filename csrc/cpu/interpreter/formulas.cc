@@ -44,7 +44,18 @@ std::optional<Expression> as_choice(const Graph& graph, const Value& select) {
   if (opcode == Opcode::le) return Expression{Action::keep, operands, Action::le};
   if (opcode == Opcode::gt) return Expression{Action::keep, operands, Action::gt};
   if (opcode == Opcode::ge) return Expression{Action::keep, operands, Action::ge};
+  if (opcode == Opcode::is_nan) return Expression{Action::keep, operands, Action::unordered};
   return std::nullopt;
+}
+
+// A formula's last store drops the lower halves of a result in bf16.
+std::optional<Expression> as_conversion(const Graph& graph, const Value& value) {
+  const Convert& convert = *value.as<Convert>();
+  const DType from = graph[value.operands[0]].type;
+  if (from == DType::bf16) return Expression{Action::widen, value.operands};
+  if (from != DType::f32 || convert.to != DType::bf16) return std::nullopt;
+  const bool rounds = value.type == DType::f32 || convert.loop == simd().blocks.narrow_to_bf16;
+  return Expression{rounds ? Action::round : Action::load, value.operands};
 }
 
 // Whether it repeats a float32 constant that is not NaN.
@@ -55,7 +66,9 @@ bool is_number(const Graph& graph, int id) {
 }
 
 std::optional<Expression> as_expression(const Graph& graph, const Value& value) {
-  if (value.is_uniform || value.type != DType::f32) return std::nullopt;
+  if (value.is_uniform) return std::nullopt;
+  if (value.as<Convert>()) return as_conversion(graph, value);
+  if (value.type != DType::f32) return std::nullopt;
   if (const Select* select = value.as<Select>())
     return select->must_skip ? std::nullopt : as_choice(graph, value);
   const auto action = value.as<Apply>() ? action_of(value.as<Apply>()->opcode) : std::nullopt;
@@ -99,18 +112,21 @@ class FormulaWriter {
       const Shuffle* shuffle = as_strided(graph_[id]);
       (shuffle ? strided_slots_ : slots_)[id] = uint8_t(formula_.slots++);
       operands.push_back(shuffle ? graph_[id].operands[0] : id);
-      formula_.inputs.push_back(
-          {graph_.is_scalar(id), shuffle ? std::optional(*shuffle) : std::nullopt});
+      formula_.inputs.push_back({graph_.is_scalar(id), graph_[id].type == DType::bf16,
+                                 shuffle ? std::optional(*shuffle) : std::nullopt});
     }
     const uint8_t out = uint8_t(formula_.slots++);
     for (; now_ < lines_.size(); ++now_) write(lines_[now_]);
-    store(Action::finish, *register_of(result), out);
+    const DType type = graph_[result].type;
+    formula_.has_narrow_result = type == DType::bf16;
+    store(formula_.has_narrow_result ? Action::finish_narrow : Action::finish, *register_of(result),
+          out);
     int cost = 0;
     for (const auto& [id, expression] : expressions_) {
       cost += graph_[id].cost;
       formula_.has_functions |= is_function(expression.action);
     }
-    return {std::move(formula_), DType::f32, graph_[result].width, std::move(operands), cost};
+    return {std::move(formula_), type, graph_[result].width, std::move(operands), cost};
   }
 
  private:
@@ -232,7 +248,7 @@ void form_formulas(Graph& graph) {
       continue;
     }
     int end = readers[id].size() == 1 ? *readers[id].begin() : kOutside;
-    if (end == kOutside ||
+    if (end == kOutside || graph[id].type != DType::f32 ||
         groups[end].values.size() + groups[end].strided + kMostSlotsOfExpression >
             Formula::kMaxSlots)
       end = id;
@@ -244,10 +260,10 @@ void form_formulas(Graph& graph) {
     }
   }
   for (const auto& [end, group] : groups) {
-    // A lone opcode on dense operands has a loop of its own.
+    // A lone opcode or conversion on dense operands has a loop of its own.
     const auto is_scalar = [&](int id) { return graph.is_scalar(id); };
     const bool is_dense = group.strided == 0 && std::ranges::none_of(group.values, is_scalar);
-    if (group.expressions.size() == 1 && is_dense && graph[end].as<Apply>()) continue;
+    if (group.expressions.size() == 1 && is_dense && !graph[end].as<Select>()) continue;
     graph[end] = FormulaWriter(graph, group.expressions).write(end);
   }
 }

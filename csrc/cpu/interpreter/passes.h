@@ -24,7 +24,8 @@ void deinterleave(Graph& graph);
 // Chooses how each move is made.
 void plan_moves(Graph& graph, int tile);
 
-// Gathers runs of float32 arithmetic, with the views that they read, into register code.
+// Gathers runs of float32 arithmetic, with the views that they read and their conversions of bf16,
+// into register code.
 void form_formulas(Graph& graph);
 
 // Gives each value its place in the workspace, which values share if they are not alive together.

@@ -1,5 +1,5 @@
 // Takes a formula's steps on several vectors at a time, which makes light of choosing each step.
-#include "cpu/simd/vectors.h"
+#include "cpu/simd/packing.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
 
@@ -45,6 +45,23 @@ ORTWELD_INLINE Vector unless_nan(Vector a, Vector result) {
 
 ORTWELD_INLINE Vector at_least(Vector x, Vector a) { return greater(alone(x), alone(a))[0]; }
 ORTWELD_INLINE Vector at_most(Vector x, Vector a) { return lesser(alone(x), alone(a))[0]; }
+
+// The bits of round_to_bf16. A NaN is made quiet, where rounding might carry it to infinity.
+ORTWELD_INLINE Vector rounded(Vector x) {
+#ifdef __AVX512F__
+  const __m512i quiet_if_nan = _mm512_set1_epi32(0x22);
+  const Vector kept = _mm512_fixupimm_ps(Vector(rounded_bits(x)), x, quiet_if_nan, 0);
+#else
+  const Vector quiet = Vector(Words(x) | 0x400000);
+  const Vector kept = pick(ORTWELD_COMPARE(x, x, _CMP_UNORD_Q), quiet, Vector(rounded_bits(x)));
+#endif
+  return Vector(Words(kept) & 0xffff0000);
+}
+
+ORTWELD_INLINE void store_upper_halves(BFloat16* to, Vector x) {
+  const Halves halves = upper_halves(Words(x), Words(x));
+  memcpy(to, &halves, sizeof(halves) / 2);
+}
 
 ORTWELD_INLINE LaneNumbers picks_of(const Shuffle::Window& window) {
   const auto* bytes = reinterpret_cast<const __m128i*>(window.picks);
@@ -114,6 +131,9 @@ struct Slot {
   const Shuffle::Window* windows;  // for a strided input
 
   ORTWELD_INLINE float* at(int64_t done) const { return data + (done & mask); }
+  ORTWELD_INLINE BFloat16* narrow_at(int64_t done) const {
+    return reinterpret_cast<BFloat16*>(data) + (done & mask);
+  }
 };
 
 // Vector k of a strided input's chunk.
@@ -142,6 +162,9 @@ ORTWELD_INLINE Vector read(const Slot& slot, int64_t done, int k) {
   ORTWELD_TARGETS(X, load_strided, kPermute, x = read<Shuffle::Form::permute>(slot, done, k))  \
   ORTWELD_TARGETS(X, store, kSlot, store(chunk + k * kLanes, x))                               \
   ORTWELD_TARGETS(X, finish, kSlot, store(chunk + k * kLanes, x))                              \
+  ORTWELD_TARGETS(X, widen, kSlot, x = load(narrow + k * kLanes))                              \
+  ORTWELD_TARGETS(X, finish_narrow, kSlot, store_upper_halves(narrow + k * kLanes, x))         \
+  ORTWELD_FORMS(X, round, x = rounded(a))                                                      \
   ORTWELD_FORMS(X, at_least, x = at_least(x, a))                                               \
   ORTWELD_FORMS(X, at_most, x = at_most(x, a))                                                 \
   ORTWELD_FORMS(X, load, x = a)                                                                \
@@ -165,6 +188,7 @@ ORTWELD_INLINE Vector read(const Slot& slot, int64_t done, int k) {
   ORTWELD_FORMS(X, le, masks[k] = ORTWELD_COMPARE(x, a, _CMP_LE_OQ))                           \
   ORTWELD_FORMS(X, gt, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GT_OQ))                           \
   ORTWELD_FORMS(X, ge, masks[k] = ORTWELD_COMPARE(x, a, _CMP_GE_OQ))                           \
+  ORTWELD_FORMS(X, unordered, masks[k] = ORTWELD_COMPARE(x, a, _CMP_UNORD_Q))                  \
   ORTWELD_FORMS(X, keep, x = pick(masks[k], x, a))                                             \
   ORTWELD_FORMS(X, replace, x = pick(masks[k], a, x))
 // clang-format on
@@ -172,6 +196,10 @@ ORTWELD_INLINE Vector read(const Slot& slot, int64_t done, int k) {
 constexpr int kSlot = Formula::kSlot, kScalar = Formula::kScalar;
 constexpr int kCopy = int(Shuffle::Form::copy), kSplat = int(Shuffle::Form::splat),
               kPermute = int(Shuffle::Form::permute);
+
+constexpr bool is_last(Action action) {
+  return action == Action::finish || action == Action::finish_narrow;
+}
 
 // A step, with all that it needs at hand.
 struct Link {
@@ -202,6 +230,7 @@ struct Labels {
   action##_##target##_##operand: {                                                    \
     const Slot& slot = link->slot;                                                    \
     [[maybe_unused]] float* const chunk = operand == kSlot ? slot.at(done) : nullptr; \
+    [[maybe_unused]] BFloat16* const narrow = slot.narrow_at(done);                   \
     const Vector scalar = operand == kScalar ? splat(*slot.data) : Vector{};          \
     _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {                      \
       Vector& x = registers[target][k];                                               \
@@ -210,7 +239,7 @@ struct Labels {
       if constexpr (operand == kSlot) a = load(chunk + k * kLanes);                   \
       __VA_ARGS__;                                                                    \
     }                                                                                 \
-    if constexpr (Action::action == Action::finish) continue;                         \
+    if constexpr (is_last(Action::action)) continue;                                  \
     ORTWELD_GO_TO(link + 1);                                                          \
   }
 // clang-format on
@@ -222,6 +251,7 @@ struct Streams {
   static constexpr int kMost = Formula::kMaxSlots + 1;
 
   float* data[kMost];
+  bool is_narrow[kMost];
   int count = 0;
 };
 
@@ -234,7 +264,9 @@ template <int kVectors, bool kHasFunctions>
   static const Labels labels{ORTWELD_STEPS(ORTWELD_LABEL)};
   Link links[Streams::kMost + Formula::kMaxSteps];
   Link* link = links;
-  for (int k = 0; k < streams.count; ++k) *link++ = {&&fetch, {streams.data[k]}};
+  for (int k = 0; k < streams.count; ++k)
+    *link++ = {streams.is_narrow[k] ? &&fetch_narrow : &&fetch,
+               {streams.data[k], Operands::kWholeTile}};
   for (const auto [code, slot] : formula.steps) *link++ = {labels.by_code[code], slots[slot]};
   Vector registers[Formula::kRegisters][kVectors] = {};
   volatile Mask masks[kVectors];  // in memory, so that they crowd no register out
@@ -242,6 +274,9 @@ template <int kVectors, bool kHasFunctions>
     ORTWELD_GO_TO(links);
   fetch:
     prefetch(link->slot.data + done + Streams::kAhead, kChunk * sizeof(float));
+    ORTWELD_GO_TO(link + 1);
+  fetch_narrow:
+    prefetch(link->slot.narrow_at(done + 2 * Streams::kAhead), kChunk * sizeof(BFloat16));
     ORTWELD_GO_TO(link + 1);
     ORTWELD_STEPS(ORTWELD_CODE)
   }
@@ -256,7 +291,7 @@ void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
   float* out = reinterpret_cast<float*>(to);
   const int result = int(formula.inputs.size());
   for (int k = 0; k < result; ++k) {
-    const auto& [is_scalar, shuffle] = formula.inputs[k];
+    const auto& [is_scalar, is_narrow, shuffle] = formula.inputs[k];
     float* data = reinterpret_cast<float*>(const_cast<char*>(operands[k]));
     const int64_t mask = is_scalar || shuffle ? 0 : operands.masks[operands.ids[k]];
     slots[k] = {data, mask, shuffle ? shuffle->windows.data() : nullptr};
@@ -267,8 +302,10 @@ void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
   const bool is_short = n <= 4 * Streams::kAhead;
   for (int k = 0; is_short && k <= result; ++k) {
     const uintptr_t offset = uintptr_t(slots[k].data) - uintptr_t(operands.workspace);
-    if (slots[k].mask != 0 && offset >= operands.workspace_bytes)
-      streams.data[streams.count++] = slots[k].data;
+    if (slots[k].mask == 0 || offset < operands.workspace_bytes) continue;
+    streams.is_narrow[streams.count] =
+        k < result ? formula.inputs[k].is_narrow : formula.has_narrow_result;
+    streams.data[streams.count++] = slots[k].data;
   }
   int64_t done = 0;
   if (n >= kChunk) done = take_steps<kMostVectors, kHasFunctions>(formula, slots, streams, done, n);
@@ -279,14 +316,22 @@ void run_as(const Formula& formula, const Operands& operands, char* to, int n) {
   // An input may end where its elements do, so the last of them are copied to whole vectors.
   for (int k = 0; k < result; ++k) {
     if (slots[k].mask == 0) continue;
-    const float* last = slots[k].data + (done & slots[k].mask);
-    for (int j = 0; j < kTail; j += kLanes)
-      store(spare[k] + j, j < rest ? load_first(last + j, rest - j) : Vector{});
+    if (formula.inputs[k].is_narrow) {
+      memset(spare[k], 0, kTail * sizeof(BFloat16));
+      memcpy(spare[k], slots[k].narrow_at(done), rest * sizeof(BFloat16));
+    } else {
+      for (int j = 0; j < kTail; j += kLanes)
+        store(spare[k] + j, j < rest ? load_first(slots[k].at(done) + j, rest - j) : Vector{});
+    }
     slots[k] = {spare[k], 0, nullptr};
   }
   slots[result] = {spare[result], 0, nullptr};
   streams.count = 0;
   take_steps<kTailVectors, kLanes == 16>(formula, slots, streams, done, done + kTail);
+  if (formula.has_narrow_result) {
+    memcpy(to + done * sizeof(BFloat16), spare[result], rest * sizeof(BFloat16));
+    return;
+  }
   in_pieces<16, 2>(rest,
                    [&]<int kLength>(int k) { copy<kLength>(out + done + k, spare[result] + k); });
 }

@@ -53,6 +53,13 @@ ORTWELD_INLINE Words rounded_bits(Vector x) {
 
 using Halves = uint16_t __attribute__((vector_size(kRegisterBytes)));
 
+ORTWELD_INLINE Halves upper_halves(Words a, Words b) {
+  struct Odd {
+    static constexpr int at(int k) { return 2 * k + 1; }
+  };
+  return shuffle<Odd>(Halves(a), Halves(b));
+}
+
 // The nearest bf16 of each number in two registers.
 ORTWELD_INLINE Halves rounded_halves(Vector a, Vector b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -68,10 +75,7 @@ ORTWELD_INLINE Halves rounded_halves(Vector a, Vector b) {
   const Halves rounded = upper - Halves(_mm256_cmpgt_epi16(excess, __m256i{}));
   return Halves(_mm256_permute4x64_epi64(__m256i(rounded), 0xd8));
 #else
-  struct Odd {
-    static constexpr int at(int k) { return 2 * k + 1; }
-  };
-  return shuffle<Odd>(Halves(rounded_bits(a)), Halves(rounded_bits(b)));
+  return upper_halves(rounded_bits(a), rounded_bits(b));
 #endif
 }
 
