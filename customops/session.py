@@ -19,7 +19,7 @@ from ortweld.errors import SetupError
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession as StockSession
-    from onnxruntime import IOBinding, RunOptions, SessionOptions
+    from onnxruntime import IOBinding, OrtValue, RunOptions, SessionOptions
 else:
     try:
         from onnxruntime import InferenceSession as StockSession
@@ -84,7 +84,7 @@ class WeldedSession(StockSession):  # type: ignore[misc]
             values = {name: conversion.value(name, x) for name, x in feed.items() if x is not None}
             # An input that is passed through comes back in the caller's own memory.
             given = {values[name].data_ptr() for name in conversion.foreign.keys() & values.keys()}
-            made = self.run_with_ort_values(names, values, run_options)
+            made = self._run_on_values(names, values, run_options)
             results = [
                 to_python(
                     self, name, value, name in conversion.foreign and value.data_ptr() in given
@@ -92,6 +92,18 @@ class WeldedSession(StockSession):  # type: ignore[misc]
                 for name, value in zip(names, made, strict=True)
             ]
         return [conversion.output(*pair) for pair in zip(names, results, strict=True)]
+
+    def _run_on_values(
+        self, names: list[str], values: Mapping[str, OrtValue], run_options: RunOptions | None
+    ) -> list[OrtValue]:
+        """Stock's way iterates over its results, which ends in a C++ exception of 30 µs."""
+        if self._enable_fallback:
+            return list(self.run_with_ort_values(names, values, run_options))
+        self._validate_input(list(values))
+        feed = {name: value._get_c_value() for name, value in values.items()}
+        made = self._sess.run_with_ort_values(feed, names, run_options)
+        wrap = import_onnxruntime().OrtValue
+        return [wrap(made[k]) for k in range(len(names))]
 
     def run_async(
         self,
