@@ -88,8 +88,6 @@ struct Microkernel {
   // The left factor needs no packing if its rows are dense and come in whole units, and its depth
   // is a multiple of this. With 0 it always does.
   int unpacked_depth_unit;
-  // Up to this depth, one that serves several tiles is faster packed all the same.
-  int repacked_depth;
   void (*pack_left)(const Block&, char* out);
   void (*pack_right)(const Block&, char* out);
   void (*multiply)(const PackedProduct&);
@@ -119,6 +117,20 @@ inline constexpr int kStreamedRows = 8;
 
 // The float32 products keep the sums of this many rows in registers.
 inline constexpr int kProductRows = 6;
+
+// Dense factors that were bf16, and a dense result in bf16.
+struct RoundedProduct {
+  static constexpr int kMaxDepth = 192;
+  // Past its end, each factor has this many more rows and elements, which may be read.
+  static constexpr int kSlack = 16;
+
+  const float *left, *right;
+  int64_t rows, depth, columns;
+  uint16_t* out;
+  const char* next;  // later rows of the left factor in bf16, to prefetch
+  // For AVX512-BF16, each float holds two depths in bf16, and `depth` counts those pairs.
+  bool has_pairs;
+};
 
 inline constexpr int kWinogradTaps = 9;
 
@@ -150,9 +162,7 @@ struct MatMulLoops {
   void (*spread_image)(const uint16_t* padded, int64_t channels, Squares, Planes out);
   // Makes two planes, of the squares' upper and lower results, and tells whether all are finite.
   bool (*collect_sums)(Planes sums, int64_t rows, int64_t squares, Planes out);
-  // As `in_float32.multiply` for factors that were bf16, but into dense rows of bf16. It may spoil
-  // a row and a unit of columns after those.
-  void (*multiply_rounded)(const PackedProduct&, uint16_t* out);
+  void (*multiply_rounded)(const RoundedProduct&);
 };
 
 struct BlockLoops {

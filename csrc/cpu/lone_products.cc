@@ -1,6 +1,6 @@
 #include "cpu/lone_products.h"
 
-#include <algorithm>
+#include <vector>
 
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/small_products.h"
@@ -11,20 +11,14 @@ namespace {
 
 using TermKind = MatrixTerm::Kind;
 
-// The packed right factor is read for each tile of rows, so it should be near.
+// The right factor is read for each tile of rows, so it should be near.
 constexpr int64_t kMaxRightElements = 16 << 10;
+// The left factor is widened about this many at a time, which stay in L1.
+constexpr int64_t kLeftElements = 2 << 10;
+// A multiple of the rows in each kind of tile.
+constexpr int64_t kWholeTiles = 96;
+constexpr int64_t kBytesAhead = 8 << 10;
 constexpr int64_t kMultiplicationsPerTask = 2 << 20;
-
-struct alignas(64) Line {
-  char bytes[64];
-};
-
-std::unique_ptr<Line[]> lines_for(int64_t bytes) {
-  return std::make_unique_for_overwrite<Line[]>(ceil_div(bytes, sizeof(Line)));
-}
-
-// The left factor is packed this many rows at a time, which stay in L1.
-int64_t rows_at_once(int64_t depth) { return depth <= 32 ? 96 : 48; }
 
 bool only_rounds(const MatrixTerm& term) {
   if (term.kind != TermKind::program || term.operands.size() != 1) return false;
@@ -42,77 +36,97 @@ bool has_dense_rows(const Placement& place, int64_t rows, int64_t columns) {
   return is_one_run && place.row_stride == columns && (columns == 1 || place.column_stride == 1);
 }
 
-bool gains(const MatrixTerm& product, Bf16Choice choice) {
-  constexpr int64_t kTinyMatrix = 1 << 10, kShortSide = 16, kLongSide = 64;
-  const Microkernel& in_float32 = simd().matmul.in_float32;
-  const int64_t rows = product.rows, depth = product.operands[1].rows, columns = product.columns;
-  if (depth > in_float32.max_depth || depth * columns > kMaxRightElements) return false;
-  // Tiny matrices share their tiles, and short rows their vectors.
-  if (rows <= kTinyMatrix / (depth * columns)) return false;
-  if (2 * greater(depth, columns) <= in_float32.depth_unit) return false;
-  // Few rows need no packing, unless they are too short to stream.
-  if (rows <= (columns < kShortSide ? 2 : kStreamedRows)) return false;
-  // Few long columns are better off with vectors along the depth.
-  const bool has_long_columns = lesser(rows, depth) >= kLongSide;
-  if (columns <= (has_long_columns ? kMemoryBoundRows : 1)) return false;
-  const Microkernel* chosen = &choice.for_type(product.arithmetic);
-  // With so short a side, AVX512-BF16 saves less than the passes cost.
-  if (chosen == simd().pairs.avx512_bf16 && lesser(depth, columns) <= kShortSide) return true;
-  return chosen == &in_float32 || is_small(product);
+// Whether AVX512-BF16 saves more than it costs to pair the right factor's rows.
+bool takes_pairs(const MatrixTerm& product, Bf16Choice choice) {
+  const MatrixTerm& left = product.operands[0];
+  const bool has_pairs = left.columns % 2 == 0 && left.place.column_stride == 1;
+  const bool is_large = product.rows >= 32 && left.columns >= 8 && product.columns >= 4;
+  return has_pairs && is_large && &choice.for_type(product.arithmetic) == simd().pairs.avx512_bf16;
 }
 
-// For the memory that a block spans, if little of that is gaps.
-Prefetcher run_of(const Block& block) {
-  if (!block.is_dense() && !block.flipped().is_dense()) return prefetcher_of(block);
-  const int64_t bytes = block.rows * block.columns * sizeof(BFloat16);
-  return {block.data, bytes > 0, bytes};
+bool gains(const MatrixTerm& product, Bf16Choice choice) {
+  constexpr int64_t kManyRows = 64, kLongRow = 24, kThinColumns = 16;
+  const int64_t rows = product.rows, depth = product.operands[1].rows, columns = product.columns;
+  if (depth > RoundedProduct::kMaxDepth || depth * columns > kMaxRightElements) return false;
+  // So few rows would not pay for widening the right factor.
+  if (rows <= 2 || (rows <= kStreamedRows && depth * columns > kMaxRightElements / 4)) return false;
+  if (columns == 1 && rows < kStreamedRows) return false;
+  // For one or two columns, long rows are better read where they lie, and the shortest in groups.
+  if (depth >= kLongRow * columns * columns && rows * depth > kLeftElements) return false;
+  if (columns == 2 && depth <= 2 && rows >= kManyRows) return false;
+  const Microkernel* chosen = &choice.for_type(product.arithmetic);
+  if (chosen == &simd().matmul.in_float32 || is_small(product)) return true;
+  // With a short side, the bf16 instructions' own tiles save less than their passes cost.
+  if (greater(rows, columns) < 2 * kThinColumns) return true;
+  if (columns <= (chosen == simd().pairs.avx512_bf16 ? kThinColumns : kThinColumns / 2))
+    return true;
+  return depth <= (takes_pairs(product, choice) || columns <= kThinColumns ? 64 : 32);
+}
+
+// Holds a block of up to this size, widened.
+class Factor {
+ public:
+  Factor(int64_t rows, int64_t columns)
+      : lines_(ceil_div(
+            greater(2 * rows, rows + RoundedProduct::kSlack) * columns + RoundedProduct::kSlack,
+            std::size(Line{}.floats))) {}
+
+  float* data() { return reinterpret_cast<float*>(lines_.data()); }
+
+ private:
+  struct alignas(64) Line {
+    float floats[16];
+  };
+
+  std::vector<Line> lines_;
+};
+
+void pair_rows(const Block& block, float* out) {
+  const uint16_t* halves = reinterpret_cast<const uint16_t*>(block.data);
+  for (int64_t row = 0; row < block.rows; row += 2, out += block.columns) {
+    const uint16_t *even = halves + row * block.row_stride, *odd = even + block.row_stride;
+    for (int64_t k = 0; k < block.columns; ++k) {
+      const int64_t at = k * block.column_stride;
+      out[k] = bit_cast<float>(even[at] | uint32_t(odd[at]) << 16);
+    }
+  }
+}
+
+// Neighbouring columns are pairs as they lie.
+void pair_columns(const Block& block, float* out) {
+  const Block one_row{block.data, block.type, 1, block.rows * block.columns, 0, 1};
+  const Block& copied = block.is_dense() ? one_row : block;
+  simd().blocks.copy(copied, reinterpret_cast<char*>(out), copied.columns);
 }
 
 // The rows are counted through all batches.
-void multiply(const MatrixTerm& product, int64_t batches, Range rows, uint16_t* out) {
-  const Microkernel& microkernel = simd().matmul.in_float32;
+void multiply(const MatrixTerm& product, bool has_pairs, Range rows, uint16_t* out) {
   const MatrixTerm &left = product.operands[0], &right = product.operands[1];
   const int64_t height = product.rows, depth = right.rows, width = right.columns;
-  const int64_t step = rows_at_once(depth);
-  const int64_t spoilt = width + microkernel.column_unit;
-  const auto packed_left = lines_for(step * microkernel.left_row_bytes);
-  const auto packed_right = lines_for(round_up(depth, microkernel.depth_unit) *
-                                      round_up(width, microkernel.column_unit) * sizeof(float));
-  const auto spare = std::make_unique_for_overwrite<uint16_t[]>(step * width + spoilt);
-
-  int64_t batch = rows.begin / height;
-  Block lefts = whole(left, batch), rights = whole(right, batch);
-  const char* packed = nullptr;
-  for (; batch * height < rows.end; ++batch) {
-    const int64_t first = batch * height, next = lesser(batch + 1, batches - 1);
-    const Block next_lefts = whole(left, next), next_rights = whole(right, next);
-    if (rights.data != packed) microkernel.pack_right(rights, packed_right[0].bytes);
-    packed = rights.data;
-    Prefetcher for_right = next_rights.data == packed ? Prefetcher{} : run_of(next_rights);
+  const int64_t step = lesser(round_up(ceil_div(kLeftElements, depth), kWholeTiles / 2), height);
+  const auto prepare_left = has_pairs ? pair_columns : widen_with_spare;
+  const auto prepare_right = has_pairs ? pair_rows : widen_with_spare;
+  Factor ready_left(step, depth), ready_right(depth, width);
+  const char* prepared = nullptr;
+  for (int64_t batch = rows.begin / height; batch * height < rows.end; ++batch) {
+    const Block lefts = whole(left, batch), rights = whole(right, batch);
+    if (rights.data != prepared) prepare_right(rights, ready_right.data());
+    prepared = rights.data;
+    const int64_t first = batch * height;
     const Range own{greater<int64_t>(rows.begin - first, 0), lesser(rows.end - first, height)};
     for (Range some{own.begin, own.begin}; some.end < own.end;) {
       some = after(some, step, own.end);
-      microkernel.pack_left(lefts.part(some, {0, depth}), packed_left[0].bytes);
-      const bool is_last = some.end == height;
-      const Range coming = after(is_last ? Range{0, 0} : some, step, height);
-      const Prefetcher for_left = run_of((is_last ? next_lefts : lefts).part(coming, {0, depth}));
-      const Prefetcher for_factors = is_last ? for_left.before(for_right) : for_left;
-      const Prefetcher for_out{reinterpret_cast<char*>(out + (first + some.end) * width), 1,
-                               coming.size() * width * int64_t(sizeof(BFloat16))};
-      // What follows the last rows is not this task's to spoil.
-      const bool has_room = (rows.end - first - some.end) * width >= spoilt;
-      uint16_t* to = out + (first + some.begin) * width;
-      simd().matmul.multiply_rounded({.left = packed_left[0].bytes,
-                                      .right = packed_right[0].bytes,
-                                      .rows = int(some.size()),
-                                      .depth = int(depth),
-                                      .columns = int(width),
-                                      .prefetcher = for_out.before(for_factors)},
-                                     has_room ? to : spare.get());
-      if (!has_room) std::copy_n(spare.get(), some.size() * width, to);
+      const Block part = lefts.part(some, {0, depth});
+      prepare_left(part, ready_left.data());
+      simd().matmul.multiply_rounded({.left = ready_left.data(),
+                                      .right = ready_right.data(),
+                                      .rows = some.size(),
+                                      .depth = has_pairs ? depth / 2 : depth,
+                                      .columns = width,
+                                      .out = out + (first + some.begin) * width,
+                                      .next = part.data + kBytesAhead,
+                                      .has_pairs = has_pairs});
     }
-    lefts = next_lefts;
-    rights = next_rights;
   }
 }
 
@@ -129,10 +143,11 @@ bool compute_lone_product(Context& context, const MatrixTerm& term, int64_t batc
   // A short side takes about as long as one of a vector.
   const int64_t depth = product.operands[1].rows;
   const int64_t per_row = (depth + 16) * (term.columns + 16);
-  int64_t grain = round_up(ceil_div(kMultiplicationsPerTask, per_row), rows_at_once(depth));
+  int64_t grain = round_up(ceil_div(kMultiplicationsPerTask, per_row), kWholeTiles);
   if (term.rows < 2 * grain) grain = round_up(grain, term.rows);
+  const bool has_pairs = takes_pairs(product, choice);
   parallel_ranges(context, batches * term.rows, grain, [&](Range rows) {
-    multiply(product, batches, rows, reinterpret_cast<uint16_t*>(target.data));
+    multiply(product, has_pairs, rows, reinterpret_cast<uint16_t*>(target.data));
   });
   return true;
 }

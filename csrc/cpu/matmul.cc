@@ -98,6 +98,15 @@ void widen(const Block& block, float* out) {
   }
 }
 
+// Floats are transposed in registers, and halves are not.
+void widen_with_spare(const Block& block, float* out) {
+  if (block.is_dense() || block.row_stride != 1) return widen(block, out);
+  float* flipped = out + block.rows * block.columns;
+  widen(block.flipped(), flipped);
+  widen({reinterpret_cast<char*>(flipped), DType::f32, block.rows, block.columns, 1, block.rows},
+        out);
+}
+
 void stream(Context& context, const Block& left, const Block& right, float* out) {
   const int64_t m = left.rows, k = right.rows, n = right.columns;
   // A task's sums stay in L1.

@@ -36,6 +36,9 @@ class Bf16Choice {
 // `out` is dense.
 void widen(const Block& block, float* out);
 
+// The same, and faster for a transposed block. `out` has room for it twice.
+void widen_with_spare(const Block& block, float* out);
+
 // A few rows times a matrix with dense rows, on all threads. `out` is dense.
 void stream(Context& context, const Block& left, const Block& right, float* out);
 

@@ -33,19 +33,9 @@ Prefetcher next_block(const Block& factor, Range depths, Range columns, int64_t 
   return prefetcher_of(factor.part(after(depths, step, factor.rows), columns));
 }
 
-// `out` has room for the block twice. Floats are transposed in registers, and halves are not.
-void widen_with_spare(const Block& block, float* out) {
-  if (block.is_dense() || block.row_stride != 1) return widen(block, out);
-  float* flipped = out + block.rows * block.columns;
-  widen(block.flipped(), flipped);
-  widen({reinterpret_cast<char*>(flipped), DType::f32, block.rows, block.columns, 1, block.rows},
-        out);
-}
-
 bool is_read_in_place(const TermPlan& product, Range rows) {
   const Microkernel& microkernel = *product.microkernel;
   const MatrixTerm& left = *product.operands[0].term;
-  if (product.keeps_left && left.columns <= microkernel.repacked_depth) return false;
   const int unit = microkernel.unpacked_depth_unit;
   return unit > 0 && left.kind == TermKind::memory && left.place.column_stride == 1 &&
          left.place.row_stride != 0 && rows.size() % microkernel.row_unit == 0 &&

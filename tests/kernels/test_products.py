@@ -157,9 +157,9 @@ def test_infinities_do_not_leak_into_a_neighbouring_row(depth):
 
 
 def test_infinities_do_not_leak_through_the_padding(way):
-    feed, w = {"x": np.ones((18, 35), BF16)}, np.ones((35, 19), BF16)
-    feed["x"][2, 34], w[34, 18] = np.inf, np.inf
-    expected = np.full((18, 19), 35.0)
+    feed, w = {"x": np.ones((18, 211), BF16)}, np.ones((211, 19), BF16)
+    feed["x"][2, 210], w[210, 18] = np.inf, np.inf
+    expected = np.full((18, 19), 211.0)
     expected[2], expected[:, 18] = np.inf, np.inf
     check(model_of(feed, "y = MatMul(x, w)", 2, w=w), feed, expected, {"Compute": 1})
 
@@ -167,9 +167,9 @@ def test_infinities_do_not_leak_through_the_padding(way):
 @pytest.mark.parametrize(("name", "expected"), [("float32", 2.0**-30), ("emulated", 0)])
 def test_only_the_bf16_instructions_flush_subnormals(monkeypatch, name, expected):
     monkeypatch.setenv("ORTWELD_BF16", name)
-    feed = {"x": np.full((17, 1), 2.0**-130).astype(BF16)}
-    welded = weld(model_of(feed, "y = MatMul(x, w)", 2, w=np.full((1, 1), 2.0**100, BF16)), "cpu")
-    assert_same(run_kernels(welded, feed, "cpu")[0], np.full((17, 1), expected, BF16))
+    feed, w = {"x": np.full((17, 128), 2.0**-130).astype(BF16)}, np.full((128, 64), 2.0**93, BF16)
+    welded = weld(model_of(feed, "y = MatMul(x, w)", 2, w=w), "cpu")
+    assert_same(run_kernels(welded, feed, "cpu")[0], np.full((17, 64), expected, BF16))
 
 
 def test_an_unknown_way_fails_the_load(monkeypatch):
@@ -209,7 +209,7 @@ def test_batched_products_broadcast(way, left, right):
         *((6, 3, 200, 2), (3, 130, 40, 3), (2, 50, 130, 17), (7, 101, 3, 3), (9, 5, 64, 1)),
     ],
 )
-def test_a_lone_product_is_rounded_straight_into_its_result(sizes, shared):
+def test_a_lone_product_is_rounded_straight_into_its_result(way, sizes, shared):
     count, rows, depth, columns = sizes
     a = whole(1 if shared == "a" else count, rows, depth) * BF16(37)
     feed = {"a": a, "b": whole(1 if shared == "b" else count, depth, columns) * BF16(5)}
@@ -217,6 +217,24 @@ def test_a_lone_product_is_rounded_straight_into_its_result(sizes, shared):
     with np.errstate(invalid="ignore"):
         expected = np.einsum("...ij,...jk", *map(wide, feed.values()))
     check(model_of(feed, "y = MatMul(a, b)", 3), feed, expected, {"CpuCompute": 1})
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 40, 57])
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_lone_product_keeps_an_infinity_to_its_row_and_column(way, columns, transposes):
+    """Its vectors reach into the next rows, and their shape depends on the depth and the width."""
+    body = (
+        "t = Transpose<perm = [0, 2, 1]>(b) y = MatMul(a, t)" if transposes else "y = MatMul(a, b)"
+    )
+    model = parse(f"(bfloat16[B,M,K] a, bfloat16[B,P,Q] b) => (bfloat16[?,?,?] y) {{ {body} }}")
+    welded = weld(model, "cpu", {"CpuCompute": 1})
+    for rows, depth in itertools.product([9, 37, 101], [1, 2, 3, 4, 7, 8, 10, 16, 18, 32, 45]):
+        a, b = whole(3, rows, depth) * BF16(37), whole(3, depth, columns) * BF16(5)
+        a[:, 1::3, 0], b[1, 0, -1], b[2, -1, 0] = np.inf, -np.inf, np.nan
+        with np.errstate(invalid="ignore"):
+            expected = np.einsum("...ij,...jk", wide(a), wide(b)).astype(np.float32).astype(BF16)
+        feed = {"a": a, "b": b.transpose(0, 2, 1).copy() if transposes else b}
+        assert_same(run_kernels(welded, feed, "cpu")[0], expected)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(2, 18), (35, 18), (35, 2), (32, 70)])

@@ -1,5 +1,6 @@
 // Matrix products that read 16-bit weights where they lie and widen them on the way.
 #include "cpu/simd/few_rows.h"
+#include "cpu/simd/rounded_products.h"
 #include "cpu/simd/small_matrices.h"
 #include "cpu/simd/winograd.h"
 
@@ -99,14 +100,6 @@ void pack_right(const Block& given, char* packed) {
 
 constexpr int kDepthPerFetch = 16;
 
-// Two floats, in each two lanes.
-ORTWELD_INLINE Vector splat_pair(const float* from) {
-  using Pairs = uint64_t __attribute__((vector_size(kRegisterBytes)));
-  uint64_t pair;
-  memcpy(&pair, from, sizeof(pair));
-  return Vector(Pairs{} + pair);
-}
-
 // A panel of the right factor, as it is packed.
 struct PackedPanel {
   const float* data;
@@ -153,24 +146,6 @@ struct Sums {
   }
 };
 
-// The same in bf16. A NaN that comes of bf16 factors is quiet and has a lower half of zeros, so it
-// needs no care of its own.
-struct RoundedSums {
-  uint16_t* data;
-  int64_t stride;
-
-  ORTWELD_INLINE void store_row(int row, Vector left, Vector right) const {
-    const Halves halves = rounded_halves(left, right);
-    memcpy(data + row * stride, &halves, sizeof(halves));
-  }
-  ORTWELD_INLINE void store_rows(int row, Vector upper, Vector lower) const {
-    const Halves halves = rounded_halves(upper, lower);
-    const uint16_t* both = reinterpret_cast<const uint16_t*>(&halves);
-    copy<kLanes>(data + row * stride, both);
-    copy<kLanes>(data + (row + 1) * stride, both + kLanes);
-  }
-};
-
 class Multiplication {
  public:
   explicit Multiplication(const PackedProduct& product)
@@ -187,16 +162,15 @@ class Multiplication {
       columns -= rest;
       dot_columns(column + columns, {panel.data + columns});
     }
-    if (columns > 0) tiles({row, product_.rows}, columns, panel, sums_at(row, column));
+    if (columns > kLanes) {
+      tiles_of<2>({row, product_.rows}, panel, sums_at(row, column));
+    } else if (columns > 0) {
+      tiles_of<1>({row, product_.rows}, panel, sums_at(row, column));
+    }
   }
 
-  template <class Out>
-  void tiles(Range rows, int columns, PackedPanel panel, Out out) {
-    columns <= kLanes ? tiles_of<1>(rows, panel, out) : tiles_of<2>(rows, panel, out);
-  }
-
-  template <int kVectors, int kRows = kTileRows, class Panel, class Out>
-  [[gnu::noinline]] void tiles_of(Range rows, const Panel& panel, Out out) {
+  template <int kVectors, int kRows = kTileRows, class Panel>
+  [[gnu::noinline]] void tiles_of(Range rows, const Panel& panel, Sums out) {
     const float* left = reinterpret_cast<const float*>(product_.left);
     for (; rows.size() >= kRows - 1; rows.begin += kRows, out.data += kRows * out.stride)
       tile<kVectors, kRows>(left + rows.begin * kLeftStride, panel, out);
@@ -213,8 +187,8 @@ class Multiplication {
  private:
   static constexpr int kLeastDottedDepth = 8 * kLanes;
 
-  template <int kVectors, int kRows, class Panel, class Out>
-  ORTWELD_INLINE void tile(const float* a, Panel panel, Out out) {
+  template <int kVectors, int kRows, class Panel>
+  ORTWELD_INLINE void tile(const float* a, Panel panel, Sums out) {
     Vector sums[2][kRows] = {};
     const auto step = [&]() __attribute__((always_inline)) {
       const Vector b[] = {panel[0], kVectors > 1 ? panel[1] : Vector{}};
@@ -331,19 +305,6 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
   }
 }
 
-// A tile is stored in whole vectors and pairs of rows. What is too much lands on results that come
-// later, which is why the last panel goes first.
-void multiply_rounded(const PackedProduct& product, uint16_t* out) {
-  Multiplication multiplication(product);
-  const float* panels = reinterpret_cast<const float*>(product.right);
-  for (int panel = (product.columns - 1) / kTileColumns; panel >= 0; --panel) {
-    const int first = panel * kTileColumns;
-    multiplication.tiles({0, product.rows}, product.columns - first,
-                         {panels + panel * panel_size(product.depth)},
-                         RoundedSums{out + first, product.columns});
-  }
-}
-
 void nothing() {}
 
 #define ORTWELD_BY_TYPE(loop)                                                  \
@@ -361,7 +322,7 @@ void multiply_any_unpacked(const Block& right, const PackedProduct& product, cha
 
 extern const MatMulLoops kMatMul{
     {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
-     kLeftStride * sizeof(float), 0, 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
+     kLeftStride * sizeof(float), 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
      multiply, multiply_any_unpacked, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),

@@ -40,6 +40,22 @@ ORTWELD_INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (kPiece > 1) transpose<kPiece / 2>(rows);
 }
 
+// Two floats, in each two lanes.
+ORTWELD_INLINE Vector splat_pair(const float* from) {
+  using Pairs = uint64_t __attribute__((vector_size(kRegisterBytes)));
+  uint64_t pair;
+  memcpy(&pair, from, sizeof(pair));
+  return Vector(Pairs{} + pair);
+}
+
+#ifdef __AVX512F__
+// Adds the two products of bf16 in each lane. Only a processor with AVX512-BF16 may get here.
+ORTWELD_INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
 // As BFloat16::rounded_bits, for numbers.
 ORTWELD_INLINE Words rounded_bits(Vector x) {
   const Words bits = Words(x), down = bits + 0x7fff;

@@ -127,7 +127,16 @@ ORTWELD_INLINE LeftStrides left_strides(const PackedProduct& product) {
   return {kLineBytes, kTileBytes, strip_bytes(product.depth)};
 }
 
+template <int... kTiles, class Unit>
+ORTWELD_INLINE void zero(Unit& unit) {
+  (unit.template zero<kTiles>(), ...);
+}
+
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 the left factor, and 6 and 7 the right.
+//
+// A shared Xeon often runs loads and multiplications of tiles at a quarter of their speed. With
+// zeroings of idle tiles between them it runs at half, and a core at full speed loses nothing.
+// benchmarks/amx_loop.c measures both.
 template <class Unit>
 void multiply_tiles(const Panel& panel) {
   Unit unit;
@@ -148,18 +157,25 @@ void multiply_tiles(const Panel& panel) {
       unit.template load<2>(bottom, stride);
       unit.template load<3>(bottom + kLineBytes, stride);
     } else {
-      unit.zero_sums();
+      zero<0, 1, 2, 3>(unit);
     }
     for (int64_t k = 0; k < strip; k += kTileBytes, left += apart.tile) {
       unit.template load<4>(left, apart.line);
+      zero<6>(unit);
       unit.template load<6>(right + k, kLineBytes);
+      zero<5>(unit);
       unit.template multiply<0, 4, 6>();
       unit.template load<7>(right + strip + k, kLineBytes);
+      zero<5, 5>(unit);
       unit.template multiply<1, 4, 7>();
-      unit.template load<5>(left + apart.strip, apart.line);
-      unit.template multiply<2, 5, 6>();
-      unit.template multiply<3, 5, 7>();
+      zero<4>(unit);
       prefetcher.fetch(lines);
+      unit.template load<5>(left + apart.strip, apart.line);
+      zero<4>(unit);
+      unit.template multiply<3, 5, 7>();
+      zero<7>(unit);
+      unit.template multiply<2, 5, 6>();
+      zero<6>(unit);
     }
     unit.template store<0>(top, stride);
     unit.template store<1>(top + kLineBytes, stride);
@@ -177,7 +193,10 @@ struct EmulatedUnit {
     return bit_cast<float>(bits & 0x7f800000 ? bits : bits & 0x80000000);
   }
 
-  void zero_sums() { memset(tiles, 0, 4 * kTileBytes); }
+  template <int kTile>
+  void zero() {
+    memset(tiles[kTile], 0, kTileBytes);
+  }
   template <int kTile>
   void load(const char* from, int64_t stride) {
     for (int k = 0; k < kStrip; ++k) memcpy(tiles[kTile][k], from + k * stride, kLineBytes);
@@ -234,11 +253,11 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
 
 // The members of Microkernel that differ between the instructions.
 struct Blocking {
-  int max_depth, unpacked_depth_unit, repacked_depth;
+  int max_depth, unpacked_depth_unit;
 };
 
 // Storing and reloading the tiles of sums costs AMX more than a right factor that overflows L1.
-constexpr Blocking kForTiles{24 * kStep, kStep, 32 * kStep};
+constexpr Blocking kForTiles{24 * kStep, kStep};
 
 template <auto kMultiply>
 constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() = nothing,
@@ -252,7 +271,6 @@ constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() 
           .element_bytes = 2,
           .left_row_bytes = 2 * blocking.max_depth,
           .unpacked_depth_unit = blocking.unpacked_depth_unit,
-          .repacked_depth = blocking.repacked_depth,
           .pack_left = pack_left,
           .pack_right = pack_right,
           .multiply = multiply<kMultiply>,
@@ -267,13 +285,14 @@ constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated",
 
 // As assembly, since GCC 12's intrinsics do not declare the memory that they touch.
 struct AmxUnit {
-  ORTWELD_INLINE void zero_sums() {
-    asm volatile("tilezero %%tmm0; tilezero %%tmm1; tilezero %%tmm2; tilezero %%tmm3" ::);
+  template <int kTile>
+  ORTWELD_INLINE void zero() {
+    asm volatile("tilezero %%tmm%c0" ::"i"(kTile));
   }
   template <int kTile>
   ORTWELD_INLINE void load(const char* from, int64_t stride) {
-    // The left factor only passes through L1.
-    if constexpr (kTile == 4 || kTile == 5) {
+    // The factors only pass through L1.
+    if constexpr (kTile >= 4) {
       asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile)
                    : "memory");
     } else {
@@ -325,11 +344,7 @@ void multiply_strips(const Panel& panel) {
 #pragma GCC unroll 16
         for (int k = 0; k < kStrip; ++k) {
           const auto* pairs = reinterpret_cast<const int*>(left + k / kStrips * apart.line);
-          __m512 sum = sums[k];
-          asm("vdpbf16ps %2, %1, %0"
-              : "+v"(sum)
-              : "v"(_mm512_set1_epi32(pairs[d])), "v"(b[k % kStrips]));
-          sums[k] = sum;
+          sums[k] = add_pairs(sums[k], Vector(_mm512_set1_epi32(pairs[d])), Vector(b[k % kStrips]));
         }
       }
     }
@@ -348,7 +363,7 @@ void multiply_vectors(const Panel& panel) {
 constexpr Microkernel kAmx =
     with<multiply_tiles<AmxUnit>>("amx", kForTiles, configure_tiles, release_tiles);
 // Two strips of the right factor stay in L1.
-constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", {16 * kStep, 2, 0});
+constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", {16 * kStep, 2});
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};

@@ -102,6 +102,20 @@ ORTWELD_INLINE void prefetch(const char* row) {
   if constexpr (kBytes >= 16) __builtin_prefetch(row + kBytes - 1);
 }
 
+using LaneNumbers = VectorOf<int32_t, kLanes>::Type;
+
+// Lane k of the result is lane picks[k] of x, modulo their number.
+ORTWELD_INLINE Vector permute(Vector x, const LaneNumbers& picks) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(picks), x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, __m256i(picks));
+#else
+  const LaneNumbers k = picks & (kLanes - 1);
+  return Vector{x[k[0]], x[k[1]], x[k[2]], x[k[3]]};
+#endif
+}
+
 #ifdef __AVX2__
 using VectorBits = VectorOf<uint32_t, kLanes>::Type;
 
@@ -171,17 +185,6 @@ ORTWELD_INLINE Vector load_first(const float* from, int count) {
 #else
   const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
   return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
-#endif
-}
-
-using LaneNumbers = VectorOf<int32_t, kLanes>::Type;
-
-// Lane k of the result is lane picks[k] of x.
-ORTWELD_INLINE Vector permute(Vector x, LaneNumbers picks) {
-#ifdef __AVX512F__
-  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(picks), x);
-#else
-  return _mm256_permutevar8x32_ps(x, __m256i(picks));
 #endif
 }
 
