@@ -173,7 +173,7 @@ TermMachine::TermMachine(const TermPlanner& planner, uint64_t run) {
     std::unique_ptr<Line[]> lines;
     std::vector<Memo> memos;
   } kept;
-  is_first_ = kept.run != run;
+  is_cold_ = is_first_ = kept.run != run;
   if (is_first_) {
     if (kept.bytes < planner.bytes || kept.bytes > kIdleBytes + 4 * planner.bytes) {
       kept.bytes = 0;
@@ -370,6 +370,11 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
   PackedProduct part{.rows = int(rows.size()),
                      .out_stride = round_up(columns.size(), microkernel.column_unit),
                      .left_stride = is_in_place ? lefts.row_stride * size : 0};
+  // No tile has fetched a thread's first block. Its rows arrive faster than its panels would.
+  if (fetches_right && std::exchange(is_cold_, false)) {
+    const Range first_depths{0, lesser(step, depth)};
+    prefetcher_of(whole(*right.term, batch).part(first_depths, columns)).fetch(INT32_MAX);
+  }
   // The right factor holds no product, so nothing else uses the unit meanwhile.
   microkernel.begin();
   for (Range depths{0, 0}; depths.end < depth;) {

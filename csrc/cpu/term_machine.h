@@ -109,6 +109,7 @@ class TermMachine {
   char* memory_;
   Memo* memos_;
   bool is_first_;
+  bool is_cold_;  // until the thread's first product of the run
 };
 
 }  // namespace ortweld::cpu
