@@ -70,6 +70,19 @@ def may_differ(node, habit, provider):
     return (is_sum and habit in ("offset", "masks")) or (is_extreme and habit != "offset")
 
 
+def after_one_hot_products(model):
+    """Stock spreads a NaN through all rows of these, so what it counts or picks later may differ."""
+    makers = {name: node for node in protos.nodes(model) for name in node.output}
+
+    def is_one_hot(name):
+        maker = makers.get(name)
+        if maker and maker.op_type in ("Cast", "Transpose"):
+            return is_one_hot(maker.input[0])
+        return maker and maker.op_type in ("OneHot", "Equal")
+
+    return downstream(model, lambda node: node.op_type == "MatMul" and is_one_hot(node.input[0]))
+
+
 def downstream(model, test):
     """The names in the main graph whose values pass through a node that meets the test."""
     functions = {function.name: function for function in model.functions}

@@ -1,9 +1,11 @@
 """What must hold of a rewritten model, and shrinking a test of which it does not."""
 
 import copy
+import os
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from unittest import mock
 
 import harness
 import numpy as np
@@ -199,6 +201,9 @@ def check_wild_data(case, provider, run):
         actual = run(feed)
     exact = accuracy.float64_run(case.model, feed)
     unsure = accuracy.downstream(case.model, lambda n: accuracy.may_differ(n, case.habit, provider))
+    if case.habit in ("garbage", "masks"):
+        discrete = {name for name, x in stocks[0].items() if x.dtype.kind != "f"}
+        unsure |= discrete & accuracy.after_one_hot_products(case.model)
     epsilon = ROUNDING[F16] if has_halves else 2**-23
     for tensor, name in zip(case.outputs, stocks[0], strict=True):
         if name in unsure and not tensor.is_judged:
@@ -291,13 +296,19 @@ def shrink(recipe, provider, failure):
     return recipe, failure
 
 
+def way_for(seed):
+    """The kernels for bf16 that this processor would not choose get their turn too."""
+    return mock.patch.dict(os.environ, ORTWELD_BF16=("amx", "float32", "emulated")[seed % 3])
+
+
 def check_seed(seed, provider):
     """Like `check`, and a failure is shrunk and comes with its model."""
-    try:
-        return check(Recipe.of(seed), provider)
-    except Failure as first:
-        print(f"seed {seed} fails, and is being shrunk: {first}", flush=True)
-        recipe, failure = shrink(Recipe.of(seed), provider, first)
+    with way_for(seed):
+        try:
+            return check(Recipe.of(seed), provider)
+        except Failure as first:
+            print(f"seed {seed} fails, and is being shrunk: {first}", flush=True)
+            recipe, failure = shrink(Recipe.of(seed), provider, first)
     case = generate(recipe, provider)
     text = onnx.printer.to_text(case.model)
     raise AssertionError(f"seed {seed}: {failure}\n{recipe} {case.options}\n{text}") from failure
