@@ -1,4 +1,4 @@
-"""Runs of cheap arithmetic in float32 or bf16, which the CPU keeps in three registers and a few slots."""
+"""Runs of cheap float32 or bf16 arithmetic, which the CPU keeps in three registers and slots."""
 
 import ml_dtypes
 import numpy as np

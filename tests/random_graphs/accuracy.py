@@ -71,7 +71,7 @@ def may_differ(node, habit, provider):
 
 
 def after_one_hot_products(model):
-    """Stock spreads a NaN through all rows of these, so what it counts or picks later may differ."""
+    """Stock spreads a NaN through all their rows, so what it counts or picks later may differ."""
     makers = {name: node for node in protos.nodes(model) for name in node.output}
 
     def is_one_hot(name):

@@ -33,7 +33,10 @@ def light_branch(s):
     x, bodies, results = s.data(), {}, []
     for name in ("then_branch", "else_branch"):
         inner = s.inner()
-        results.append(arithmetic.unary(inner, inner.bounded(x)))
+        y = arithmetic.unary(inner, inner.bounded(x))
+        if y.dtype == F32 and y.shape and inner.chance(0.5):  # which keeps the If from fusing
+            y = inner.like(y, "Softmax", y, axis=0, bound=max(y.bound, 1), exact=False)
+        results.append(y)
         bodies[name] = inner.graph([], results[-1:])
     output = merged(s, results)
     s.node("If", [arithmetic.flag(s)], [output], **bodies)

@@ -61,6 +61,15 @@ def with_neighbours(s, y):
     return y
 
 
+def lone_product(s):
+    """Thin or shallow, with rows enough for whole tiles and a rest."""
+    dtype, batch = narrowest(s), s.choice("N", 3)
+    rows, depth = s.choice("E", 9, 37, 70), s.choice(1, 2, 3, 8, 12, 16, 26)
+    a = arranged(s, dtype, (batch, rows, depth))
+    b = arranged(s, dtype, (s.choice(batch, 1), depth, s.choice(1, 1, 2, 3, 7, 13, 20, 45)))
+    s.keep(product(s, a, b, 9 * depth))
+
+
 def attention(s):
     dtype, depth = narrowest(s), s.choice(1, 4, 16)
     batch = s.choice((2, 4), (1, 4), ("N", 4), (3,), ("N",))
@@ -103,6 +112,9 @@ def convolution(s):
         s.random.integers(low, high, rank)
         for low, high in ((5, 9), (1, 4), (1, 4), (1, 3), (0, 3), (0, 3))
     )
+    if rank == 2 and groups == 1 and s.chance(0.4):  # as Winograd's method takes them
+        depth, width, sizes = s.choice(16, 19), 35, sizes + 4
+        kernel, strides, dilations = np.array([[3, 3], [1, 1], [1, 1]])
     x = arranged(s, dtype, ("N", groups * depth, *sizes.tolist()))
     w = networks.weights(s, depth * math.prod(kernel), width).T.reshape(width, -1, *kernel)
     bias = [s.constant(s.random.integers(-2, 3, width), dtype)] * s.chance(0.6)
