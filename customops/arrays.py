@@ -24,7 +24,10 @@ _FOREIGN_TYPES = (
 )
 # By the name that ORT gives the type.
 FOREIGN_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in _FOREIGN_TYPES}
-_BY_NUMPY_TYPE = {np.dtype(dtype.numpy()): dtype for dtype in _FOREIGN_TYPES}
+NUMPY_TYPES = {dtype: np.dtype(dtype.numpy()) for dtype in _FOREIGN_TYPES}
+_BY_NUMPY_TYPE = {kind: dtype for dtype, kind in NUMPY_TYPES.items()}
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_PACKED = {dtype for dtype in _FOREIGN_TYPES if dtype.bitwidth < 8}
 
 
 def foreign_type(dtype: Any) -> DataType | None:
@@ -38,7 +41,7 @@ def storage_of(dtype: DataType) -> DataType:
 
 def bits_of(array: NDArray[Any]) -> NDArray[Any]:
     """The same elements as dense unsigned integers."""
-    return np.asarray(array, order="C").view(f"u{array.itemsize}")
+    return np.asarray(array, order="C").view(_UNSIGNED[array.itemsize])
 
 
 def to_ort_value(given: NDArray[Any] | OrtValue) -> OrtValue:
@@ -46,13 +49,16 @@ def to_ort_value(given: NDArray[Any] | OrtValue) -> OrtValue:
     if isinstance(given, factory):
         return given
     array = np.asarray(given, order="C")
-    dtype = foreign_type(array.dtype)
     if array.dtype.kind in "OSU":
         texts = onnx.numpy_helper.from_array(array.astype(object))
         return _made_by(onnx.helper.make_node("Constant", [], ["made"], value=texts), {})
-    if dtype is None:
-        return factory.ortvalue_from_numpy(array)
-    if dtype.bitwidth >= 8:
+    dtype = foreign_type(array.dtype)
+    return factory.ortvalue_from_numpy(array) if dtype is None else to_foreign_value(array, dtype)
+
+
+def to_foreign_value(array: NDArray[Any], dtype: DataType) -> OrtValue:
+    factory = import_onnxruntime().OrtValue
+    if dtype not in _PACKED:
         return factory.ortvalue_from_numpy_with_onnx_type(bits_of(array), int(dtype))
     halves = np.append(bits_of(array).ravel() & 15, np.zeros(array.size % 2, np.uint8))
     packed = halves[::2] | halves[1::2] << 4
@@ -86,11 +92,16 @@ def _made_by(node: onnx.NodeProto, feed: dict[str, OrtValue], dtype: int = 0) ->
 class _Memory:
     """An array of this keeps the value alive."""
 
-    def __init__(self, value: OrtValue, size: int) -> None:
+    __slots__ = ("__array_interface__", "value")
+
+    def __init__(self, value: OrtValue, shape: Sequence[int], size: int) -> None:
         self.value = value
         self.__array_interface__ = {
-            "version": 3, "shape": (size,), "typestr": "|u1", "data": (value.data_ptr(), False),
-        }  # fmt: skip
+            "version": 3,
+            "shape": tuple(shape),
+            "typestr": _UNSIGNED[size].str,
+            "data": (value.data_ptr(), False),
+        }
 
 
 def byte_count(dtype: DataType, shape: Sequence[int]) -> int:
@@ -108,6 +119,10 @@ def to_array(value: OrtValue, copy: bool = True) -> NDArray[Any]:
     dtype, shape = FOREIGN_TYPES.get(value.data_type()), value.shape()
     if dtype is None:
         return np.array(value.numpy())
-    size = byte_count(dtype, shape)
-    data = np.asarray(_Memory(value, size)) if size else np.empty(0, np.uint8)
-    return from_bytes(data.copy() if copy else data, dtype, shape)
+    kind = NUMPY_TYPES[dtype]
+    if 0 in shape:
+        return np.empty(shape, kind)
+    if dtype in _PACKED:
+        return from_bytes(np.asarray(_Memory(value, [byte_count(dtype, shape)], 1)), dtype, shape)
+    array = np.asarray(_Memory(value, shape, kind.itemsize)).view(kind)
+    return array.copy() if copy else array

@@ -12,11 +12,13 @@ from onnx_ir import DataType
 
 from ortweld.customops.arrays import (
     FOREIGN_TYPES,
+    NUMPY_TYPES,
     byte_count,
     foreign_type,
     from_bytes,
     storage_of,
     to_array,
+    to_foreign_value,
     to_ort_value,
     to_sequence,
 )
@@ -39,6 +41,7 @@ class Conversion:
     def __init__(self, session: InferenceSession) -> None:
         given = (*session.get_inputs(), *session.get_overridable_initializers())
         self._declared = {each.name: each.type for each in (*given, *session.get_outputs())}
+        self.output_names = [each.name for each in session.get_outputs()]
         self.imitated = imitated_types(session.get_modelmeta().custom_metadata_map)
         self.foreign = {
             name: FOREIGN_TYPES[kind]
@@ -52,16 +55,18 @@ class Conversion:
         real = self.imitated.get(name, self.foreign.get(name))
         if real is None or given is None:
             return given
-        is_array = isinstance(given, np.ndarray | np.generic)
-        if not is_array and isinstance(given, import_onnxruntime().OrtValue):
-            return given
-        array = np.asarray(given, None if is_array else real.numpy())
-        stored = storage_of(real) if name in self.imitated else real
-        if array.dtype not in (real.numpy(), stored.numpy()):
-            expected = np.dtype(real.numpy()).name
-            raise OptionError(f"the input {name!r} must be {expected}, not {array.dtype.name}")
-        array = np.asarray(array, order="C").view(stored.numpy())
-        return to_ort_value(array) if name in self.foreign else array
+        kind = NUMPY_TYPES[real]
+        if not isinstance(given, (np.ndarray, np.generic)):
+            if isinstance(given, import_onnxruntime().OrtValue):
+                return given
+            given = np.asarray(given, kind)
+        is_imitated = name in self.imitated
+        if given.dtype != kind and not (is_imitated and given.dtype == storage_of(real).numpy()):
+            raise OptionError(f"the input {name!r} must be {kind.name}, not {given.dtype.name}")
+        if not is_imitated:
+            return to_foreign_value(given, real)
+        stored = np.asarray(given, order="C").view(storage_of(real).numpy())
+        return to_ort_value(stored) if name in self.foreign else stored
 
     def value(self, name: str, given: Any) -> OrtValue:
         """What `input` gave, as an OrtValue. As in stock's `run`, a list takes its input's type."""

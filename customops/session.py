@@ -76,7 +76,7 @@ class WeldedSession(StockSession):  # type: ignore[misc]
         conversion = self._conversion
         if not conversion.is_needed:
             return list(super().run(output_names, input_feed, run_options))
-        names = list(output_names or (output.name for output in self.get_outputs()))
+        names = list(output_names or conversion.output_names)
         feed = {name: conversion.input(name, given) for name, given in input_feed.items()}
         if conversion.foreign.keys().isdisjoint(names):
             results = super().run(names, feed, run_options)
