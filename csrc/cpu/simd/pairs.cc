@@ -134,8 +134,8 @@ ORTWELD_INLINE void zero(Unit& unit) {
 
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 the left factor, and 6 and 7 the right.
 //
-// A shared Xeon often runs loads and multiplications of tiles at a quarter of their speed. With
-// zeroings of idle tiles between them it runs at half, and a core at full speed loses nothing.
+// A shared Xeon often throttles this loop to a fifth of its speed. With zeroings of idle tiles
+// between the instructions it keeps nearly half, and a core at full speed loses nothing.
 // benchmarks/amx_loop.c measures both.
 template <class Unit>
 void multiply_tiles(const Panel& panel) {
