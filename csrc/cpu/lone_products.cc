@@ -1,5 +1,6 @@
 #include "cpu/lone_products.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "cpu/interpreter/flat_schedule.h"
@@ -36,31 +37,45 @@ bool has_dense_rows(const Placement& place, int64_t rows, int64_t columns) {
   return is_one_run && place.row_stride == columns && (columns == 1 || place.column_stride == 1);
 }
 
+bool is_transposed(const MatrixTerm& factor) {
+  return factor.columns > 1 && factor.place.column_stride != 1;
+}
+
 // Whether AVX512-BF16 saves more than it costs to pair the right factor's rows.
 bool takes_pairs(const MatrixTerm& product, Bf16Choice choice) {
-  const MatrixTerm& left = product.operands[0];
-  const bool has_pairs = left.columns % 2 == 0 && left.place.column_stride == 1;
-  const bool is_large = product.rows >= 32 && left.columns >= 8 && product.columns >= 4;
-  return has_pairs && is_large && &choice.for_type(product.arithmetic) == simd().pairs.avx512_bf16;
+  const int64_t depth = product.operands[1].rows;
+  if (depth % 2 != 0 || std::ranges::any_of(product.operands, is_transposed)) return false;
+  const bool is_large = product.rows >= 32 && depth >= 8 && product.columns >= 4;
+  return is_large && &choice.for_type(product.arithmetic) == simd().pairs.avx512_bf16;
+}
+
+// Whether the factors are better read where they lie, as they are for a few rows or columns.
+bool suits_few_rows(const MatrixTerm& product) {
+  constexpr int64_t kManyRows = 64, kLongRow = 24;
+  const MatrixTerm &left = product.operands[0], &right = product.operands[1];
+  const int64_t rows = product.rows, depth = right.rows, columns = product.columns;
+  if (rows <= (is_transposed(right) && depth > kLongRow ? kMemoryBoundRows : 2)) return true;
+  if (is_transposed(right) && has_few_long_columns(product) && is_small(product)) return true;
+  if (rows <= kStreamedRows && depth * columns > kMaxRightElements / 4) return true;
+  if (columns == 1 && (rows < kStreamedRows || is_transposed(left))) return true;
+  if (is_transposed(left)) return columns <= kMemoryBoundRows && lesser(rows, depth) >= kManyRows;
+  // So many short rows share their vectors.
+  if (columns == 2 && depth <= 2) return rows >= kManyRows;
+  return depth >= kLongRow * columns * columns && rows * depth > kLeftElements;
 }
 
 bool gains(const MatrixTerm& product, Bf16Choice choice) {
-  constexpr int64_t kManyRows = 64, kLongRow = 24, kThinColumns = 16;
-  const int64_t rows = product.rows, depth = product.operands[1].rows, columns = product.columns;
+  constexpr int64_t kThin = 16;
+  const MatrixTerm& right = product.operands[1];
+  const int64_t depth = right.rows, columns = product.columns;
   if (depth > RoundedProduct::kMaxDepth || depth * columns > kMaxRightElements) return false;
-  // So few rows would not pay for widening the right factor.
-  if (rows <= 2 || (rows <= kStreamedRows && depth * columns > kMaxRightElements / 4)) return false;
-  if (columns == 1 && rows < kStreamedRows) return false;
-  // For one or two columns, long rows are better read where they lie, and the shortest in groups.
-  if (depth >= kLongRow * columns * columns && rows * depth > kLeftElements) return false;
-  if (columns == 2 && depth <= 2 && rows >= kManyRows) return false;
+  if (suits_few_rows(product)) return false;
   const Microkernel* chosen = &choice.for_type(product.arithmetic);
   if (chosen == &simd().matmul.in_float32 || is_small(product)) return true;
   // With a short side, the bf16 instructions' own tiles save less than their passes cost.
-  if (greater(rows, columns) < 2 * kThinColumns) return true;
-  if (columns <= (chosen == simd().pairs.avx512_bf16 ? kThinColumns : kThinColumns / 2))
-    return true;
-  return depth <= (takes_pairs(product, choice) || columns <= kThinColumns ? 64 : 32);
+  if (greater(product.rows, columns) < 2 * kThin && !is_transposed(right)) return true;
+  if (columns <= (chosen == simd().pairs.avx512_bf16 ? kThin : kThin / 2)) return true;
+  return depth <= (takes_pairs(product, choice) || columns <= kThin ? 64 : 32);
 }
 
 // Holds a block of up to this size, widened.
@@ -85,10 +100,8 @@ void pair_rows(const Block& block, float* out) {
   const uint16_t* halves = reinterpret_cast<const uint16_t*>(block.data);
   for (int64_t row = 0; row < block.rows; row += 2, out += block.columns) {
     const uint16_t *even = halves + row * block.row_stride, *odd = even + block.row_stride;
-    for (int64_t k = 0; k < block.columns; ++k) {
-      const int64_t at = k * block.column_stride;
-      out[k] = bit_cast<float>(even[at] | uint32_t(odd[at]) << 16);
-    }
+    for (int64_t k = 0; k < block.columns; ++k)
+      out[k] = bit_cast<float>(even[k] | uint32_t(odd[k]) << 16);
   }
 }
 

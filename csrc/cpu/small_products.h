@@ -7,6 +7,11 @@ namespace ortweld::cpu {
 
 bool is_small(const MatrixTerm& product);
 
+// Whether its columns are too few to be transposed in registers, and long enough for `dots`.
+inline bool has_few_long_columns(const MatrixTerm& product) {
+  return product.columns < 16 && product.operands[1].rows >= 32;
+}
+
 // Sets `rows_per_matrix` in the products that are small, and tells whether there are any.
 bool mark_small_products(MatrixTerm& term);
 

@@ -5,6 +5,7 @@
 
 #include "cpu/interpreter/block_schedule.h"
 #include "cpu/interpreter/flat_schedule.h"
+#include "cpu/small_products.h"
 #include "cpu/windows.h"
 
 namespace ortweld::cpu {
@@ -310,8 +311,9 @@ Block TermMachine::small_product(const TermPlan& plan, int64_t batch, Range rows
   const bool has_rows_to_dot =
       is_deep ? height == 1 || height > kStreamedRows : height >= kManyRows;
   const bool dots_rows = is_column && lefts.column_stride == 1 && has_rows_to_dot;
+  const bool has_few_rows = height <= (is_column ? kStreamedRows : kMemoryBoundRows);
   const bool may_dot_columns =
-      !dots_rows && is_deep && height <= (is_column ? kStreamedRows : kMemoryBoundRows);
+      !dots_rows && is_deep && (has_few_rows || (!is_column && has_few_long_columns(*plan.term)));
   if (!dots_rows) widen_with_spare(lefts, left);
   int64_t matrix = rows.begin / height;
   for (Range part{0, 0}; part.end < rows.size(); ++matrix) {
