@@ -137,7 +137,9 @@ class TiledSelection final : public SelectionExecutable {
   explicit TiledSelection(const Selection& selection)
       : selection_(selection),
         scores_(compile(selection.scores)),
-        code_(bytecode_of(*scores_, scalars_among(selection.operands))) {}
+        is_scalar_(scalars_among(selection.operands)),
+        code_(bytecode_of(*scores_, is_scalar_)),
+        code_without_scalars_(bytecode_of(*scores_, std::vector<bool>(is_scalar_.size()))) {}
 
   void run(Context& context, const SelectionJob& job) const override {
     const Tasks tasks(job);
@@ -174,10 +176,13 @@ class TiledSelection final : public SelectionExecutable {
       for (int64_t row = task.rows.begin; row < task.rows.end; row += step) {
         const Range rows{row, lesser(row + step, task.rows.end)};
         inputs.clear();
+        bool has_scalars = true;
         for (int k = 0; k < std::ssize(program.input_types); ++k) {
           const bool is_factor = k == selection_.product;
           const Stack operand{job.operands[k], program.input_types[k], task.batches, rows,
                               is_factor ? depths : columns};
+          // One number for each matrix is no scalar in a stack of them.
+          if (is_scalar_[k] && !operand.advances_by(0)) has_scalars = false;
           if (!is_factor) {
             inputs.push_back(as_one_block(operand, copies[k]));
           } else if (multiplier == Multiplier::packed) {
@@ -191,7 +196,7 @@ class TiledSelection final : public SelectionExecutable {
         const int64_t line = task.lines.begin + row - task.rows.begin;
         const int64_t lines = task.batches.size() * rows.size();
         char* scores = memory.reserve(lines * n * size);
-        run_on_blocks(code_, inputs, scores, n, lines, n);
+        run_on_blocks(has_scalars ? code_ : code_without_scalars_, inputs, scores, n, lines, n);
         take(Tile{{line, line + lines}, columns, scores});
       }
     }
@@ -296,7 +301,9 @@ class TiledSelection final : public SelectionExecutable {
 
   Selection selection_;
   std::shared_ptr<const Executable> scores_;
+  std::vector<bool> is_scalar_;
   const Bytecode& code_;
+  const Bytecode& code_without_scalars_;
 };
 
 }  // namespace
