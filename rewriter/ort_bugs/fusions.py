@@ -199,3 +199,20 @@ def dequantized_view(editor: Editor, view: ir.Node) -> Finding | None:
         return None
     reason = "a copy keeps ONNX Runtime from quantizing it again, which fails in int8"
     return Finding(view, reason, partial(copy_operand, editor, view))
+
+
+@seen_on("1.32", "1.32")
+def captured_dequantized_view(editor: Editor, view: ir.Node) -> Finding | None:
+    """It quantizes each view of a dequantized value, and crashes if a subgraph reads one."""
+    source = made_by(without_no_ops(editor, operands(view)[0]), "DequantizeLinear")
+    if source is None or editor.facts[source.inputs[0]].foldable:
+        return None
+    values = [view.outputs[0]]
+    for value in values:
+        for reader in value.consumers():
+            if reader.graph is not view.graph:
+                reason = "a copy keeps ONNX Runtime from quantizing what a subgraph reads"
+                return Finding(view, reason, partial(copy_operand, editor, view))
+            is_copy = op_of(reader) == "Identity"
+            values += (x for x in reader.outputs[:1] if is_copy or passed_on(editor, x) is value)
+    return None

@@ -37,6 +37,7 @@ BEFORE_NESTING = (
     _guard(fusions.float16_product, "MatMul"),
     *_AFTER_CUSTOM_NODES,
     _guard(fusions.dequantized_view, *CROSSED_OPS),
+    _guard(fusions.captured_dequantized_view, *CROSSED_OPS),
     _guard(inferred_sizes.overcounted_pool, "MaxPool", "AveragePool", "LpPool"),
     _guard(fusions.captured_cast, "Cast"),
     _guard(fusions.empty_expand, "Expand"),

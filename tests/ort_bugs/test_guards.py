@@ -124,6 +124,22 @@ def test_a_dequantized_output_loses_its_last_reader(view):
     check_parity(parse(graph, opset=21), feed, "cpu", {"Compute": 1})
 
 
+@pytest.mark.parametrize(
+    "views", ["v = MaxPool<kernel_shape = [2]>(d)", "t = Transpose(d) v = Transpose(t)"]
+)
+def test_a_new_branch_reads_a_view_of_a_dequantized_value(views):
+    model = parse(
+        f"""(int8[N,2,3] q, bool k) => (float[N,2,?] y, float[N,2,?] other)
+        <float scale = {{0.5}}, int8 zero = {{0}}, float nothing = {{0}}> {{
+        d = DequantizeLinear(q, scale, zero) {views} other = Neg(v)
+        s = Softmax<axis = 0>(v) y = Where(k, s, nothing) }}"""
+    )
+    result = ortweld.rewrite(model, dims={"N": 100_000})
+    assert {"where-to-if", "guard"} <= result.report.counts().keys()
+    feed = {"q": np.arange(24, dtype=np.int8).reshape(4, 2, 3), "k": np.array(True)}
+    assert_all_same(stock(result.model, feed), stock(model, feed), 1e-6)
+
+
 @pytest.mark.parametrize("product", ["Mul(r, same)", "Mul(same, r)"])
 @pytest.mark.parametrize(
     "no_op", ["Cast<to = 1>(a)", "Identity(a)", "Dropout(a)", "Add(zero, a)", "Div(a, one)"]

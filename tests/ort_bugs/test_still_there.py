@@ -109,6 +109,14 @@ BUGS = {
         {"x": floats(3, 4)},
         opset=21,
     ),
+    "captured_dequantized_view": Bug(
+        """(int8[3,4] q, bool k) => (float[4,3] y) <float s = {0.5}, int8 z = {0}> {
+        d = DequantizeLinear(q, s, z) v = Transpose(d)
+        y = If(k) <then_branch = t () => (float[4,3] a) { a = Neg(v) },
+                   else_branch = e () => (float[4,3] b) { b = Abs(v) }> }""",
+        ("v = Transpose(d)", "m = Max(d) v = Transpose(m)"),
+        {"q": np.ones((3, 4), np.int8), "k": TRUE},
+    ),
     "einsum_of_ones": Bug(
         """(float[1,2] a, float[4,2] b) => (int64[2] y) {
         p = Einsum<equation = "zu,zu->zu">(a, b) y = Shape(p) }""",
