@@ -5,7 +5,19 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from random_graphs.builder import BF16, BOOL, F16, F32, F64, FLOATS, I32, I64, MAX_SIZE, broadcast
+from random_graphs.builder import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I32,
+    I64,
+    MAX_SIZE,
+    broadcast,
+    is_regular,
+)
 
 WHERE_TYPES = (
     *(BOOL, TensorProto.INT8, TensorProto.INT16, TensorProto.UINT8, TensorProto.UINT16),
@@ -269,7 +281,7 @@ def quantized(s):
     """Small integers come back from a Q/DQ pair as they were."""
     x = s.find(lambda t: t.dtype == F32 and t.exact and t.bound < 127) or s.data(F32, exact=True)
     for _ in range(s.random.integers(3)):
-        x = rearranged(s, x) if "?" not in x.shape else x
+        x = rearranged(s, x) if is_regular(x) else x
     scale, zero = s.constant(1, F32), s.constant(0, TensorProto.INT8)
     stored = s.op("QuantizeLinear", [x, scale, zero], TensorProto.INT8, x.shape)
     s.keep(s.op("DequantizeLinear", [stored, scale, zero], F32, x.shape))
