@@ -1,11 +1,11 @@
 #include "cpu/lone_products.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/small_products.h"
 #include "cpu/term_machine.h"
+#include "cpu/tile_memory.h"
 
 namespace ortweld::cpu {
 namespace {
@@ -78,23 +78,12 @@ bool gains(const MatrixTerm& product, Bf16Choice choice) {
   return depth <= (takes_pairs(product, choice) || columns <= kThin ? 64 : 32);
 }
 
-// Holds a block of up to this size, widened.
-class Factor {
- public:
-  Factor(int64_t rows, int64_t columns)
-      : lines_(ceil_div(
-            greater(2 * rows, rows + RoundedProduct::kSlack) * columns + RoundedProduct::kSlack,
-            std::size(Line{}.floats))) {}
-
-  float* data() { return reinterpret_cast<float*>(lines_.data()); }
-
- private:
-  struct alignas(64) Line {
-    float floats[16];
-  };
-
-  std::vector<Line> lines_;
-};
+// For a block of up to this size, widened.
+float* room_for(TileMemory& memory, int64_t rows, int64_t columns) {
+  constexpr int64_t kSlack = RoundedProduct::kSlack;
+  const int64_t floats = greater(2 * rows, rows + kSlack) * columns + kSlack;
+  return reinterpret_cast<float*>(memory.reserve(floats * sizeof(float)));
+}
 
 void pair_rows(const Block& block, float* out) {
   const uint16_t* halves = reinterpret_cast<const uint16_t*>(block.data);
@@ -119,20 +108,22 @@ void multiply(const MatrixTerm& product, bool has_pairs, Range rows, uint16_t* o
   const int64_t step = lesser(round_up(ceil_div(kLeftElements, depth), kWholeTiles / 2), height);
   const auto prepare_left = has_pairs ? pair_columns : widen_with_spare;
   const auto prepare_right = has_pairs ? pair_rows : widen_with_spare;
-  Factor ready_left(step, depth), ready_right(depth, width);
+  TileMemory for_left, for_right;
+  float* ready_left = room_for(for_left, step, depth);
+  float* ready_right = room_for(for_right, depth, width);
   const char* prepared = nullptr;
   for (int64_t batch = rows.begin / height; batch * height < rows.end; ++batch) {
     const Block lefts = whole(left, batch), rights = whole(right, batch);
-    if (rights.data != prepared) prepare_right(rights, ready_right.data());
+    if (rights.data != prepared) prepare_right(rights, ready_right);
     prepared = rights.data;
     const int64_t first = batch * height;
     const Range own{greater<int64_t>(rows.begin - first, 0), lesser(rows.end - first, height)};
     for (Range some{own.begin, own.begin}; some.end < own.end;) {
       some = after(some, step, own.end);
       const Block part = lefts.part(some, {0, depth});
-      prepare_left(part, ready_left.data());
-      simd().matmul.multiply_rounded({.left = ready_left.data(),
-                                      .right = ready_right.data(),
+      prepare_left(part, ready_left);
+      simd().matmul.multiply_rounded({.left = ready_left,
+                                      .right = ready_right,
                                       .rows = some.size(),
                                       .depth = has_pairs ? depth / 2 : depth,
                                       .columns = width,

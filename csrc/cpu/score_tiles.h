@@ -1,11 +1,10 @@
 // The products and squared distances among which a selection chooses, a tile at a time.
 #pragma once
 
-#include <vector>
-
 #include "cpu/choosing.h"
 #include "cpu/matmul.h"
 #include "cpu/selection.h"
+#include "cpu/tile_memory.h"
 
 namespace ortweld::cpu {
 
@@ -28,21 +27,6 @@ struct Stack {
   bool advances_by(int64_t elements) const {
     return batches.size() == 1 || (all.axes == 1 && all.strides[0] == elements);
   }
-};
-
-// It is kept for the thread's next task.
-class TileMemory {
- public:
-  char* reserve(int64_t bytes) {
-    if (std::ssize(lines_) * 64 < bytes) lines_.resize(ceil_div(bytes, 64));
-    return lines_.data()->bytes;
-  }
-
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::vector<Line> lines_;
 };
 
 // The matrices, one below another. They are copied if their rows do not lie evenly apart.

@@ -77,15 +77,19 @@ def test_neighbours_among_few_points(provider, depth, k, largest):
         assert_all_same(run_kernels(welded, feed, provider), stock(model, feed), 1e-9)
 
 
-@pytest.mark.parametrize("bounds", ["B", 1])
-def test_each_set_of_points_has_its_own_bound(provider, bounds):
-    model = parse(
-        f"""(float[B,N,3] q, float[B,3,M] p, float[{bounds},1,1] least) => (int64[3,E] y) {{
+def close_pairs(points, others, bounds):
+    return parse(
+        f"""(float[{points}] q, float[{others}] p, float[{bounds}] least) => (int64[3,E] y) {{
             inner = MatMul(q, p)
             close = Greater(inner, least)
             y = NonZero(close)
         }}"""
     )
+
+
+@pytest.mark.parametrize("bounds", ["B", 1])
+def test_each_set_of_points_has_its_own_bound(provider, bounds):
+    model = close_pairs("B,N,3", "B,3,M", f"{bounds},1,1")
     welded = weld(model, provider, ONE)
     for batch, rows, columns in FEW_POINTS:
         feed = {"q": lattice(batch, rows, 3), "p": lattice(batch, 3, columns, seed=1)}
@@ -97,14 +101,7 @@ def test_each_set_of_points_has_its_own_bound(provider, bounds):
 @pytest.mark.parametrize("batches", [("B", "B"), ("B", 1), (1, "B")])
 def test_pairs_of_few_points_whose_coordinates_lie_apart(provider, depth, batches):
     left, right = batches
-    model = parse(
-        f"""(float[{left},N,{depth}] q, float[{right},{depth},M] p, float[B,N,1] least)
-        => (int64[3,E] y) {{
-            inner = MatMul(q, p)
-            close = Greater(inner, least)
-            y = NonZero(close)
-        }}"""
-    )
+    model = close_pairs(f"{left},N,{depth}", f"{right},{depth},M", "B,N,1")
     welded = weld(model, provider, ONE)
     for batch, rows, columns in FEW_POINTS:
         feed = {

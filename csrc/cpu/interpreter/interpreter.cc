@@ -5,17 +5,14 @@
 
 #include "cpu/batch.h"
 #include "cpu/interpreter/partition.h"
+#include "cpu/tile_memory.h"
 
 namespace ortweld::cpu {
 namespace {
 
 char* thread_workspace(size_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(ceil_div(bytes, sizeof(Line)));
-  return lines.data()->bytes;
+  thread_local TileMemory memory;
+  return memory.reserve(bytes);
 }
 
 // In so few rows, a call for each column would take longer than moving its elements.
