@@ -133,6 +133,7 @@ class Fuser:
             ):
                 try:
                     self._require_room(region)
+                    self._require_operands(region)
                     return count, weld(self._editor, region, self._schedule, self._levels)
                 except Declined as error:
                     refusal = refusal or Finding(nodes[-1], error.reason)
@@ -219,6 +220,15 @@ class Fuser:
             return False
         is_shared = len(self._readers.get(graphs.operands(node)[0], ())) > 1
         return node.op_type == "Expand" or (node.op_type in graphs.VIEW_OPS and is_shared)
+
+    def _require_operands(self, region: Region) -> None:
+        """What a step reads past its node's operands is pruned once no node reads it."""
+        for step in region.steps.values():
+            for value in (*step.sources, *step.loads):
+                maker = value.producer()
+                is_pruned = maker is not None and maker.graph is None
+                is_constant = self._editor.facts[value].constant is not None
+                require(is_constant or not is_pruned, "another kernel has taken what it reads")
 
     def _require_room(self, region: Region) -> None:
         most = _native.MAX_OUTPUTS

@@ -126,6 +126,22 @@ def test_a_group_that_is_out_of_range_fails_the_run(provider, name, bad):
         runner.run(None, feed)
 
 
+def test_matrices_that_another_kernel_gathers_are_read_from_its_result():
+    """That kernel reads past the Unsqueeze, which the grouped product would have needed."""
+    model = parse(
+        """(int64[E] i, float[3,19,16] w, float[N,19] h, int64[E] s, float[3,19] c)
+        => (float[E,16,19] t, float[E,16,1] y) <int64[1] last = {-1}> {
+            g = Gather(h, s) b = Gather(c, i) r = Add(g, b) x = Unsqueeze(r, last)
+            u = Unsqueeze(i, last) m = GatherND(w, u) t = Transpose<perm = [0,2,1]>(m)
+            y = MatMul(t, x) }"""
+    )
+    feed = {"i": indices(3, 9), "w": floats(3, 19, 16), "h": floats(5, 19)}
+    feed |= {"s": indices(5, 9), "c": floats(3, 19)}
+    welded = weld(model, "cuda", {"Compute": 2}, dims={"E": 10**6, "N": 10**5})
+    for result, expected in zip(run_kernels(welded, feed, "cpu"), stock(model, feed), strict=True):
+        assert_same(result, expected, 1e-5)
+
+
 @pytest.mark.parametrize("name", EXPORTS)
 def test_exports_give_pytorchs_results(provider, name):
     feed = dict(np.load(MODELS / "experts" / f"{name}.npz"))
