@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
+from ortweld import _native
 from ortweld.customops.library import PROVIDERS, import_onnxruntime
 
 if TYPE_CHECKING:
@@ -30,6 +32,13 @@ _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _PACKED = {dtype for dtype in _FOREIGN_TYPES if dtype.bitwidth < 8}
 
 
+@functools.cache
+def value_class() -> type[OrtValue]:
+    """ONNX Runtime is imported late, and a decoder would pay for that with each of its arrays."""
+    found: type[OrtValue] = import_onnxruntime().OrtValue
+    return found
+
+
 def foreign_type(dtype: Any) -> DataType | None:
     return _BY_NUMPY_TYPE.get(np.dtype(dtype))
 
@@ -45,7 +54,7 @@ def bits_of(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def to_ort_value(given: NDArray[Any] | OrtValue) -> OrtValue:
-    factory = import_onnxruntime().OrtValue
+    factory = value_class()
     if isinstance(given, factory):
         return given
     array = np.asarray(given, order="C")
@@ -57,7 +66,7 @@ def to_ort_value(given: NDArray[Any] | OrtValue) -> OrtValue:
 
 
 def to_foreign_value(array: NDArray[Any], dtype: DataType) -> OrtValue:
-    factory = import_onnxruntime().OrtValue
+    factory = value_class()
     if dtype not in _PACKED:
         return factory.ortvalue_from_numpy_with_onnx_type(bits_of(array), int(dtype))
     halves = np.append(bits_of(array).ravel() & 15, np.zeros(array.size % 2, np.uint8))
@@ -89,21 +98,6 @@ def _made_by(node: onnx.NodeProto, feed: dict[str, OrtValue], dtype: int = 0) ->
     return session.run_with_ort_values(None, feed)[0]
 
 
-class _Memory:
-    """An array of this keeps the value alive."""
-
-    __slots__ = ("__array_interface__", "value")
-
-    def __init__(self, value: OrtValue, shape: Sequence[int], size: int) -> None:
-        self.value = value
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(shape),
-            "typestr": _UNSIGNED[size].str,
-            "data": (value.data_ptr(), False),
-        }
-
-
 def byte_count(dtype: DataType, shape: Sequence[int]) -> int:
     return (math.prod(shape) * dtype.bitwidth + 7) // 8
 
@@ -114,15 +108,16 @@ def from_bytes(data: NDArray[np.uint8], dtype: DataType, shape: Sequence[int]) -
     return data.view(dtype.numpy()).reshape(shape)
 
 
-def to_array(value: OrtValue, copy: bool = True) -> NDArray[Any]:
-    """A tensor in host memory."""
-    dtype, shape = FOREIGN_TYPES.get(value.data_type()), value.shape()
-    if dtype is None:
-        return np.array(value.numpy())
-    kind = NUMPY_TYPES[dtype]
-    if 0 in shape:
-        return np.empty(shape, kind)
-    if dtype in _PACKED:
-        return from_bytes(np.asarray(_Memory(value, [byte_count(dtype, shape)], 1)), dtype, shape)
-    array = np.asarray(_Memory(value, shape, kind.itemsize)).view(kind)
-    return array.copy() if copy else array
+def to_array(value: OrtValue) -> NDArray[Any]:
+    """A copy of a tensor in host memory."""
+    dtype = FOREIGN_TYPES.get(value.data_type())
+    return np.array(value.numpy() if dtype is None else view_of(value, dtype))
+
+
+def view_of(value: OrtValue, dtype: DataType) -> NDArray[Any]:
+    """A tensor of a foreign type in host memory. Only a packed type's is copied."""
+    address, shape = value.data_ptr(), value.shape()
+    if dtype not in _PACKED:
+        return _native.array_at(address, shape, NUMPY_TYPES[dtype], value)
+    data = _native.array_at(address, [byte_count(dtype, shape)], _UNSIGNED[1], value)
+    return from_bytes(data, dtype, shape)

@@ -21,8 +21,9 @@ from ortweld.customops.arrays import (
     to_foreign_value,
     to_ort_value,
     to_sequence,
+    value_class,
 )
-from ortweld.customops.library import PROVIDERS, import_onnxruntime
+from ortweld.customops.library import PROVIDERS
 from ortweld.customops.schemas import IMITATED_KEY
 from ortweld.errors import ModelError, OptionError
 
@@ -48,16 +49,17 @@ class Conversion:
             for name, kind in self._declared.items()
             if kind in FOREIGN_TYPES
         }
-        self.is_needed = bool(self.imitated or self.foreign)
+        self._real_types = self.foreign | self.imitated
+        self.is_needed = bool(self._real_types)
 
     def input(self, name: str, given: Any) -> Any:
         """As stock's `run` takes it."""
-        real = self.imitated.get(name, self.foreign.get(name))
+        real = self._real_types.get(name)
         if real is None or given is None:
             return given
         kind = NUMPY_TYPES[real]
         if not isinstance(given, (np.ndarray, np.generic)):
-            if isinstance(given, import_onnxruntime().OrtValue):
+            if isinstance(given, value_class()):
                 return given
             given = np.asarray(given, kind)
         is_imitated = name in self.imitated
@@ -70,7 +72,7 @@ class Conversion:
 
     def value(self, name: str, given: Any) -> OrtValue:
         """What `input` gave, as an OrtValue. As in stock's `run`, a list takes its input's type."""
-        if name in self.foreign or isinstance(given, import_onnxruntime().OrtValue):
+        if name in self.foreign or isinstance(given, value_class()):
             return given
         declared = re.fullmatch(
             r"(?:optional\()?(seq\()?tensor\((\w+)\)+", self._declared.get(name, "")
@@ -91,11 +93,11 @@ class Conversion:
         return result.view(self.imitated[name].numpy()) if is_imitated else result
 
 
-def to_python(session: InferenceSession, name: str, value: OrtValue, copy: bool = True) -> Any:
+def to_python(session: InferenceSession, name: str, value: OrtValue) -> Any:
     """What stock's `run` would give for an output, from any device."""
     dtype = FOREIGN_TYPES.get(value.data_type()) if value.has_value() else None
     if dtype is not None and value.device_name() == "cpu":
-        return to_array(value, copy)
+        return to_array(value)
     if value.has_value() and value.data_type() == "tensor(string)":
         return value.numpy()  # a binding would copy them as bytes, and crash
     binding = IOBinding(session)
@@ -127,7 +129,7 @@ class ConvertingBinding(IOBinding):  # type: ignore[misc]
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         given = self._conversion.input(name, arr_on_cpu)
-        if isinstance(given, import_onnxruntime().OrtValue):
+        if isinstance(given, value_class()):
             self._kept[name] = given
             self.bind_ortvalue_input(name, given)
         else:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ortweld.customops.arrays import value_class, view_of
 from ortweld.customops.conversion import Conversion, ConvertingBinding, to_python
 from ortweld.customops.library import (
     PROVIDERS,
@@ -60,6 +61,7 @@ class WeldedSession(StockSession):  # type: ignore[misc]
         if wants_cuda and PROVIDERS["cuda"] not in self.get_providers():
             raise SetupError("ONNX Runtime could not start its CUDA provider; its log says why")
         self._conversion = Conversion(self)
+        self._input_names = {each.name for each in self.get_inputs()}
 
     def get_session_options(self) -> SessionOptions:
         """Stock's copy leaves the library out, so a session made with it would lack the kernels."""
@@ -82,28 +84,39 @@ class WeldedSession(StockSession):  # type: ignore[misc]
             results = super().run(names, feed, run_options)
         else:
             values = {name: conversion.value(name, x) for name, x in feed.items() if x is not None}
-            # An input that is passed through comes back in the caller's own memory.
-            given = {values[name].data_ptr() for name in conversion.foreign.keys() & values.keys()}
-            made = self._run_on_values(names, values, run_options)
-            results = [
-                to_python(
-                    self, name, value, name in conversion.foreign and value.data_ptr() in given
-                )
-                for name, value in zip(names, made, strict=True)
-            ]
+            results = self._to_python(
+                names, self._run_on_values(names, values, run_options), values
+            )
+        if not conversion.imitated:
+            return list(results)
         return [conversion.output(*pair) for pair in zip(names, results, strict=True)]
 
     def _run_on_values(
         self, names: list[str], values: Mapping[str, OrtValue], run_options: RunOptions | None
     ) -> list[OrtValue]:
         """Stock's way iterates over its results, which ends in a C++ exception of 30 µs."""
-        if self._enable_fallback:
+        if self._enable_fallback or not self._input_names <= values.keys():
             return list(self.run_with_ort_values(names, values, run_options))
-        self._validate_input(list(values))
         feed = {name: value._get_c_value() for name, value in values.items()}
         made = self._sess.run_with_ort_values(feed, names, run_options)
-        wrap = import_onnxruntime().OrtValue
+        wrap = value_class()
         return [wrap(made[k]) for k in range(len(names))]
+
+    def _to_python(
+        self, names: list[str], made: list[OrtValue], feed: Mapping[str, OrtValue]
+    ) -> list[Any]:
+        foreign = self._conversion.foreign
+        given = {value.data_ptr() for name, value in feed.items() if name in foreign}
+        is_on_host = self.get_providers() == [PROVIDERS["cpu"]]
+        results = []
+        for name, value in zip(names, made, strict=True):
+            is_near = name in foreign and (is_on_host or value.device_name() == "cpu")
+            # An input that is passed through comes back in the caller's own memory.
+            if is_near and value.data_ptr() not in given:
+                results.append(view_of(value, foreign[name]))
+            else:
+                results.append(to_python(self, name, value))
+        return results
 
     def run_async(
         self,

@@ -15,6 +15,9 @@ void bind_ir(pybind11::module_& module);
 // The checks that loading a node makes.
 void bind_validation(pybind11::module_& module);
 
+// Arrays over the memory of ONNX Runtime's values.
+void bind_arrays(pybind11::module_& module);
+
 // The steps from a program to a GPU's code.
 void bind_cuda(pybind11::module_& module);
 

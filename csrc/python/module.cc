@@ -7,5 +7,6 @@ PYBIND11_MODULE(_native, module) {
   ortweld::bind_tables(module);
   ortweld::bind_ir(module);
   ortweld::bind_validation(module);
+  ortweld::bind_arrays(module);
   ortweld::bind_cuda(module);
 }

@@ -1,6 +1,10 @@
 """The tables and the checks that the kernels use. The module is built from csrc/python."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 class ProgramError(ValueError):
     """The library refuses a program or a node."""
@@ -148,6 +152,11 @@ def validate_node(
     /,
 ) -> None:
     """Raises what a load would. Types are ONNX's numbers, and None is an input that is left out."""
+
+def array_at(
+    address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object, /
+) -> NDArray[Any]:
+    """A dense array over memory that its owner holds. The array keeps the owner alive."""
 
 def render_cuda(program: Program, planned: bool = True) -> list[str]:
     """The source of each kernel, for inputs as the program claims them."""
