@@ -183,6 +183,7 @@ REWRITING = (
     Rule("dense", dense.swapped_keys, serves=("heads",)),
     Rule("heads", heads.search),
     Rule("dense", dense.scaled_keys, standard_ops=False),
+    Rule("tidy", tidy.own_sizes, serves=("dense",), summary="made Expands' shapes constant"),
     Rule("dense", dense.search),
     Rule("fuse", fuse.dense_regions),
     Rule("emulate", quantization.search),

@@ -21,6 +21,7 @@ from ortweld.rewriter.analysis.no_ops import does_nothing, node_key, value_key
 from ortweld.rewriter.analysis.row_scatters import SCATTER_OPS, Operand
 from ortweld.rewriter.editing.editor import Editor
 from ortweld.rewriter.editing.pruning import is_read, is_removable
+from ortweld.rewriter.narrow_types import FLOATS
 from ortweld.rewriter.ort_bugs.fusions import fixed_reshape_size
 from ortweld.rewriter.rules.rule import Finding, each
 
@@ -122,6 +123,27 @@ def _set(editor: Editor, node: ir.Node, position: int, fill: Operand) -> None:
     editor.set_input(node, position, editor.value(fill))
 
 
+def _own_sizes(editor: Editor, node: ir.Node) -> Finding | None:
+    """A decoder computes its cache's length in every layer, only to expand the cache to it."""
+    source, target = (editor.facts[value] for value in operands(node))
+    if source.dtype not in FLOATS or source.foldable or target.foldable:
+        return None
+    if source.shape is None or target.contents is None:
+        return None
+    own = (1,) * len(target.contents) + source.shape
+    sizes = []
+    for wanted, size in zip(target.contents, own[len(source.shape) :], strict=True):
+        if not isinstance(wanted, int) and wanted != size:
+            return None
+        sizes.append(wanted if isinstance(wanted, int) else 1)
+
+    def rewrite() -> None:
+        editor.set_input(node, 1, editor.vector(sizes))
+
+    return Finding(node, "only its operand's own sizes vary", rewrite)
+
+
 dead_nodes = each(match=_dead_node, backwards=True)
 cast_likes = each("CastLike", match=_cast_like)
 unused_biases = each("Gemm", match=_unused_bias)
+own_sizes = each("Expand", match=_own_sizes)

@@ -7,6 +7,8 @@ from harness import (
     floats,
     parse,
     run_kernels,
+    standard_ops,
+    weld,
 )
 
 from kernels.test_products import BF16, check, rounded, whole, wide
@@ -81,3 +83,28 @@ def test_rotary_embedding_is_one_pass(length):
     t = wide(x).transpose(0, 2, 1, 3)
     expected = t * wide(cos) + np.concatenate([-t[..., 4:], t[..., :4]], -1) * wide(sin)
     check(parse(ROTATION), {"x": x, "cos": cos, "sin": sin}, expected, {"CpuCompute": 1})
+
+
+@pytest.mark.parametrize(("length", "is_constant"), [("past", True), ("other", False)])
+def test_a_cache_is_expanded_to_its_own_length_by_a_constant(length, is_constant):
+    """Another input's size proves nothing, though it has the same name."""
+    model = parse(
+        f"""(bfloat16[2,3,4,S] p, bfloat16[2,1,P,8] past, bfloat16[2,1,1,8] new,
+            bfloat16[2,1,P,8] other) => (bfloat16[2,3,4,8] y, bfloat16[2,1,S,8] cache)
+            <int64[1] one = {{1}}, int64[2] heads = {{2, 3}}, int64[1] width = {{8}}> {{
+            cache = Concat<axis = 2>(past, new) seen = Shape<start = 2, end = 3>({length})
+            total = Add(seen, one) sizes = Concat<axis = 0>(heads, total, width)
+            repeated = Expand(cache, sizes) y = MatMul(p, repeated) }}"""
+    )
+    welded = weld(model, "cpu", {"CpuCompute": 1})
+    assert ("Shape" not in standard_ops(welded)) == is_constant
+    for seen in (0, 5):
+        past = whole(2, 1, seen, 8)
+        feed = {
+            "p": whole(2, 3, 4, seen + 1),
+            "past": past,
+            "new": whole(2, 1, 1, 8),
+            "other": past,
+        }
+        result, cache = run_kernels(welded, feed, "cpu")
+        assert_same(wide(result) + 0, wide(feed["p"]) @ wide(cache) + 0)

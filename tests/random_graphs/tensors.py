@@ -34,7 +34,8 @@ def arranged(s, dtype, shape):
     elif kind == 1 and len(shape) == 4 and shape[1] == 4:  # grouped heads
         x = small(s, dtype, (shape[0], 2, *shape[2:]))
         x = s.with_axes("Unsqueeze", x, (shape[0], 2, 1, *shape[2:]), [2])
-        x = s.view("Expand", x, (shape[0], 2, 2, *shape[2:]), [1, 1, 2, 1, 1])
+        repeats = s.sizes((x, 0), 2, 2, (x, 3), 1) if s.chance(0.5) else [1, 1, 2, 1, 1]
+        x = s.view("Expand", x, (shape[0], 2, 2, *shape[2:]), repeats)
         x = s.view("Reshape", x, shape, s.sizes(s.choice(0, (x, 0)), 4, (x, 3), (x, 4)))
     elif kind == 2 and isinstance(shape[-1], int):
         x = small(s, dtype, (*shape[:-1], shape[-1] + 3))
@@ -66,7 +67,7 @@ def lone_product(s):
     dtype, batch = narrowest(s), s.choice("N", 3)
     rows, depth = s.choice("E", 9, 37, 70), s.choice(1, 2, 3, 8, 12, 16, 26)
     a = arranged(s, dtype, (batch, rows, depth))
-    b = arranged(s, dtype, (s.choice(batch, 1), depth, s.choice(1, 1, 2, 3, 7, 13, 20, 45)))
+    b = arranged(s, dtype, (s.choice(batch, 1), depth, s.choice(1, 1, 2, 3, 7, 8, 13, 20, 45)))
     s.keep(product(s, a, b, 9 * depth))
 
 
