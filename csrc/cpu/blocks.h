@@ -118,6 +118,10 @@ inline constexpr int kStreamedRows = 8;
 // The float32 products keep the sums of this many rows in registers.
 inline constexpr int kProductRows = 6;
 
+// What 32 bits of a factor hold: one depth, or two in bf16. AVX512-BF16 multiplies `pairs` as they
+// are, and `split_pairs` are widened in registers.
+enum class Lanes { floats, pairs, split_pairs };
+
 // Dense factors that were bf16, and a dense result in bf16.
 struct RoundedProduct {
   static constexpr int kMaxDepth = 192;
@@ -128,8 +132,7 @@ struct RoundedProduct {
   int64_t rows, depth, columns;
   uint16_t* out;
   const char* next;  // later rows of the left factor in bf16, to prefetch
-  // For AVX512-BF16, each float holds two depths in bf16, and `depth` counts those pairs.
-  bool has_pairs;
+  Lanes lanes;       // with pairs, `depth` counts those
 };
 
 inline constexpr int kWinogradTaps = 9;

@@ -7,7 +7,7 @@ namespace ortweld::cpu {
 
 bool is_small(const MatrixTerm& product);
 
-// Whether its columns are too few to be transposed in registers, and long enough for `dots`.
+// Whether its columns are fewer than a register transposes at once, and long enough for `dots`.
 inline bool has_few_long_columns(const MatrixTerm& product) {
   return product.columns < 16 && product.operands[1].rows >= 32;
 }

@@ -207,6 +207,7 @@ def test_batched_products_broadcast(way, left, right):
     [
         *((5, 16, 16, 16), (3, 257, 3, 64), (4, 99, 65, 129), (700, 9, 17, 9), (2, 3001, 9, 7)),
         *((6, 3, 200, 2), (3, 130, 40, 3), (2, 50, 130, 17), (7, 101, 3, 3), (9, 5, 64, 1)),
+        *((5, 40, 12, 1), (3, 2500, 6, 1), (4, 333, 1, 1), (4, 70, 20, 2), (3, 203, 5, 8)),
     ],
 )
 def test_a_lone_product_is_rounded_straight_into_its_result(way, sizes, shared):
@@ -228,13 +229,34 @@ def test_a_lone_product_keeps_an_infinity_to_its_row_and_column(way, columns, tr
     )
     model = parse(f"(bfloat16[B,M,K] a, bfloat16[B,P,Q] b) => (bfloat16[?,?,?] y) {{ {body} }}")
     welded = weld(model, "cpu", {"CpuCompute": 1})
-    for rows, depth in itertools.product([9, 37, 101], [1, 2, 3, 4, 7, 8, 10, 16, 18, 32, 45]):
+    for rows, depth in itertools.product([9, 37, 101], [*range(1, 9), 10, 13, 16, 18, 32, 45]):
         a, b = whole(3, rows, depth) * BF16(37), whole(3, depth, columns) * BF16(5)
         a[:, 1::3, 0], b[1, 0, -1], b[2, -1, 0] = np.inf, -np.inf, np.nan
         with np.errstate(invalid="ignore"):
             expected = np.einsum("...ij,...jk", wide(a), wide(b)).astype(np.float32).astype(BF16)
         feed = {"a": a, "b": b.transpose(0, 2, 1).copy() if transposes else b}
         assert_same(run_kernels(welded, feed, "cpu")[0], expected)
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_a_lone_product_reads_a_slice_of_wider_rows(way, first):
+    """Only dense rows that start on a pair's boundary are read where they lie."""
+    feed = {"a": whole(3, 70, 14), "b": whole(3, 12, 1)}
+    bounds = {"low": np.array([first]), "high": np.array([first + 12]), "axis": np.array([-1])}
+    model = model_of(feed, "s = Slice(a, low, high, axis) y = MatMul(s, b)", 3, **bounds)
+    check(
+        model, feed, wide(feed["a"])[..., first : first + 12] @ wide(feed["b"]), {"CpuCompute": 1}
+    )
+
+
+def test_every_tie_is_rounded_to_even(way):
+    """Each number of four binades gets half of its last place added, or taken away."""
+    x = np.arange(0x3F00, 0x4100, dtype=np.uint16).view(BF16)
+    halves = np.ldexp(np.float32(1), np.frexp(wide(x))[1] - 9).astype(BF16)
+    a = np.stack([x, halves], -1)[None]
+    b = np.array([[1, 1, 1, -1] * 4, [1, -1, 0.5, 1.5] * 4], BF16)[None]
+    feed = {"a": a, "b": b}
+    check(model_of(feed, "y = MatMul(a, b)", 3), feed, wide(a) @ wide(b), {"CpuCompute": 1})
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(2, 18), (35, 18), (35, 2), (32, 70)])

@@ -93,6 +93,27 @@ void copy_deinterleaved(const Block& block, float* out, int64_t stride) {
     }
   }
 }
+
+// The same for fewer columns than a register has, into a dense target. Each row's vector reaches
+// into the next rows, so it leaves the last ones and gives the number of rows done.
+int64_t copy_interleaved(const Block& block, float* out) {
+  const float* from = reinterpret_cast<const float*>(block.data);
+  const int64_t columns = block.columns, step = block.column_stride;
+  const int64_t rows = block.rows - (kLanes - 1) / columns;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const int count = int(lesser<int64_t>(rows - row, kLanes));
+    Vector lines[kLanes];
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k)
+      lines[k] = k < columns ? load_first(from + k * step + row, count) : Vector{};
+    transpose(lines);
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) {
+      if (k < count) ORTWELD_ISA::store(out + (row + k) * columns, lines[k]);
+    }
+  }
+  return greater<int64_t>(rows, 0);
+}
 #endif
 
 // The second vector starts one element early, so that nothing is read past the last even one.
@@ -156,8 +177,12 @@ void copy_as(const Block& given, T* __restrict out, int64_t stride) {
           block.rows > kLanes / 2 ? copy_deinterleaved<kLanes> : copy_deinterleaved<kLanes / 2>;
       return loop(block, reinterpret_cast<float*>(out), stride);
     }
-    if (n < kLanes && stride == n && block.rows >= 16 && block.row_stride >= 0 && step >= 0)
+    if (block.row_stride == 1 && step > kLanes / 2 && n > 2 && n < kLanes && stride == n) {
+      row = copy_interleaved(block, reinterpret_cast<float*>(out));
+    } else if (n < kLanes && stride == n && block.rows >= 16 && block.row_stride >= 0 &&
+               step >= 0) {
       row = copy_short_rows(block, reinterpret_cast<float*>(out));
+    }
   }
 #endif
   block.rows -= row;

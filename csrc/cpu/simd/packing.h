@@ -87,8 +87,9 @@ ORTWELD_INLINE Halves rounded_halves(Vector a, Vector b) {
   const __m256i second = _mm256_shuffle_epi8(__m256i(b), sorting);
   const Halves lower = Halves(_mm256_unpacklo_epi64(first, second));
   const Halves upper = Halves(_mm256_unpackhi_epi64(first, second));
-  const __m256i excess = __m256i((lower | (upper & 1)) ^ 0x8000);
-  const Halves rounded = upper - Halves(_mm256_cmpgt_epi16(excess, __m256i{}));
+  // A tie loses its top bit where the upper half is even already.
+  const Halves excess = Halves(_mm256_subs_epu16(__m256i(lower), __m256i(~upper & 1)));
+  const Halves rounded = upper + (excess >> 15);
   return Halves(_mm256_permute4x64_epi64(__m256i(rounded), 0xd8));
 #else
   return upper_halves(rounded_bits(a), rounded_bits(b));

@@ -16,8 +16,17 @@ struct OfFloats {
   static ORTWELD_INLINE Vector add(Vector sum, Vector a, Vector b) { return sum + a * b; }
 };
 
-#ifdef __AVX512F__
 // The same where a lane of each factor holds two depths in bf16.
+struct OfSplitPairs {
+  static constexpr int kBytes = 4;
+
+  static ORTWELD_INLINE Vector add(Vector sum, Vector a, Vector b) {
+    sum += Vector(Words(a) << 16) * Vector(Words(b) << 16);
+    return sum + Vector(Words(a) & 0xffff0000) * Vector(Words(b) & 0xffff0000);
+  }
+};
+
+#ifdef __AVX512F__
 struct OfPairs {
   static constexpr int kBytes = 4;
 
@@ -74,15 +83,33 @@ ORTWELD_INLINE void wide_tile(const float* a, const float* b, int64_t depth, int
   Vector sums[kRows][kVectors] = {};
   for (const float* end = a + depth; a < end; ++a, b += width) {
     const Vector factors[] = {load(b), load(b + apart)};
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       const Vector x = repeated<1>(a + r * depth);
       for (int k = 0; k < kVectors; ++k) sums[r][k] = Terms::add(sums[r][k], x, factors[k]);
     }
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r, out += width)
-    store_rounded(out, sums[r][0], sums[r][kVectors - 1], apart);
+  // Two vectors are rounded for the price of one.
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; r += 3 - kVectors) {
+    if (kVectors == 1 && r + 1 < kRows) {
+      store_rounded(out + r * width, sums[r][0], sums[r + 1][0], width);
+    } else {
+      store_rounded(out + r * width, sums[r][0], sums[r][kVectors - 1], apart);
+    }
+  }
+}
+
+// Rows of exactly one vector.
+template <class Terms>
+[[gnu::noinline]] void multiply_one_vector(const RoundedProduct product) {
+  const int64_t depth = product.depth;
+  in_groups<8>(0, product.rows, [&]<int kRows>(int64_t row) {
+    uint16_t* to = product.out + row * kLanes;
+    prefetch_rows<Terms>(product, row, kRows);
+    prefetch(to + 2 * kAhead<uint16_t>, kRows * kLanes * sizeof(uint16_t));
+    wide_tile<Terms, kRows, 1>(product.left + row * depth, product.right, depth, kLanes, 0, to);
+  });
 }
 
 // A last vector overlaps the one before.
@@ -191,39 +218,61 @@ class ThinProduct {
   Vector factors_[RoundedProduct::kMaxDepth / kDepths][kVectors];
 };
 
-// One column, and rows of which several make a vector. It gives the rows that are left over, whose
-// sums ThinProduct makes in the same order.
-template <class Terms, int kDepth>
+// One column, and rows that take kDepth lanes each. With kIsPadded they are shorter than that. It
+// gives the rows that are left over, whose sums ThinProduct makes in the same order.
+template <class Terms, int kDepth, bool kIsPadded>
 RoundedProduct dot_short_rows(RoundedProduct product) {
   constexpr int kRowsPerVector = kLanes / kDepth;
-  const Vector column = repeated<kDepth>(product.right);
-  const LaneNumbers places =
-      (lane_numbers() % kRowsPerVector) * kDepth + lane_numbers() / kRowsPerVector;
+  const int depth = kIsPadded ? int(product.depth) : kDepth;
+  const LaneNumbers lanes = lane_numbers();
+  const LaneNumbers places = (lanes % kRowsPerVector) * kDepth + lanes / kRowsPerVector;
+  const LaneNumbers sources = lanes / kDepth * depth + lanes % kDepth;
+  const auto is_inside = lanes % kDepth < depth;
+  const Vector column = is_inside ? repeated<kDepth>(product.right) : Vector{};
+  const auto read = [&](const float* a) __attribute__((always_inline)) {
+    if constexpr (!kIsPadded) return load(a);
+    return is_inside ? kRowsPerVector > 1 ? permute(load(a), sources) : load(a) : Vector{};
+  };
   const auto dots = [&](const float* a) __attribute__((always_inline)) {
     Vector sums[kDepth];
 #pragma GCC unroll 16
-    for (int k = 0; k < kDepth; ++k) sums[k] = Terms::add(Vector{}, load(a + k * kLanes), column);
-    return permute(sums_of<kDepth, kDepth / 2>(sums), places);
+    for (int k = 0; k < kDepth; ++k, a += kRowsPerVector * depth)
+      sums[k] = Terms::add(Vector{}, read(a), column);
+    if constexpr (kDepth > 1) return permute(sums_of<kDepth, kDepth / 2>(sums), places);
+    return sums[0];
   };
   for (; product.rows >= 2 * kLanes; product.rows -= 2 * kLanes) {
-    prefetch(product.next, 2 * kLanes * kDepth * Terms::kBytes);
-    store_rounded(product.out, dots(product.left), dots(product.left + kLanes * kDepth), kLanes);
-    product.left += 2 * kLanes * kDepth;
-    product.next += 2 * kLanes * kDepth * Terms::kBytes;
+    prefetch(product.next, 2 * kLanes * depth * Terms::kBytes);
+    store_rounded(product.out, dots(product.left), dots(product.left + kLanes * depth), kLanes);
+    product.left += 2 * kLanes * depth;
+    product.next += 2 * kLanes * depth * Terms::kBytes;
     product.out += 2 * kLanes;
   }
   return product;
 }
 
+template <class Terms, int kDepths>
+void multiply_thin(RoundedProduct product) {
+  const bool is_tall_column = product.columns == 1 && product.rows >= 2 * kLanes;
+  if (is_tall_column && product.depth == 1) {
+    product = dot_short_rows<Terms, 1, false>(product);
+  } else if (is_tall_column && product.depth == kDepths) {
+    product = dot_short_rows<Terms, kDepths, false>(product);
+  } else if (is_tall_column && product.depth < kDepths) {
+    product = dot_short_rows<Terms, kDepths, true>(product);
+  }
+  if (product.rows > 0) ThinProduct<Terms, kDepths, 1>(product).run();
+}
+
 template <class Terms, int kDepths = kLanes>
 void multiply_as(const RoundedProduct& product) {
   const bool suits_depth = kDepths == 2 || 2 * product.depth > kDepths;
-  if (product.columns == 1 && product.depth == kDepths) {
-    ThinProduct<Terms, kDepths, 1>(dot_short_rows<Terms, kDepths>(product)).run();
-  } else if (product.columns * kDepths <= kLanes && suits_depth) {
-    ThinProduct<Terms, kDepths, 1>(product).run();
+  if (product.columns * kDepths <= kLanes && suits_depth) {
+    multiply_thin<Terms, kDepths>(product);
   } else if constexpr (kDepths > 2) {
     multiply_as<Terms, kDepths / 2>(product);
+  } else if (product.columns == kLanes && kLanes == 8) {
+    multiply_one_vector<Terms>(product);
   } else if (product.columns <= kLanes) {
     ThinProduct<Terms, 2, 2>(product).run();
   } else {
@@ -233,8 +282,9 @@ void multiply_as(const RoundedProduct& product) {
 
 void multiply_rounded(const RoundedProduct& product) {
 #ifdef __AVX512F__
-  if (product.has_pairs) return multiply_as<OfPairs>(product);
+  if (product.lanes == Lanes::pairs) return multiply_as<OfPairs>(product);
 #endif
+  if (product.lanes == Lanes::split_pairs) return multiply_as<OfSplitPairs>(product);
   multiply_as<OfFloats>(product);
 }
 
