@@ -148,6 +148,9 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  // Whether other nodes have this same object, so that they can share what it compiles.
+  virtual bool is_shared() const { return false; }
+
   // Sets the thread up for this device during `work`, which loads or runs a node.
   virtual void enter(const std::function<void()>& work) { work(); }
 

@@ -67,7 +67,7 @@ std::vector<Tensor> LoopForm::first_inputs(std::span<const Tensor> inputs, int64
 
 Shape stacked_shape(int64_t count, const Shape& item) {
   Shape shape = item;
-  shape.insert(shape.begin(), count);
+  shape.insert(0, {count});
   return shape;
 }
 

@@ -2,6 +2,8 @@
 // A scatter of single elements is the case width = 1.
 #pragma once
 
+#include <compare>
+
 #include "core/dtype.h"
 #include "core/segments.h"
 
@@ -109,6 +111,8 @@ struct IndexPolicy {
   bool deterministic = false;
   bool skips_bad = false;      // in grouping one index on the CPU, as CUDA does without `check`
   bool skips_padding = false;  // on CUDA, an index comes from a padded compact
+
+  auto operator<=>(const IndexPolicy&) const = default;
 };
 
 inline constexpr std::string_view kReductionNames[] = {"none", "add", "mul", "max", "min", "mean"};

@@ -202,7 +202,7 @@ class StageBuilder {
   std::span<const Draft> drafts_;
   Stage stage_;
   std::map<int, int> new_ids_;
-  std::map<std::pair<int, std::vector<int64_t>>, int> expansions_;
+  std::map<std::pair<int, Shape>, int> expansions_;
 };
 
 }  // namespace

@@ -7,11 +7,14 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "core/small_vector.h"
 
 namespace ortweld {
 
-struct Shape : std::vector<int64_t> {
-  using std::vector<int64_t>::vector;
+inline constexpr size_t kUsualRank = 5;
+
+struct Shape : SmallVector<int64_t, kUsualRank> {
+  using SmallVector::SmallVector;
 
   // The product of the dimensions from `first` on.
   int64_t count(size_t first = 0) const;
@@ -29,7 +32,7 @@ struct Tensor {
   int64_t bytes() const { return shape.count() * size_of(type); }
 };
 
-using Strides = std::vector<int64_t>;
+using Strides = SmallVector<int64_t, kUsualRank>;
 
 // NumPy's broadcasting; nothing if the shapes do not fit.
 std::optional<Shape> broadcast(const Shape& a, const Shape& b);

@@ -1,5 +1,7 @@
 #include "core/view.h"
 
+#include "core/error.h"
+
 namespace ortweld {
 
 View::View(const Tensor& tensor)
@@ -14,13 +16,16 @@ View View::reshaped(Shape other) const {
 }
 
 // The axes of each of these dimensions, whose product is the number of elements.
-std::optional<std::vector<View::Axes>> View::split(std::span<const int64_t> sizes) const {
+std::optional<std::vector<Axes>> View::split(std::span<const int64_t> sizes) const {
   std::vector<Axes> dimensions(sizes.size());
   Axis rest{1, 0};
   size_t next = 0;
   for (size_t d = sizes.size(); d-- > 0;) {
     for (int64_t wanted = sizes[d]; wanted > 1;) {
-      if (rest.size == 1) rest = axes_.at(next++);
+      if (rest.size == 1) {
+        require(next < axes_.size(), "a view has fewer elements than its shape");
+        rest = axes_[next++];
+      }
       const int64_t taken = lesser(wanted, rest.size);
       if (wanted % taken != 0 || rest.size % taken != 0) return std::nullopt;
       dimensions[d].push_back({taken, rest.stride});
@@ -50,7 +55,7 @@ View View::joined(Shape other, const std::vector<Axes>& dimensions) const {
 std::optional<View> View::expanded(const Shape& other) const {
   if (other.count() == shape.count()) return reshaped(other);
   Shape padded = shape;
-  padded.insert(padded.begin(), other.size() - shape.size(), 1);
+  padded.insert(0, Shape(other.size() - shape.size(), 1));
   std::optional<std::vector<Axes>> dimensions = split(padded);
   if (!dimensions) return std::nullopt;
   for (size_t d = 0; d < other.size(); ++d) {

@@ -9,6 +9,8 @@ struct Axis {
   int64_t size, stride;
 };
 
+using Axes = SmallVector<Axis, 3>;  // innermost first
+
 // A tensor's elements, counted as a batch of matrices.
 struct Space {
   int64_t batches, rows, columns;
@@ -17,7 +19,7 @@ struct Space {
 // Where such a batch lies. Strides count elements.
 struct Placement {
   char* data = nullptr;
-  std::vector<Axis> batch = {};  // innermost first
+  Axes batch = {};
   int64_t row_stride = 0, column_stride = 0;
 
   int64_t offset_of(int64_t index) const {
@@ -52,7 +54,6 @@ class View {
   Shape shape;
 
  private:
-  using Axes = std::vector<Axis>;  // innermost first
   std::optional<std::vector<Axes>> split(std::span<const int64_t> sizes) const;
   View joined(Shape shape, const std::vector<Axes>& dimensions) const;
 

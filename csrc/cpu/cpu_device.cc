@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/live_objects.h"
 #include "cpu/grouped_products.h"
 #include "cpu/indices.h"
 #include "cpu/interpreter/flat_schedule.h"
@@ -18,6 +19,10 @@ namespace {
 
 class CpuDevice final : public Device {
  public:
+  explicit CpuDevice(Bf16Choice bf16) : bf16_(bf16) {}
+
+  bool is_shared() const override { return true; }
+
   void copy(Context& context, DType type, const void* source, const Layout& layout,
             void* target) override {
     parallel_ranges(context, layout.sizes.count(), 1 << 16, [&](Range range) {
@@ -105,9 +110,11 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device() {
+std::shared_ptr<Device> shared_device() {
   simd();  // a bad ORTWELD_CPU_ISA fails the load, not the first run
-  return std::make_unique<CpuDevice>();
+  const Bf16Choice choice;
+  return LiveObjects<Bf16Choice, Device>::find_or_make(
+      choice, [&] { return std::make_shared<CpuDevice>(choice); });
 }
 
 }  // namespace ortweld::cpu

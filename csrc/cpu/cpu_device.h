@@ -4,6 +4,7 @@
 
 namespace ortweld::cpu {
 
-std::unique_ptr<Device> make_device();
+// All nodes that are loaded under one setting of ORTWELD_BF16 get the same one.
+std::shared_ptr<Device> shared_device();
 
 }  // namespace ortweld::cpu

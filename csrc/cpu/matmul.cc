@@ -119,7 +119,8 @@ void stream(Context& context, const Block& left, const Block& right, float* out)
   float* partials = context.scratch_array<float>(parts * m * stride + m * k);
   float* a = partials + parts * m * stride;
   widen(left, a);
-  context.parallel_for(parts * slices, [&](int64_t task) {
+  parallel_ranges(context, parts * slices, 1, [&](Range tasks) {
+    const int64_t task = tasks.begin;
     const int64_t part = task / slices, column = task % slices * width;
     const Block b = right.part({part * depth, lesser(k, (part + 1) * depth)},
                                {column, lesser(n, column + width)});

@@ -28,6 +28,7 @@ class Bf16Choice {
  public:
   Bf16Choice();  // throws if the variable names no way
   const Microkernel& for_type(DType factors) const;
+  auto operator<=>(const Bf16Choice&) const = default;
 
  private:
   size_t cap_;

@@ -265,8 +265,9 @@ const Simd& simd();
 // Calls body(range) on the thread pool for consecutive ranges of `grain` items.
 template <class Body>
 void parallel_ranges(Context& context, int64_t count, int64_t grain, Body&& body) {
-  context.parallel_for(ceil_div(count, grain),
-                       [&](int64_t k) { body(Range{k * grain, lesser(count, (k + 1) * grain)}); });
+  const auto task = [&](int64_t k) { body(Range{k * grain, lesser(count, (k + 1) * grain)}); };
+  // A std::function allocates nothing for a reference.
+  context.parallel_for(ceil_div(count, grain), std::cref(task));
 }
 
 }  // namespace ortweld::cpu

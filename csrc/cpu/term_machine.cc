@@ -228,10 +228,9 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
   return flips ? result.flipped() : result;
 }
 
-std::vector<Block> TermMachine::operands(const TermPlan& plan, int64_t batch, Range rows,
-                                         Range columns) {
-  std::vector<Block> blocks;
-  blocks.reserve(plan.operands.size());
+TermMachine::Blocks TermMachine::operands(const TermPlan& plan, int64_t batch, Range rows,
+                                          Range columns) {
+  Blocks blocks;
   for (const TermPlan& operand : plan.operands)
     blocks.push_back(block(operand, batch, rows, columns));
   return blocks;
@@ -239,12 +238,12 @@ std::vector<Block> TermMachine::operands(const TermPlan& plan, int64_t batch, Ra
 
 void TermMachine::write(const TermPlan& plan, int64_t batch, Range rows, Range columns, char* out,
                         int64_t out_stride) {
-  const std::vector<Block> inputs = operands(plan, batch, rows, columns);
+  const Blocks inputs = operands(plan, batch, rows, columns);
   run_on_blocks(*plan.code, inputs, out, out_stride, rows.size(), columns.size());
 }
 
 Block TermMachine::program(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
-  std::vector<Block> inputs = operands(plan, batch, rows, columns);
+  Blocks inputs = operands(plan, batch, rows, columns);
   // A product takes its right factor either way round, so transposed keys stay as they lie.
   const auto is_strided = [](const Block& input) { return input.column_stride != 1; };
   const bool flips = plan.is_right_factor && std::ranges::all_of(inputs, is_strided);

@@ -96,8 +96,10 @@ class TermMachine {
   };
 
  private:
+  using Blocks = SmallVector<Block, 4>;
+
   bool is_remembered(int memo, const TermPlan& plan, int64_t batch, Range rows, Range columns);
-  std::vector<Block> operands(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Blocks operands(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block program(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block softmax(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);

@@ -149,6 +149,6 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(int id) { return std::make_unique<CudaDevice>(id); }
+std::shared_ptr<Device> make_device(int id) { return std::make_shared<CudaDevice>(id); }
 
 }  // namespace ortweld::cuda

@@ -4,6 +4,6 @@
 
 namespace ortweld::cuda {
 
-std::unique_ptr<Device> make_device(int id);
+std::shared_ptr<Device> make_device(int id);
 
 }  // namespace ortweld::cuda

@@ -122,7 +122,7 @@ class RenderedProgram : public Executable {
   static void append_walk(const Layout& layout, std::vector<int64_t>& words) {
     require(layout.sizes.rank() <= kMaxRank, "broadcasting over more than ", kMaxRank,
             " dimensions is not supported on CUDA");
-    const auto append_padded = [&](const std::vector<int64_t>& values) {
+    const auto append_padded = [&](std::span<const int64_t> values) {
       words.insert(words.end(), values.begin(), values.end());
       words.resize(words.size() + kMaxRank - values.size());
     };

@@ -1,6 +1,7 @@
 // The kernel of Compute, and of every older op that is upgraded to it.
 #include <algorithm>
 
+#include "core/live_objects.h"
 #include "ir/text.h"
 #include "ops/scatter_kernel.h"
 #include "runtime/program_runner.h"
@@ -60,6 +61,8 @@ class ComputeKernel : public Kernel {
       return call.output(k, output_types_[k], shape);
     });
   }
+
+  bool has_few_keys() const { return runner_.has_few_keys(); }
 
  private:
   static Tensor fetch(Call& call, const Source& source) {
@@ -131,14 +134,37 @@ std::unique_ptr<Kernel> create_from(const Node& node, Device& device) {
   return std::make_unique<ComputeKernel>(kRead(node), node, device);
 }
 
+class SharedKernel : public Kernel {
+ public:
+  explicit SharedKernel(std::shared_ptr<const Kernel> shared) : shared_(std::move(shared)) {}
+
+  void run(Call& call) const override { shared_->run(call); }
+
+ private:
+  std::shared_ptr<const Kernel> shared_;
+};
+
+// For a reader that looks at no attribute but the program.
+template <NodeProgram (*kRead)(const Node&)>
+std::unique_ptr<Kernel> create_shared(const Node& node, Device& device) {
+  if (!device.is_shared()) return create_from<kRead>(node, device);
+  auto key = std::make_tuple(uintptr_t(kRead), uintptr_t(&device), node.required_text("program"),
+                             node.input_types(), node.output_types(), index_policy(node));
+  const auto make = [&] { return std::make_shared<ComputeKernel>(kRead(node), node, device); };
+  std::shared_ptr kernel = LiveObjects<decltype(key), const ComputeKernel>::find_or_make(key, make);
+  // Nodes of many widths would push each other's keys out of one cache.
+  if (!kernel->has_few_keys() && kernel.use_count() > 1) kernel = make();
+  return std::make_unique<SharedKernel>(std::move(kernel));
+}
+
 }  // namespace
 
-const OpDefinition kCompute{"Compute", kComputeInputs, create_from<read_program>};
+const OpDefinition kCompute{"Compute", kComputeInputs, create_shared<read_program>};
 const OpDefinition kComputeInPlace{"ComputeInPlace", kInPlaceInputs,
-                                   create_from<read_in_place_program>};
+                                   create_shared<read_in_place_program>};
 const OpDefinition kCpuCompute{.name = "CpuCompute",
                                .inputs = kAnyInputs,
-                               .create = create_from<read_cpu_program>,
+                               .create = create_shared<read_cpu_program>,
                                .is_cpu_only = true};
 const OpDefinition kFused{"Fused", kAnyInputs, create_from<upgrade::fused>};
 const OpDefinition kRows{"Rows", upgrade::kRowsInputs, create_from<upgrade::rows>};

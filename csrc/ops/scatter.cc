@@ -112,7 +112,7 @@ class ScatterND : public ScatterKernel {
     const Shape rows(shape.begin(), shape.begin() + components);
     Shape expected(indices.shape.begin(), indices.shape.end() - 1);
     const int64_t count = expected.count();
-    expected.insert(expected.end(), shape.begin() + components, shape.end());
+    expected.insert(expected.size(), Shape(shape.begin() + components, shape.end()));
     require(updates.shape == expected, "updates have the shape ", updates.shape, ", not ",
             expected);
 

@@ -193,10 +193,12 @@ Tensor OrtCall::output(size_t position, DType type, const Shape& shape) {
 
 void* OrtCall::scratch(int64_t bytes) {
   if (bytes == 0) return nullptr;
+  if (void* small = gpu_ == nullptr ? small_buffers_.take(bytes) : nullptr) return small;
   if (allocator_ == nullptr) {
     check(api_, api_.KernelContext_GetAllocator(context_, memory_, &allocator_));
   }
-  void*& buffer = buffers_.emplace_back(nullptr);
+  buffers_.push_back(nullptr);
+  void*& buffer = buffers_.back();
   buffer = gpu_ == nullptr ? allocator_->Alloc(allocator_, bytes) : allocate_on_stream(bytes);
   require(buffer != nullptr, "cannot allocate ", bytes, " bytes");
   return buffer;

@@ -4,6 +4,7 @@
 #include "ops/op.h"
 #include "ort/inner_session.h"
 #include "ort/objects.h"
+#include "ort/thread_scratch.h"
 
 namespace ortweld {
 
@@ -63,7 +64,8 @@ class OrtCall final : public Call {
   const OrtMemoryInfo* memory_;
   Device* gpu_;
   abi::Allocator* allocator_ = nullptr;
-  std::vector<void*> buffers_;
+  ThreadScratch small_buffers_;
+  SmallVector<void*, 4> buffers_;
   std::vector<std::vector<int64_t>> host_copies_;
 };
 

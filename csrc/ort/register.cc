@@ -18,11 +18,11 @@ namespace {
 struct Provider {
   const char* name;
   bool is_gpu;
-  std::unique_ptr<Device> (*make_device)(int id);
+  std::shared_ptr<Device> (*make_device)(int id);
 };
 
 constexpr Provider kProviders[] = {
-    {"CPUExecutionProvider", false, [](int) { return cpu::make_device(); }},
+    {"CPUExecutionProvider", false, [](int) { return cpu::shared_device(); }},
 #ifdef ORTWELD_WITH_CUDA
     {"CUDAExecutionProvider", true, cuda::make_device},
 #endif
@@ -79,7 +79,7 @@ class NodeState {
  private:
   const Registration& op_;
   const NodeAllocator allocator_;
-  std::unique_ptr<Device> device_;
+  std::shared_ptr<Device> device_;
   std::unique_ptr<Kernel> kernel_;
 };
 

@@ -121,7 +121,7 @@ MatrixRunner::MatrixRunner(const ir::Program& program, const passes::Storage& st
     : device_(device) {
   const bool computes_terms = device.computes_terms();
   const std::tuple key(ir::print(program), storage.inputs, storage.outputs, computes_terms);
-  shared_ = LiveObjects<std::remove_const_t<decltype(key)>, Shared>::find_or_make(
+  shared_ = LiveObjects<std::remove_const_t<decltype(key)>, const Shared>::find_or_make(
       key, [&] { return std::make_shared<Shared>(program, storage, computes_terms); });
   for (const passes::Steps& steps : shared_->cut.sides) {
     CompiledSteps& side = sides_.emplace_back(CompiledSteps{steps.steps, steps.outputs});

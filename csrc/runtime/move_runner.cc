@@ -15,8 +15,7 @@ Shape axes_between(const Shape& shape, int first, int end) {
 
 // The shape with other sizes in place of its axes from `first` to `end`.
 Shape with_axes(Shape shape, int first, int end, const Shape& sizes) {
-  shape.erase(shape.begin() + first, shape.begin() + end);
-  shape.insert(shape.begin() + first, sizes.begin(), sizes.end());
+  shape.replace(first, end, sizes);
   return shape;
 }
 

@@ -175,6 +175,7 @@ void ProgramRunner::compile_ahead() {
                                                 passes::Fusion::rows, device_.short_distances());
   if (pipeline.solver.has_fixed()) return;
   cache_.push_back(std::make_shared<Compiled>(std::move(pipeline), storage_, device_, policy_));
+  is_compiled_ahead_ = true;
 }
 
 void ProgramRunner::run(Context& context, std::span<const Tensor> inputs,

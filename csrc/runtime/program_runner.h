@@ -17,6 +17,9 @@ class ProgramRunner {
   // There is a tensor for each of the program's inputs. One that stands for `sizes` has no data.
   void run(Context& context, std::span<const Tensor> inputs, const Allocate& allocate) const;
 
+  // Whether its kernels serve all widths, or the program states them.
+  bool has_few_keys() const { return flat_ || matrices_ || is_compiled_ahead_; }
+
  private:
   class Compiled;
   struct Match {
@@ -36,6 +39,7 @@ class ProgramRunner {
   std::optional<MatrixRunner> matrices_;
   std::shared_ptr<const MoveRunner> moves_;
   std::optional<ScanRunner> scan_;
+  bool is_compiled_ahead_ = false;
   mutable std::mutex mutex_;
   mutable std::vector<std::shared_ptr<const Compiled>> cache_;  // the oldest first
 };

@@ -130,7 +130,7 @@ class ScanRunner::Run {
         shortest_ = length;
       }
       Tensor& entry = inputs_[item.input] = inputs_[item.tensor];
-      entry.shape.erase(entry.shape.begin() + item.axis);
+      entry.shape.erase(item.axis);
       if (count_before(entry.shape, item.axis) > 1) bytes += entry.bytes();
     }
     if (entries_ < count_ && !scan_.condition) fail_on_index(shortest_, shortest_);
@@ -258,7 +258,7 @@ class ScanRunner::Run {
   Stacked start_stack(const Scan::Stack& stack, const Shape& item, DType type) {
     if (stack.axis > item.rank()) fail("cannot stack ", item, " along axis ", stack.axis);
     Tensor rows{nullptr, type, item};
-    rows.shape.insert(rows.shape.begin() + stack.axis, count_);
+    rows.shape.insert(stack.axis, {count_});
     void* output = allocate_(stack.output, rows.shape).data;
     rows.data = count_before(item, stack.axis) > 1 ? context_.scratch(rows.bytes()) : output;
     return {item, rows, output};

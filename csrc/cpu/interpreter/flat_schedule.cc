@@ -260,7 +260,7 @@ class FlatExecutable : public Executable {
 
 std::shared_ptr<const Executable> compile(const Program& program) {
   const Program resolved = program.resolve(kStrategies);
-  return LiveObjects<Program, Executable>::find_or_make(
+  return LiveObjects<Program, const Executable>::find_or_make(
       resolved, [&] { return std::make_shared<FlatExecutable>(resolved); });
 }
 
