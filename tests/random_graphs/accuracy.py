@@ -13,6 +13,8 @@ from random_graphs.builder import F16, F32, F64
 TIMES_STOCKS_ERROR, LAST_BITS = 10, 16
 MASKED = 1e8
 """Beyond this a value is a mask's, and says nothing about the error of its neighbours."""
+NEAR_OVERFLOW = 1e36
+"""A sum of masks' values that is this large may overflow on the way, in another order."""
 # Their sums may be taken in any order, and stock's may happen to be exact.
 SUMMING_OPS = {
     *("MatMul", "Gemm", "Conv", "Einsum", "Softmax", "Sum"),
@@ -100,7 +102,7 @@ def downstream(model, test):
     return found
 
 
-def inaccuracy(ours, stocks, exact, epsilon):
+def inaccuracy(ours, stocks, exact, epsilon, is_reordered=False):
     """What is wrong with `ours`, if anything. `stocks` are the results of stock's runs."""
     if ours.shape != stocks[0].shape:
         return f"has the shape {ours.shape}, not {stocks[0].shape}"
@@ -113,6 +115,8 @@ def inaccuracy(ours, stocks, exact, epsilon):
     if (ours != exact)[is_infinite].any():
         return f"is {ours[is_infinite].tolist()}, where it must be infinite"
     is_finite = np.isfinite(exact) & np.isfinite(stocks).all(0)
+    if is_reordered:
+        is_finite &= ~(np.isinf(ours) & (np.abs(exact) > NEAR_OVERFLOW))
     is_masked = np.abs(exact) > MASKED
     for group in (is_finite & is_masked, is_finite & ~is_masked):
         error = np.abs(ours[group] - exact[group]).max(initial=0)

@@ -210,7 +210,9 @@ def check_wild_data(case, provider, run):
             continue
         results = [each[name] for each in stocks]
         with suppress(RunError):  # a few ops have no float64 form
-            problem = accuracy.inaccuracy(actual[name], results, lambda n=name: exact()[n], epsilon)
+            problem = accuracy.inaccuracy(
+                actual[name], results, lambda n=name: exact()[n], epsilon, name in unsure
+            )
             if problem:
                 raise Failure("wild data, result", f"with {case.habit}, {name} {problem}")
     return Counter(["wild data"])
