@@ -16,11 +16,11 @@ RULES = (
     *("segment-softmax", "message-passing", "scatter", "plan", "gather-nd"),
     *("where-to-if", "device-if", "if-to-where", "dense", "emulate", "fuse", "tidy"),
     *("bags", "one-hot", "hoist", "vectorize", "scan", "device-loop"),
-    *("experts", "heads", "masks", "segments", "blocks"),
+    *("experts", "heads", "masks", "segments", "blocks", "layout"),
 )
 _CUSTOM_RULES = (
     *("segment-softmax", "message-passing", "plan", "dense", "fuse"),
-    *("device-if", "scan", "device-loop", "experts", "masks", "blocks"),
+    *("device-if", "scan", "device-loop", "experts", "masks", "blocks", "layout"),
 )
 """These write nothing but custom nodes."""
 

@@ -7,6 +7,11 @@ namespace ortweld {
 
 class Executable;
 
+// The rewriter stores large bf16 weights as [columns / 16, rows / 2, 16, 2]: in strips of 16
+// columns, with two rows to each cache line. The bf16 instructions take them so, and they widen as
+// fast as plain rows do. Both sizes are multiples of kStripUnit.
+inline constexpr int64_t kStripColumns = 16, kStripUnit = 32;
+
 // One spatial dimension of a convolution.
 struct WindowAxis {
   int64_t input, kernel, stride, dilation, padding, output;
@@ -16,6 +21,7 @@ struct WindowAxis {
 struct MatrixTerm {
   enum class Kind {
     memory,
+    strips,   // a right factor in memory, laid out as kStripColumns says
     windows,  // of an image in memory: a row for each channel and tap, a column for each position
     program,
     product,

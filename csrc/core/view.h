@@ -7,9 +7,11 @@ namespace ortweld {
 
 struct Axis {
   int64_t size, stride;
+
+  bool operator==(const Axis&) const = default;
 };
 
-using Axes = SmallVector<Axis, 3>;  // innermost first
+using Axes = SmallVector<Axis, 4>;  // innermost first
 
 // A tensor's elements, counted as a batch of matrices.
 struct Space {
@@ -47,6 +49,7 @@ class View {
   std::optional<Placement> placed(const Space& space) const;
 
   Layout layout() const;
+  const Axes& axes() const { return axes_; }
   bool is_dense() const { return axes_.empty() || (axes_.size() == 1 && axes_[0].stride == 1); }
 
   char* data;

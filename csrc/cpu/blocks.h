@@ -94,7 +94,9 @@ struct Microkernel {
   // For a right factor that is used once. It passes through `panel`, which stays in L1 and has room
   // for one unit of columns.
   void (*multiply_unpacked)(const Block& right, const PackedProduct&, char* panel);
-  // Around any calls of those two.
+  // For a right factor that the model stores in strips. Each row of `strips` is one.
+  void (*multiply_strips)(const Block& strips, const PackedProduct&, char* panel);
+  // Around any calls of those three.
   void (*begin)();
   void (*end)();
 };
@@ -157,6 +159,7 @@ struct MatMulLoops {
   Microkernel in_float32;
   FewRowsLoop dots;    // where b's columns are dense
   FewRowsLoop stream;  // where its rows are
+  FewRowsLoop strips;  // where it is stored in strips, each of which is a row of the block
   // out[m, n] = a[m, k] x b[k, n], all dense and small enough to stay in cache. With `scratch` as
   // large as `a`, subnormals in that take no longer.
   void (*small)(float* out, const float* a, const float* b, int m, int k, int n, float* scratch);

@@ -35,7 +35,8 @@ bool is_small(const MatrixTerm& product) {
   constexpr int64_t kVector = 16;
   const MatrixTerm& right = product.operands[1];
   const int64_t depth = right.rows, columns = right.columns;
-  if (right.kind == TermKind::windows || depth > kMaxRightElements / columns) return false;
+  if (right.kind == TermKind::windows || right.kind == TermKind::strips) return false;
+  if (depth > kMaxRightElements / columns) return false;
   // Packing would pad these to several times their size.
   if (depth <= kVector / 2 || greater(depth, columns) <= kVector) return true;
   return product.rows <= kMaxMultiplications / (depth * greater(columns, kVector));

@@ -24,14 +24,36 @@ Block dense(const char* data, DType type, Range rows, Range columns) {
   return {data, type, rows.size(), columns.size(), columns.size(), 1};
 }
 
-// For what a tile with these columns reads of a factor after these depths, or else the next tile
-// does first.
-Prefetcher next_block(const Block& factor, Range depths, Range columns, int64_t step) {
-  if (depths.end == factor.rows) {
-    depths = {0, 0};
-    columns = after(columns, columns.size(), factor.columns);
-  }
-  return prefetcher_of(factor.part(after(depths, step, factor.rows), columns));
+// A part of a right factor in memory. If that is in strips, each row of the block is one.
+Block stored_part(const MatrixTerm& right, int64_t batch, Range depths, Range columns) {
+  if (right.kind == TermKind::memory) return whole(right, batch).part(depths, columns);
+  const int64_t length = right.rows * kStripColumns;
+  const Block strips{right.place.data, right.type, right.columns / kStripColumns,
+                     length,           length,     1};
+  return strips.part({columns.begin / kStripColumns, columns.end / kStripColumns},
+                     {depths.begin * kStripColumns, depths.end * kStripColumns});
+}
+
+struct Part {
+  Range depths, lines;
+};
+
+// What a tile with these lines reads of a factor after these depths, or else the next tile does
+// first. `all` is the whole factor, whose lines are its rows on the left and its columns on the
+// right.
+Part next_part(Part now, int64_t step, Part all) {
+  if (now.depths.end < all.depths.end) return {after(now.depths, step, all.depths.end), now.lines};
+  return {after({0, 0}, step, all.depths.end), after(now.lines, now.lines.size(), all.lines.end)};
+}
+
+Prefetcher next_of_left(const MatrixTerm& left, int64_t batch, Part now, int64_t step) {
+  const Part next = next_part(now, step, {{0, left.columns}, {0, left.rows}});
+  return prefetcher_of(whole(left, batch).flipped().part(next.depths, next.lines));
+}
+
+Prefetcher next_of_right(const MatrixTerm& right, int64_t batch, Part now, int64_t step) {
+  const Part next = next_part(now, step, {{0, right.rows}, {0, right.columns}});
+  return prefetcher_of(stored_part(right, batch, next.depths, next.lines));
 }
 
 bool is_read_in_place(const TermPlan& product, Range rows) {
@@ -56,8 +78,8 @@ const Microkernel* TermPlanner::microkernel_of(const MatrixTerm& product) const 
                          right.place.column_stride == 1;
   const Microkernel& microkernel = choice_.for_type(product.arithmetic);
   const bool has_long_lines = right.place.row_stride == 1 || right.columns >= kLongRow;
-  const bool is_stored = right.kind == TermKind::memory;
-  const int few_rows = is_stored && has_long_lines ? microkernel.dotted_rows : kStreamedRows;
+  const bool is_dotted = right.kind == TermKind::strips || (is_stored(right) && has_long_lines);
+  const int few_rows = is_dotted ? microkernel.dotted_rows : kStreamedRows;
   return product.operands[0].rows <= few_rows && has_lines ? nullptr : &microkernel;
 }
 
@@ -73,7 +95,7 @@ bool TermPlanner::takes_winograd(const MatrixTerm& product) const {
 TermPlan TermPlanner::plan(const MatrixTerm& term, int64_t rows, int64_t columns) {
   TermPlan result{&term};
   if (term.operands.empty()) result.varies_with = &term.place;
-  if (term.kind == TermKind::memory) return result;
+  if (is_stored(term)) return result;
   result.memo = std::exchange(memos, memos + 2);
   if (term.kind == TermKind::product) {
     if (term.rows_per_matrix) {
@@ -106,6 +128,8 @@ void TermPlanner::plan_product(TermPlan& product, int64_t rows, int64_t columns)
   const MatrixTerm &term = *product.term, &right = term.operands[1];
   const int64_t depth = right.rows;
   if (is_flipped(term)) std::swap(rows, columns);
+  if (right.kind == TermKind::strips)
+    columns = lesser(round_up(columns, kStripUnit) + kStripUnit, right.columns);
   product.microkernel = microkernel_of(term);
   product.operands.reserve(2);
   product.operands.push_back(plan(term.operands[0], rows, depth));
@@ -141,11 +165,10 @@ void TermPlanner::plan_small_product(TermPlan& product, int64_t rows, int64_t co
 void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns) {
   const Microkernel& microkernel = *product.microkernel;
   const MatrixTerm &left = product.term->operands[0], &right = product.term->operands[1];
-  const bool is_stored = right.kind == TermKind::memory;
   const int64_t depth = right.rows;
 
   int64_t deepest = microkernel.max_depth;
-  if (is_stored && right.place.column_stride == 1 && left.rows <= kShallowRows)
+  if (right.kind == TermKind::memory && right.place.column_stride == 1 && left.rows <= kShallowRows)
     deepest = kShallowDepth;
   const int64_t step = round_up(ceil_div(depth, ceil_div(depth, deepest)), microkernel.depth_unit);
   product.depth_step = step;
@@ -153,7 +176,8 @@ void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns)
 
   const bool serves_all_batches = left.kind == TermKind::memory && left.place.batch.empty();
   product.keeps_left = columns < right.columns || (batches_ > 1 && serves_all_batches);
-  product.keeps_right = columns == right.columns && right.kind != TermKind::windows &&
+  const bool is_packed = right.kind != TermKind::windows && right.kind != TermKind::strips;
+  product.keeps_right = columns == right.columns && is_packed &&
                         depth * columns <= kMaxKeptElements && (rows < left.rows || batches_ > 1);
   const int64_t blocks = ceil_div(depth, step);
   rows = round_up(rows, microkernel.row_unit);
@@ -204,6 +228,8 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
   switch (term.kind) {
     case TermKind::memory:
       return whole(term, batch).part(rows, columns);
+    case TermKind::strips:
+      return stored_part(term, batch, rows, columns);
     case TermKind::windows:
       gather_windows(term, whole(term, batch).data, rows, columns, memory_ + plan.buffer);
       return dense(memory_ + plan.buffer, term.type, rows, columns);
@@ -221,11 +247,16 @@ Block TermMachine::block(const TermPlan& plan, int64_t batch, Range rows, Range 
   }
   if (term.rows_per_matrix) return small_product(plan, batch, rows, columns);
   if (plan.winograd) return by_winograd(plan, batch, rows, columns);
-  const bool flips = is_flipped(term);
-  if (flips) std::swap(rows, columns);
-  const Block result =
-      plan.microkernel ? product(plan, batch, rows, columns) : few_rows(plan, batch, rows, columns);
-  return flips ? result.flipped() : result;
+  if (is_flipped(term)) return multiplied(plan, batch, columns, rows).flipped();
+  if (term.operands[1].kind != TermKind::strips) return multiplied(plan, batch, rows, columns);
+  const Range strips{columns.begin / kStripUnit * kStripUnit, round_up(columns.end, kStripUnit)};
+  const Range wanted{columns.begin - strips.begin, columns.end - strips.begin};
+  return multiplied(plan, batch, rows, strips).part({0, rows.size()}, wanted);
+}
+
+Block TermMachine::multiplied(const TermPlan& plan, int64_t batch, Range rows, Range columns) {
+  if (plan.microkernel) return product(plan, batch, rows, columns);
+  return few_rows(plan, batch, rows, columns);
 }
 
 TermMachine::Blocks TermMachine::operands(const TermPlan& plan, int64_t batch, Range rows,
@@ -290,7 +321,8 @@ Block TermMachine::few_rows(const TermPlan& plan, int64_t batch, Range rows, Ran
     widen(block(plan.operands[0], batch, rows, depths), left);
   }
   const Block right = block(plan.operands[1], batch, depths, columns);
-  const FewRowsLoop loop = right.row_stride == 1 ? simd().matmul.dots : simd().matmul.stream;
+  FewRowsLoop loop = right.row_stride == 1 ? simd().matmul.dots : simd().matmul.stream;
+  if (plan.operands[1].term->kind == TermKind::strips) loop = simd().matmul.strips;
   char* out = memory_ + plan.buffer;
   loop(right, left, depths.end, rows.size(), reinterpret_cast<float*>(out), columns.size());
   return dense(out, DType::f32, rows, columns);
@@ -363,7 +395,7 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
       plan.keeps_right && is_remembered(plan.memo + 1, right, batch, {0, depth}, columns);
   const bool is_in_place = is_read_in_place(plan, rows);
   const bool fetches_left = !has_left && left.term->kind == TermKind::memory;
-  const bool fetches_right = !has_right && right.term->kind == TermKind::memory;
+  const bool fetches_right = !has_right && is_stored(*right.term);
   const Block lefts = has_left && !is_in_place ? Block{} : block(left, batch, rows, {0, depth});
   const int64_t width = has_right || fetches_right ? columns.size() : kPanelColumns;
   char* packed_left = memory_ + plan.left;
@@ -374,7 +406,7 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
   // No tile has fetched a thread's first block. Its rows arrive faster than its panels would.
   if (fetches_right && std::exchange(is_cold_, false)) {
     const Range first_depths{0, lesser(step, depth)};
-    prefetcher_of(whole(*right.term, batch).part(first_depths, columns)).fetch(INT32_MAX);
+    prefetcher_of(stored_part(*right.term, batch, first_depths, columns)).fetch(INT32_MAX);
   }
   // The right factor holds no product, so nothing else uses the unit meanwhile.
   microkernel.begin();
@@ -387,8 +419,8 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
     part.accumulates = depths.begin > 0;
     Prefetcher next_left, next_right;
     if (fetches_left && (depths.end < depth || !plan.keeps_left))
-      next_left = next_block(whole(*left.term, batch).flipped(), depths, rows, step);
-    if (fetches_right) next_right = next_block(whole(*right.term, batch), depths, columns, step);
+      next_left = next_of_left(*left.term, batch, {depths, rows}, step);
+    if (fetches_right) next_right = next_of_right(*right.term, batch, {depths, columns}, step);
     part.prefetcher = next_right.before(next_left);
     for (Range panel{columns.begin, columns.begin}; panel.end < columns.end;) {
       panel = after(panel, width, columns.end);
@@ -400,6 +432,8 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
         microkernel.multiply(part);
         packed_right += round_up(part.depth, microkernel.depth_unit) *
                         round_up(part.columns, microkernel.column_unit) * size;
+      } else if (right.term->kind == TermKind::strips) {
+        microkernel.multiply_strips(block(right, batch, depths, panel), part, packed_right);
       } else {
         microkernel.multiply_unpacked(block(right, batch, depths, panel), part, packed_right);
       }

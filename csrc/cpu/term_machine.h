@@ -33,6 +33,11 @@ inline Block whole(const MatrixTerm& term, int64_t batch) {
           place.column_stride};
 }
 
+// Whether a term lies in memory, in any layout.
+inline bool is_stored(const MatrixTerm& term) {
+  return term.kind == MatrixTerm::Kind::memory || term.kind == MatrixTerm::Kind::strips;
+}
+
 // A term with its loops, and its places in a thread's memory.
 struct TermPlan {
   const MatrixTerm* term;
@@ -103,6 +108,7 @@ class TermMachine {
   Block program(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block softmax(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block concat(const TermPlan& plan, int64_t batch, Range rows, Range columns);
+  Block multiplied(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block few_rows(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block small_product(const TermPlan& plan, int64_t batch, Range rows, Range columns);
   Block by_winograd(const TermPlan& plan, int64_t batch, Range rows, Range columns);

@@ -85,7 +85,7 @@ Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkern
   const MatrixTerm& right = product.operands[1];
   const int64_t rows = product.operands[0].rows;
   if (microkernel == nullptr) {
-    if (rows > kStreamedRows && right.place.row_stride != 1)
+    if (right.kind == TermKind::strips || (rows > kStreamedRows && right.place.row_stride != 1))
       return {rows, even_columns(rows, right.columns, batches)};
     const int64_t panels = ceil_div(weights_per_task(rows), right.rows * kPanelColumns);
     return {rows, lesser(right.columns, panels * kPanelColumns)};
@@ -101,7 +101,7 @@ Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkern
     return {even_rows(rows, 2 * kTileElements / right.columns, unit), right.columns};
   }
   const int64_t band = even_rows(rows, kLeftElements / right.rows, unit);
-  if (right.kind != TermKind::memory) return {band, lesser(right.columns, kPanelColumns)};
+  if (!is_stored(right)) return {band, lesser(right.columns, kPanelColumns)};
   return {band, even_columns(rows, right.columns, batches * ceil_div(rows, band))};
 }
 

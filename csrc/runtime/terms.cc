@@ -7,6 +7,17 @@
 namespace ortweld {
 namespace {
 
+bool is_in_strips(const View& matrix) {
+  const int64_t rows = matrix.shape[0], columns = matrix.shape[1];
+  if (matrix.type != DType::bf16 || rows % kStripUnit != 0 || columns % kStripUnit != 0)
+    return false;
+  const Axis axes[] = {{kStripColumns, 2},
+                       {columns / kStripColumns, rows * kStripColumns},
+                       {2, 1},
+                       {rows / 2, 2 * kStripColumns}};
+  return std::ranges::equal(matrix.axes(), axes);
+}
+
 class TermBuilder {
  public:
   TermBuilder(const CompiledSteps& steps, Context& context, Device& device,
@@ -199,6 +210,9 @@ class TermBuilder {
       constexpr int kSwapped[] = {1, 0};
       const auto swap = [&](const View& each) { return each.transposed(kSwapped); };
       return in_memory(changed(view_of(id), swap), own);
+    }
+    if (is_plain_dot(dot) && at(id).is_view() && is_in_strips(view_of(id))) {
+      return {MatrixTerm::Kind::strips, DType::bf16, depth, space.columns, {}, {view_of(id).data}};
     }
     // It is read again for each block of rows.
     if (holds_product(id)) view_of(id);

@@ -1,5 +1,6 @@
 """Rewriting a model that is a file, or is already in memory."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -7,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ortweld.errors import ModelError, first_cause
-from ortweld.rewriter.files import other_tools, protos
+from ortweld.rewriter.files import other_tools, protos, weights
 from ortweld.rewriter.files.loading import LoadedModel, PathLike, load
 from ortweld.rewriter.files.saving import save, superseded_weights
 from ortweld.rewriter.options import Options
@@ -29,7 +30,10 @@ def rewrite(model: onnx.ModelProto | ir.Model, target: str = "cpu", **options: A
     """
     settings = Options(target=target, **options)
     if isinstance(model, ir.Model):
-        return rewrite_ir(model, settings)
+        graphs = model.graphs()
+        tensors = (value.const_value for graph in graphs for value in graph.initializers.values())
+        is_external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+        return rewrite_ir(model, _keeping_weights(settings) if is_external else settings)
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"expected an onnx.ModelProto or onnx_ir.Model, not {type(model).__name__}")
     return rewrite_loaded(LoadedModel.copied(model), settings)
@@ -41,16 +45,25 @@ def rewrite_file(
     """Rewrite a model of any size. The destination is replaced whole or not at all."""
     settings = Options(target=target, **options)
     loaded = load(source)
-    result = rewrite_loaded(loaded, settings)
+    result = rewrite_loaded(loaded, settings, will_be_saved=True)
     files = save(result.model, destination, loaded.weight_files)
     result.report.warnings += leftover_warnings(files)
     return result.report
 
 
 def rewrite_loaded(
-    loaded: LoadedModel, options: Options, progress: Progress = lambda stage: None
+    loaded: LoadedModel,
+    options: Options,
+    progress: Progress = lambda stage: None,
+    *,
+    will_be_saved: bool = False,
 ) -> Result[onnx.ModelProto]:
-    """If no rule applies, the result's model is the loaded proto itself."""
+    """If no rule applies, the result's model is the loaded proto itself.
+
+    Only `save` can take a result that `will_be_saved`, since it still has weights to lay out.
+    """
+    if not will_be_saved and weights.external_tensors(loaded.proto):
+        options = _keeping_weights(options)
     if not options.changes_meaning and (what := protos.unrepresentable(loaded.proto)):
         warning = f"the model holds {what}, which the rewriter would lose, so no rule ran"
         return Result(loaded.proto, Report(options.target, warnings=[warning]))
@@ -76,6 +89,11 @@ def rewrite_loaded(
         for tensor, name in names:
             if tensor.name != name:
                 tensor.name = name
+
+
+def _keeping_weights(options: Options) -> Options:
+    """For a result that goes on reading the original's weights file."""
+    return replace(options, skip=(*options.skip, "layout"))
 
 
 def leftover_warnings(files: list[Path]) -> list[str]:

@@ -21,6 +21,7 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped, 
 
 from ortweld.customops.schemas import NESTED_MODEL
 from ortweld.errors import OptionError, SetupError
+from ortweld.rewriter import strips
 from ortweld.rewriter.files import protos, weights
 from ortweld.rewriter.files.loading import (
     BINARY,
@@ -174,8 +175,12 @@ class _WeightsWriter:
         if not weights.is_external(tensor):
             data = ir.serde.deserialize_tensor(tensor).tobytes()
             return self._append([data], len(data))
-        # Tied weights share their bytes, and go on doing so.
         source = Extent.of(tensor)
+        if pending := strips.unmarked(source.file):
+            file, is_transposed = pending
+            chunks = replace(source, file=file).in_strips(tensor.dims, is_transposed)
+            return self._append(chunks, source.length)
+        # Tied weights share their bytes, and go on doing so.
         if source not in self._copied:
             self._copied[source] = self._append(source.chunks(), source.length)
         return self._copied[source]

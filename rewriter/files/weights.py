@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 
 from ortweld.errors import ModelError
+from ortweld.rewriter import strips
 from ortweld.rewriter.files import diagnosis, protos
 from ortweld.rewriter.files.validation import byte_size
 
 SMALL_TENSOR = 1024
 """Up to this many bytes, tensors are kept inline: shape inference has to read them."""
-_CHUNK = 1 << 22
+_CHUNK, _STRIPS_CHUNK = 1 << 22, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,31 @@ class Extent:
         for key, value in entries.items():
             tensor.external_data.add(key=key, value=str(value))
 
+    def in_strips(self, shape: Sequence[int], is_transposed: bool) -> Iterator[bytes]:
+        """Its matrix in strips of this shape, a few at a time."""
+        depth, width = 2 * shape[1], strips.COLUMNS * shape[0]
+        step = strips.COLUMNS * math.ceil(_STRIPS_CHUNK / (2 * depth * strips.COLUMNS))
+        with self.file.open("rb") as stream:
+            for first in range(0, width, step):
+                count = min(step, width - first)
+                if is_transposed or count == width:
+                    data = self._read(stream, 2 * first * depth, 2 * count * depth)
+                else:
+                    starts = range(2 * first, self.length, 2 * width)
+                    data = b"".join(self._read(stream, start, 2 * count) for start in starts)
+                bits = np.frombuffer(data, "<u2").reshape(count if is_transposed else depth, -1)
+                yield strips.laid_out(bits, is_transposed).tobytes()
+
     def chunks(self) -> Iterator[bytes]:
         with self.file.open("rb") as stream:
-            stream.seek(self.offset)
             for start in range(0, self.length, _CHUNK):
-                wanted = min(_CHUNK, self.length - start)
-                if len(chunk := stream.read(wanted)) < wanted:
-                    raise ModelError(f"the weights file {str(self.file)!r} shrank while being read")
-                yield chunk
+                yield self._read(stream, start, min(_CHUNK, self.length - start))
+
+    def _read(self, stream: BinaryIO, start: int, count: int) -> bytes:
+        stream.seek(self.offset + start)
+        if len(data := stream.read(count)) < count:
+            raise ModelError(f"the weights file {str(self.file)!r} shrank while being read")
+        return data
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:

@@ -11,7 +11,8 @@ from onnx_ir import DataType
 
 from ortweld import _native
 from ortweld.customops.schemas import DOMAIN, TYPE_NAMES
-from ortweld.rewriter.analysis import graphs
+from ortweld.rewriter import strips
+from ortweld.rewriter.analysis import dims, graphs
 from ortweld.rewriter.analysis.declined import Declined, require
 from ortweld.rewriter.analysis.facts import Facts
 from ortweld.rewriter.analysis.graphs import attribute, made_by, op_of, operands, optional_input
@@ -40,6 +41,24 @@ def narrow_weights(facts: Facts, product: ir.Node) -> ir.Value | None:
     if cast is None or facts[cast.outputs[0]].dtype != DataType.FLOAT:
         return None
     return cast.inputs[0] if facts[cast.inputs[0]].dtype in _PRODUCT_TYPES[1:] else None
+
+
+def _in_strips(facts: Facts, matrix: ir.Value) -> ir.Node | None:
+    """The Transpose that makes a matrix of weights that the rule `layout` has stored."""
+    reshape = made_by(matrix, "Reshape")
+    order = reshape and made_by(reshape.inputs[0], "Transpose")
+    if not order or list(attribute(order, "perm", ())) not in (
+        strips.TO_MATRIX,
+        strips.TO_TRANSPOSED,
+    ):
+        return None
+    stored = facts[order.inputs[0]]
+    match facts[matrix].shape:
+        case (int(rows), int(columns)) if stored.constant is not None:
+            is_plain = list(attribute(order, "perm")) == strips.TO_MATRIX
+            depth, width = (rows, columns) if is_plain else (columns, rows)
+            return order if stored.shape == strips.shape_for(depth, width) else None
+    return None
 
 
 def is_conditional(node: ir.Node) -> bool:
@@ -154,8 +173,20 @@ class ProductLowering(Lowering):
         if (swap := made_by(weights, "Transpose")) and is_matrix_transpose(facts, swap):
             self.spared.add(weights)
             weights, is_transposed = operands(swap)[0], not is_transposed
-        matrix = self.program.cast(self.tensor(weights), dtype)
+        if self._maker(weights) is None and (order := _in_strips(facts, weights)):
+            self.spared.add(weights)
+            is_plain = list(attribute(order, "perm")) == strips.TO_MATRIX
+            matrix, is_transposed = self._from_strips(operands(order)[0]), is_transposed == is_plain
+        else:
+            matrix = self.tensor(weights)
+        matrix = self.program.cast(matrix, dtype)
         return self.program.transpose(matrix, [1, 0]) if is_transposed else matrix
+
+    def _from_strips(self, stored: ir.Value) -> int:
+        count, pairs, *_ = self.facts[stored].shape or ()
+        ordered = self.program.transpose(self.tensor(stored), strips.TO_MATRIX)
+        shape = dims.multiply(pairs, 2), dims.multiply(count, strips.COLUMNS)
+        return self.program.reshaped(ordered, shape)
 
 
 def _product(lowering: ProductLowering, node: ir.Node) -> int:

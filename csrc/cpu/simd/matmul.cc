@@ -2,6 +2,7 @@
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/rounded_products.h"
 #include "cpu/simd/small_matrices.h"
+#include "cpu/simd/strips.h"
 #include "cpu/simd/winograd.h"
 
 namespace ortweld::cpu::ORTWELD_ISA {
@@ -305,6 +306,17 @@ void multiply_unpacked(const Block& right, const PackedProduct& product, char* p
   }
 }
 
+void multiply_strips(const Block& strips, const PackedProduct& product, char* panel) {
+  Multiplication multiplication(product);
+  float* packed = reinterpret_cast<float*>(panel);
+  for (int column = 0; column < product.columns; column += kTileColumns) {
+    const StripPanel first{{pairs_at(strips, column), pairs_at(strips, column + kLanes)}, packed};
+    multiplication.tiles_of<2>({0, lesser(product.rows, kTileRows)}, first,
+                               multiplication.sums_at(0, column));
+    multiplication.rows_from(kTileRows, column, {packed});
+  }
+}
+
 void nothing() {}
 
 #define ORTWELD_BY_TYPE(loop)                                                  \
@@ -323,9 +335,10 @@ void multiply_any_unpacked(const Block& right, const PackedProduct& product, cha
 extern const MatMulLoops kMatMul{
     {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
      kLeftStride * sizeof(float), 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
-     multiply, multiply_any_unpacked, nothing, nothing},
+     multiply, multiply_any_unpacked, multiply_strips, nothing, nothing},
     ORTWELD_BY_TYPE(dots),
     ORTWELD_BY_TYPE(stream),
+    stream_strips,
     small,
     spread_filters,
     spread_image,

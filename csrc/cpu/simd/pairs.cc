@@ -111,6 +111,7 @@ void pack_right(const Block& block, char* out) {
 struct Panel {
   const PackedProduct& product;
   const char* right;
+  int64_t apart;  // of the strips, in bytes
   int columns;
   float* out;
   Prefetcher& prefetcher;
@@ -145,7 +146,7 @@ void multiply_tiles(const Panel& panel) {
   // The unit's instructions would have anything in memory read again.
   Prefetcher prefetcher = panel.prefetcher;
   const int lines = panel.lines;
-  const char* right = panel.right;
+  const char *right = panel.right, *second = right + panel.apart;
   const LeftStrides apart = left_strides(product);
   for (int row = 0; row < product.rows; row += 2 * kStrip) {
     const char* left = product.left + row / kStrip * apart.strip;
@@ -165,7 +166,7 @@ void multiply_tiles(const Panel& panel) {
       unit.template load<6>(right + k, kLineBytes);
       zero<5>(unit);
       unit.template multiply<0, 4, 6>();
-      unit.template load<7>(right + strip + k, kLineBytes);
+      unit.template load<7>(second + k, kLineBytes);
       zero<5, 5>(unit);
       unit.template multiply<1, 4, 7>();
       zero<4>(unit);
@@ -223,29 +224,39 @@ struct EmulatedUnit {
 
 void nothing() {}
 
-// find(columns) gives the packed strips of those columns.
+// find(columns) gives the packed strips of those columns, which lie `apart`.
 template <auto kMultiply, class Find>
-ORTWELD_INLINE void by_panels(const PackedProduct& product, Find find) {
+ORTWELD_INLINE void by_panels(const PackedProduct& product, int64_t apart, Find find) {
   const int64_t steps = ceil_div(product.rows, 2 * kStrip) * ceil_div(product.depth, kStep);
   Prefetcher prefetcher = product.prefetcher;
   const int lines = prefetcher.lines_per_step(steps * ceil_div(product.columns, 2 * kStrip));
   for (int column = 0; column < product.columns; column += 2 * kStrip) {
     const int columns = lesser(product.columns - column, 2 * kStrip);
     const char* right = find(Range{column, column + columns});
-    kMultiply(Panel{product, right, columns, product.out + column, prefetcher, lines});
+    kMultiply(Panel{product, right, apart, columns, product.out + column, prefetcher, lines});
   }
 }
 
 template <auto kMultiply>
+void multiply_from(const char* strips, int64_t apart, const PackedProduct& product) {
+  by_panels<kMultiply>(product, apart,
+                       [&](Range columns) { return strips + columns.begin / kStrip * apart; });
+}
+
+template <auto kMultiply>
 void multiply(const PackedProduct& product) {
-  by_panels<kMultiply>(product, [&](Range columns) {
-    return product.right + columns.begin / kStrip * strip_bytes(product.depth);
-  });
+  multiply_from<kMultiply>(product.right, strip_bytes(product.depth), product);
+}
+
+template <auto kMultiply>
+void multiply_strips(const Block& strips, const PackedProduct& product, char*) {
+  static_assert(kStrip == kStripColumns && kStep == kStripUnit);
+  multiply_from<kMultiply>(strips.data, strips.row_stride * sizeof(BFloat16), product);
 }
 
 template <auto kMultiply>
 void multiply_unpacked(const Block& right, const PackedProduct& product, char* panel) {
-  by_panels<kMultiply>(product, [&](Range columns) {
+  by_panels<kMultiply>(product, strip_bytes(product.depth), [&](Range columns) {
     pack_right(right.part({0, right.rows}, columns), panel);
     return panel;
   });
@@ -275,6 +286,7 @@ constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() 
           .pack_right = pack_right,
           .multiply = multiply<kMultiply>,
           .multiply_unpacked = multiply_unpacked<kMultiply>,
+          .multiply_strips = multiply_strips<kMultiply>,
           .begin = begin,
           .end = end};
 }
@@ -323,7 +335,7 @@ void configure_tiles() {
 void release_tiles() { asm volatile("tilerelease" ::); }
 
 template <int kStrips>
-void multiply_strips(const Panel& panel) {
+void multiply_by_vectors(const Panel& panel) {
   constexpr int kRows = kStrip / kStrips;
   const PackedProduct& product = panel.product;
   const int64_t strip = strip_bytes(product.depth), stride = product.out_stride;
@@ -340,7 +352,7 @@ void multiply_strips(const Panel& panel) {
       pairs_left -= filled;
       for (int d = 0; d < filled; ++d) {
         const char* line = panel.right + tile + d * kLineBytes;
-        const __m512i b[] = {_mm512_load_si512(line), _mm512_load_si512(line + strip)};
+        const __m512i b[] = {_mm512_loadu_si512(line), _mm512_loadu_si512(line + panel.apart)};
 #pragma GCC unroll 16
         for (int k = 0; k < kStrip; ++k) {
           const auto* pairs = reinterpret_cast<const int*>(left + k / kStrips * apart.line);
@@ -357,7 +369,7 @@ void multiply_strips(const Panel& panel) {
 }
 
 void multiply_vectors(const Panel& panel) {
-  panel.columns > kStrip ? multiply_strips<2>(panel) : multiply_strips<1>(panel);
+  panel.columns > kStrip ? multiply_by_vectors<2>(panel) : multiply_by_vectors<1>(panel);
 }
 
 constexpr Microkernel kAmx =

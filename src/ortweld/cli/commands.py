@@ -103,7 +103,7 @@ def rewrite(
         verification, files = None, []
         with progress_line() as progress:
             loaded = load(source)
-            result = rewrite_loaded(loaded, options, progress)
+            result = rewrite_loaded(loaded, options, progress, will_be_saved=True)
             progress("writing")
             with staged(result.model, output, loaded.weight_files) as draft:
                 if verify:
@@ -166,7 +166,7 @@ def explain(
     with one_line_errors(as_json):
         options = _options(context)
         with progress_line() as progress:
-            report = rewrite_loaded(load(source), options, progress).report
+            report = rewrite_loaded(load(source), options, progress, will_be_saved=True).report
         if as_json:
             show_json(report.to_dict())
         else:
