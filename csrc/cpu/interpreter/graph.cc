@@ -1,8 +1,19 @@
 #include <algorithm>
 
 #include "cpu/interpreter/bytecode.h"
+#include "cpu/interpreter/tables.h"
 
 namespace ortweld::cpu {
+namespace {
+
+// Whether it is a float that has just been rounded to bf16, or widened from it.
+bool holds_bf16(const Graph& graph, const Value& value) {
+  const Convert* convert = value.as<Convert>();
+  if (convert == nullptr || value.type != DType::f32) return false;
+  return convert->to == DType::bf16 || graph[value.operands[0]].type == DType::bf16;
+}
+
+}  // namespace
 
 int Graph::add(Value value) {
   if (!value.operands.empty() && !value.as<Output>() && !value.as<Sample>() && !value.as<Lookup>())
@@ -30,7 +41,8 @@ void Graph::output(int id) {
 int Graph::apply(Opcode opcode, std::vector<int> operands) {
   const OpcodeInfo& info = info_of(opcode);
   const Value& first = values[operands[0]];
-  const Apply apply{opcode, simd().elementwise.apply(opcode, first.type)};
+  Apply apply{opcode, holds_bf16(*this, first) ? tabulated(opcode) : nullptr};
+  if (apply.loop == nullptr) apply.loop = simd().elementwise.apply(opcode, first.type);
   const DType type = info.gives_bool ? DType::boolean : first.type;
   return add({apply, type, first.width, std::move(operands), info.cost});
 }
