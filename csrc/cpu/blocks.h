@@ -81,8 +81,9 @@ struct PackedProduct {
 struct Microkernel {
   const char* name;
   int row_unit, column_unit, depth_unit;
-  int max_depth;    // of a block. Those for pairs take more, but are tuned for this
-  int dotted_rows;  // up to which `dots` beats packing the right factor
+  int max_depth;                // of a block. Those for pairs take more, but are tuned for this
+  int strip_depth, strip_rows;  // of a block, and of a tile, for a right factor in strips
+  int dotted_rows;              // up to which `dots` beats packing the right factor
   int element_bytes;
   int left_row_bytes;  // what a row of a block takes at most, packed
   // The left factor needs no packing if its rows are dense and come in whole units, and its depth

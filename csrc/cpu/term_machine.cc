@@ -167,11 +167,13 @@ void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns)
   const MatrixTerm &left = product.term->operands[0], &right = product.term->operands[1];
   const int64_t depth = right.rows;
 
-  int64_t deepest = microkernel.max_depth;
+  int64_t deepest =
+      right.kind == TermKind::strips ? microkernel.strip_depth : microkernel.max_depth;
   if (right.kind == TermKind::memory && right.place.column_stride == 1 && left.rows <= kShallowRows)
     deepest = kShallowDepth;
   const int64_t step = round_up(ceil_div(depth, ceil_div(depth, deepest)), microkernel.depth_unit);
   product.depth_step = step;
+  product.left_row_bytes = microkernel.left_row_bytes * ceil_div(step, microkernel.max_depth);
   product.operands.push_back(plan(right, lesser(depth, step), lesser(columns, kPanelColumns)));
 
   const bool serves_all_batches = left.kind == TermKind::memory && left.place.batch.empty();
@@ -182,7 +184,7 @@ void TermPlanner::plan_packing(TermPlan& product, int64_t rows, int64_t columns)
   const int64_t blocks = ceil_div(depth, step);
   rows = round_up(rows, microkernel.row_unit);
   columns = round_up(columns, microkernel.column_unit);
-  product.left = reserve((product.keeps_left ? blocks : 1) * rows, microkernel.left_row_bytes);
+  product.left = reserve((product.keeps_left ? blocks : 1) * rows, product.left_row_bytes);
   const int64_t packed_columns = product.keeps_right ? blocks * columns : microkernel.column_unit;
   product.right = reserve(packed_columns * step, microkernel.element_bytes);
   product.buffer = reserve(rows * columns, sizeof(float));
@@ -404,7 +406,7 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
                      .out_stride = round_up(columns.size(), microkernel.column_unit),
                      .left_stride = is_in_place ? lefts.row_stride * size : 0};
   // No tile has fetched a thread's first block. Its rows arrive faster than its panels would.
-  if (fetches_right && std::exchange(is_cold_, false)) {
+  if (fetches_right && right.term->kind == TermKind::memory && std::exchange(is_cold_, false)) {
     const Range first_depths{0, lesser(step, depth)};
     prefetcher_of(stored_part(*right.term, batch, first_depths, columns)).fetch(INT32_MAX);
   }
@@ -440,7 +442,7 @@ Block TermMachine::product(const TermPlan& plan, int64_t batch, Range rows, Rang
       part.prefetcher = {};
     }
     if (plan.keeps_left)
-      packed_left += round_up(part.rows, microkernel.row_unit) * microkernel.left_row_bytes;
+      packed_left += round_up(part.rows, microkernel.row_unit) * plan.left_row_bytes;
   }
   microkernel.end();
   return {memory_ + plan.buffer, DType::f32, rows.size(), columns.size(), part.out_stride, 1};

@@ -48,6 +48,7 @@ struct TermPlan {
   const Bytecode* code = nullptr;
   const Microkernel* microkernel = nullptr;  // none for few rows
   int64_t depth_step = 0;                    // of a product's blocks
+  int64_t left_row_bytes = 0;                // that a row of such a block takes, packed
   bool is_right_factor = false;
   bool keeps_left = false, keeps_right = false;  // all of it stays packed for the next tile
   std::optional<Winograd> winograd = {};         // which is tried first

@@ -100,7 +100,8 @@ Tile tile_of_product(const MatrixTerm& product, int64_t batches, const Microkern
   if (is_small && rows > kMaxRows) {
     return {even_rows(rows, 2 * kTileElements / right.columns, unit), right.columns};
   }
-  const int64_t band = even_rows(rows, kLeftElements / right.rows, unit);
+  const int64_t most = right.kind == TermKind::strips ? microkernel->strip_rows : kMaxRows;
+  const int64_t band = even_rows(rows, lesser(most, kLeftElements / right.rows), unit);
   if (!is_stored(right)) return {band, lesser(right.columns, kPanelColumns)};
   return {band, even_columns(rows, right.columns, batches * ceil_div(rows, band))};
 }

@@ -333,7 +333,7 @@ void multiply_any_unpacked(const Block& right, const PackedProduct& product, cha
 }  // namespace
 
 extern const MatMulLoops kMatMul{
-    {"float32", kTileRows, kTileColumns, kLanes, kDepth, 20, sizeof(float),
+    {"float32", kTileRows, kTileColumns, kLanes, kDepth, kDepth, 256, 20, sizeof(float),
      kLeftStride * sizeof(float), 0, ORTWELD_BY_TYPE(pack_left), ORTWELD_BY_TYPE(pack_right),
      multiply, multiply_any_unpacked, multiply_strips, nothing, nothing},
     ORTWELD_BY_TYPE(dots),

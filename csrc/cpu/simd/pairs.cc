@@ -224,12 +224,17 @@ struct EmulatedUnit {
 
 void nothing() {}
 
-// find(columns) gives the packed strips of those columns, which lie `apart`.
+// Of the loop over a panel's rows and depths.
+ORTWELD_INLINE int64_t steps_of(const PackedProduct& product) {
+  return ceil_div(product.rows, 2 * kStrip) * ceil_div(product.depth, kStep);
+}
+
+// find(columns) gives the packed strips of those columns.
 template <auto kMultiply, class Find>
-ORTWELD_INLINE void by_panels(const PackedProduct& product, int64_t apart, Find find) {
-  const int64_t steps = ceil_div(product.rows, 2 * kStrip) * ceil_div(product.depth, kStep);
+ORTWELD_INLINE void by_panels(const PackedProduct& product, Find find) {
+  const int64_t apart = strip_bytes(product.depth), panels = ceil_div(product.columns, 2 * kStrip);
   Prefetcher prefetcher = product.prefetcher;
-  const int lines = prefetcher.lines_per_step(steps * ceil_div(product.columns, 2 * kStrip));
+  const int lines = prefetcher.lines_per_step(steps_of(product) * panels);
   for (int column = 0; column < product.columns; column += 2 * kStrip) {
     const int columns = lesser(product.columns - column, 2 * kStrip);
     const char* right = find(Range{column, column + columns});
@@ -238,37 +243,41 @@ ORTWELD_INLINE void by_panels(const PackedProduct& product, int64_t apart, Find 
 }
 
 template <auto kMultiply>
-void multiply_from(const char* strips, int64_t apart, const PackedProduct& product) {
-  by_panels<kMultiply>(product, apart,
-                       [&](Range columns) { return strips + columns.begin / kStrip * apart; });
-}
-
-template <auto kMultiply>
 void multiply(const PackedProduct& product) {
-  multiply_from<kMultiply>(product.right, strip_bytes(product.depth), product);
-}
-
-template <auto kMultiply>
-void multiply_strips(const Block& strips, const PackedProduct& product, char*) {
-  static_assert(kStrip == kStripColumns && kStep == kStripUnit);
-  multiply_from<kMultiply>(strips.data, strips.row_stride * sizeof(BFloat16), product);
+  by_panels<kMultiply>(product, [&](Range columns) {
+    return product.right + columns.begin / kStrip * strip_bytes(product.depth);
+  });
 }
 
 template <auto kMultiply>
 void multiply_unpacked(const Block& right, const PackedProduct& product, char* panel) {
-  by_panels<kMultiply>(product, strip_bytes(product.depth), [&](Range columns) {
+  by_panels<kMultiply>(product, [&](Range columns) {
     pack_right(right.part({0, right.rows}, columns), panel);
     return panel;
   });
 }
 
+template <auto kMultiply>
+void multiply_strips(const Block& strips, const PackedProduct& product, char*) {
+  static_assert(kStrip == kStripColumns && kStep == kStripUnit);
+  const int64_t apart = strips.row_stride * sizeof(BFloat16);
+  for (int column = 0; column < product.columns; column += 2 * kStrip) {
+    const char* right = strips.data + column / kStrip * apart;
+    // A deep block would not fit in L2 beside the next, so only the next panel is fetched.
+    Prefetcher prefetcher{right + 2 * apart, 2, strip_bytes(product.depth), apart};
+    const int lines = prefetcher.lines_per_step(steps_of(product));
+    kMultiply(Panel{product, right, apart, 2 * kStrip, product.out + column, prefetcher, lines});
+  }
+}
+
 // The members of Microkernel that differ between the instructions.
 struct Blocking {
-  int max_depth, unpacked_depth_unit;
+  int max_depth, unpacked_depth_unit, strip_depth, strip_rows;
 };
 
 // Storing and reloading the tiles of sums costs AMX more than a right factor that overflows L1.
-constexpr Blocking kForTiles{24 * kStep, kStep};
+// Strips cost nothing to read again, so their tiles are low enough for a thread to keep its rows.
+constexpr Blocking kForTiles{24 * kStep, kStep, 96 * kStep, 128};
 
 template <auto kMultiply>
 constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() = nothing,
@@ -278,6 +287,8 @@ constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() 
           .column_unit = 2 * kStrip,
           .depth_unit = kStep,
           .max_depth = blocking.max_depth,
+          .strip_depth = blocking.strip_depth,
+          .strip_rows = blocking.strip_rows,
           .dotted_rows = 8,
           .element_bytes = 2,
           .left_row_bytes = 2 * blocking.max_depth,
@@ -375,7 +386,8 @@ void multiply_vectors(const Panel& panel) {
 constexpr Microkernel kAmx =
     with<multiply_tiles<AmxUnit>>("amx", kForTiles, configure_tiles, release_tiles);
 // Two strips of the right factor stay in L1.
-constexpr Microkernel kVectors = with<multiply_vectors>("avx512_bf16", {16 * kStep, 2});
+constexpr Microkernel kVectors =
+    with<multiply_vectors>("avx512_bf16", {16 * kStep, 2, 96 * kStep, 256});
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};
