@@ -73,7 +73,9 @@ def test_real_export(tmp_path, name):
 
 def test_options_reach_the_rewriter(monkeypatch):
     seen, real = [], commands.rewrite_loaded
-    monkeypatch.setattr(commands, "rewrite_loaded", lambda *a: seen.append(a[1]) or real(*a))
+    monkeypatch.setattr(
+        commands, "rewrite_loaded", lambda *a, **k: seen.append(a[1]) or real(*a, **k)
+    )
     options = "--target cuda --skip plan --skip gather --deterministic --no-index-check"
     options += " --imitate bf16 --strategy vote --dim N=4 --shape x=4x32"
     run(f"rewrite in.onnx -o out.onnx {options}")
@@ -214,7 +216,9 @@ def test_at_least(monkeypatch, a_ms, code):
 def test_a_log_shows_progress(monkeypatch):
     real = commands.rewrite_loaded
     monkeypatch.setattr(terminal, "QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(commands, "rewrite_loaded", lambda *a: time.sleep(0.5) or real(*a))
+    monkeypatch.setattr(
+        commands, "rewrite_loaded", lambda *a, **k: time.sleep(0.5) or real(*a, **k)
+    )
     assert " s: loading" in run("explain in.onnx").stderr
 
 

@@ -101,6 +101,7 @@ PATTERNS = {
     tensors.convolution: 2,
     convolutions.separable_blocks: 1,
     tensors.large_weights: 1,
+    tensors.wide_layer: 1.5,
     tensors.small_float_moves: 1,
     scatters.element_scatter: 2,
     scatters.scatter_by_tuples: 1,

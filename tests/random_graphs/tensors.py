@@ -140,6 +140,27 @@ def large_weights(s):
     attention(s)
 
 
+def wide_layer(s):
+    """In bf16 its weights are stored in strips, unless a second product reads them."""
+    dtype, (depth, width) = narrowest(s), s.choice((32, 2080), (416, 160), (256, 256))
+    x = small(s, dtype, (*s.choice(("N",), ("E",), (1,), (3,), (37,), (2, "E")), depth))
+    matrix, shape = networks.weights(s, depth, width), (*x.shape[:-1], width)
+    if len(shape) == 2 and s.chance(0.4):
+        s.keep(
+            with_neighbours(
+                s, s.op("Gemm", [x, s.constant(matrix.T, dtype)], dtype, shape, 9, transB=1)
+            )
+        )
+        return
+    w = (
+        permuted(s, s.constant(matrix.T, dtype), [1, 0])
+        if s.chance(0.3)
+        else s.constant(matrix, dtype)
+    )
+    for rows in [x, s.like(x, "Neg", x)][: s.choice(1, 1, 1, 2)]:
+        s.keep(with_neighbours(s, s.op("MatMul", [rows, w], dtype, shape, 9)))
+
+
 def small_float_moves(s):
     """Each of these types holds the whole numbers up to 4."""
     x, dtype = s.bounded(s.data(exact=True, types=FLOATS), 4), s.choice(*SMALL_FLOATS)

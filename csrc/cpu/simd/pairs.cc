@@ -133,12 +133,27 @@ ORTWELD_INLINE void zero(Unit& unit) {
   (unit.template zero<kTiles>(), ...);
 }
 
+// Only strips gain by staying in L1 for the next rows.
+template <int kTile, bool kInStrips, class Unit>
+ORTWELD_INLINE void load_right(Unit& unit, const char* from) {
+  if constexpr (kInStrips) return unit.template load<kTile>(from, kLineBytes);
+  unit.template stream<kTile>(from, kLineBytes);
+}
+
+// They arrive faster side by side.
+ORTWELD_INLINE void fetch_two_runs(Prefetcher& runs, int lines) {
+  for (; lines > 0 && runs.done < runs.bytes; lines -= 2, runs.done += kLineBytes) {
+    __builtin_prefetch(runs.data + runs.done, 0, 2);
+    __builtin_prefetch(runs.data + runs.stride + runs.done, 0, 2);
+  }
+}
+
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 the left factor, and 6 and 7 the right.
 //
 // A shared Xeon often throttles this loop to a fifth of its speed. With zeroings of idle tiles
 // between the instructions it keeps nearly half, and a core at full speed loses nothing.
 // benchmarks/amx_loop.c measures both.
-template <class Unit>
+template <class Unit, bool kInStrips>
 void multiply_tiles(const Panel& panel) {
   Unit unit;
   const PackedProduct& product = panel.product;
@@ -161,17 +176,17 @@ void multiply_tiles(const Panel& panel) {
       zero<0, 1, 2, 3>(unit);
     }
     for (int64_t k = 0; k < strip; k += kTileBytes, left += apart.tile) {
-      unit.template load<4>(left, apart.line);
+      unit.template stream<4>(left, apart.line);
       zero<6>(unit);
-      unit.template load<6>(right + k, kLineBytes);
+      load_right<6, kInStrips>(unit, right + k);
       zero<5>(unit);
       unit.template multiply<0, 4, 6>();
-      unit.template load<7>(second + k, kLineBytes);
+      load_right<7, kInStrips>(unit, second + k);
       zero<5, 5>(unit);
       unit.template multiply<1, 4, 7>();
       zero<4>(unit);
-      prefetcher.fetch(lines);
-      unit.template load<5>(left + apart.strip, apart.line);
+      kInStrips ? fetch_two_runs(prefetcher, lines) : prefetcher.fetch(lines);
+      unit.template stream<5>(left + apart.strip, apart.line);
       zero<4>(unit);
       unit.template multiply<3, 5, 7>();
       zero<7>(unit);
@@ -201,6 +216,10 @@ struct EmulatedUnit {
   template <int kTile>
   void load(const char* from, int64_t stride) {
     for (int k = 0; k < kStrip; ++k) memcpy(tiles[kTile][k], from + k * stride, kLineBytes);
+  }
+  template <int kTile>
+  void stream(const char* from, int64_t stride) {
+    load<kTile>(from, stride);
   }
   template <int kTile>
   void store(char* to, int64_t stride) {
@@ -279,7 +298,7 @@ struct Blocking {
 // Strips cost nothing to read again, so their tiles are low enough for a thread to keep its rows.
 constexpr Blocking kForTiles{24 * kStep, kStep, 96 * kStep, 128};
 
-template <auto kMultiply>
+template <auto kMultiply, auto kMultiplyStrips>
 constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() = nothing,
                            void (*end)() = nothing) {
   return {.name = name,
@@ -297,12 +316,14 @@ constexpr Microkernel with(const char* name, Blocking blocking, void (*begin)() 
           .pack_right = pack_right,
           .multiply = multiply<kMultiply>,
           .multiply_unpacked = multiply_unpacked<kMultiply>,
-          .multiply_strips = multiply_strips<kMultiply>,
+          .multiply_strips = multiply_strips<kMultiplyStrips>,
           .begin = begin,
           .end = end};
 }
 
-constexpr Microkernel kEmulated = with<multiply_tiles<EmulatedUnit>>("emulated", kForTiles);
+constexpr Microkernel kEmulated =
+    with<multiply_tiles<EmulatedUnit, false>, multiply_tiles<EmulatedUnit, true>>("emulated",
+                                                                                  kForTiles);
 
 #ifdef __AVX512F__
 
@@ -314,13 +335,12 @@ struct AmxUnit {
   }
   template <int kTile>
   ORTWELD_INLINE void load(const char* from, int64_t stride) {
-    // The factors only pass through L1.
-    if constexpr (kTile >= 4) {
-      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile)
-                   : "memory");
-    } else {
-      asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
-    }
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+  // For what only passes through L1.
+  template <int kTile>
+  ORTWELD_INLINE void stream(const char* from, int64_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
   }
   template <int kTile>
   ORTWELD_INLINE void store(char* to, int64_t stride) {
@@ -383,11 +403,11 @@ void multiply_vectors(const Panel& panel) {
   panel.columns > kStrip ? multiply_by_vectors<2>(panel) : multiply_by_vectors<1>(panel);
 }
 
-constexpr Microkernel kAmx =
-    with<multiply_tiles<AmxUnit>>("amx", kForTiles, configure_tiles, release_tiles);
+constexpr Microkernel kAmx = with<multiply_tiles<AmxUnit, false>, multiply_tiles<AmxUnit, true>>(
+    "amx", kForTiles, configure_tiles, release_tiles);
 // Two strips of the right factor stay in L1.
 constexpr Microkernel kVectors =
-    with<multiply_vectors>("avx512_bf16", {16 * kStep, 2, 96 * kStep, 256});
+    with<multiply_vectors, multiply_vectors>("avx512_bf16", {16 * kStep, 2, 96 * kStep, 256});
 constexpr Bf16Microkernels kAll{&kAmx, &kVectors, &kEmulated};
 #else
 constexpr Bf16Microkernels kAll{nullptr, nullptr, &kEmulated};

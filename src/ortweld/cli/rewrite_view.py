@@ -38,6 +38,7 @@ _CHANGES = {
     "einsum": "A small Einsum is plain arithmetic",
     "fuse": "Neighbouring nodes are one kernel",
     "dense": "A 16-bit product or convolution reads its weights in place",
+    "layout": "Large bf16 weights are stored in the order in which the CPU reads them",
     "emulate": "A node is computed in a type that ONNX Runtime can run",
     "imitate": "A narrow float type is stored as integers",
     "known-if": "An If is replaced by the branch that it always takes",
