@@ -95,8 +95,15 @@ def answers(case, provider):
 
 
 def safe_feeds(case):
-    """Stock's Einsum can divide by an empty size, which ends the process."""
-    if all(node.op_type != "Einsum" for node in protos.nodes(case.model)):
+    """Stock's Einsum can divide by an empty size, which ends the process.
+
+    A Max of shapes does not broadcast to 0, and stock then leaves half of the indices unset.
+    """
+    nodes = list(protos.nodes(case.model))
+    shapes = {node.output[0] for node in nodes if node.op_type == "Shape"}
+    has_max = any(node.op_type == "Max" and node.input[0] in shapes for node in nodes)
+    joins_indices = has_max and any(node.op_type in ("GatherND", "ScatterND") for node in nodes)
+    if not joins_indices and all(node.op_type != "Einsum" for node in nodes):
         return case.feeds
     return [feed for feed in case.feeds if all(x.size for x in feed.values())]
 
