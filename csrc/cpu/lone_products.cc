@@ -67,6 +67,8 @@ bool suits_few_rows(const MatrixTerm& product) {
   if (is_transposed(left)) return columns <= kMemoryBoundRows && lesser(rows, depth) >= kManyRows;
   // So many short rows share their vectors.
   if (columns == 2 && depth <= 2) return rows >= kManyRows;
+  // An odd depth makes no pairs, and widening its rows would take as long as their sums.
+  if (columns == 1 && depth % 2 != 0 && depth > 16) return rows > kManyRows;
   return depth >= kLongRow * columns * columns && rows * depth > kLeftElements;
 }
 
