@@ -84,9 +84,8 @@ class WeldedSession(StockSession):  # type: ignore[misc]
             results = super().run(names, feed, run_options)
         else:
             values = {name: conversion.value(name, x) for name, x in feed.items() if x is not None}
-            results = self._to_python(
-                names, self._run_on_values(names, values, run_options), values
-            )
+            made = self._run_on_values(names, values, run_options)
+            results = self._to_python(names, made, values)
         if not conversion.imitated:
             return list(results)
         return [conversion.output(*pair) for pair in zip(names, results, strict=True)]

@@ -4,7 +4,7 @@
 
 #include "cpu/interpreter/flat_schedule.h"
 #include "cpu/small_products.h"
-#include "cpu/term_machine.h"
+#include "cpu/term_planner.h"
 #include "cpu/tile_memory.h"
 
 namespace ortweld::cpu {

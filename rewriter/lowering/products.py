@@ -43,22 +43,22 @@ def narrow_weights(facts: Facts, product: ir.Node) -> ir.Value | None:
     return cast.inputs[0] if facts[cast.inputs[0]].dtype in _PRODUCT_TYPES[1:] else None
 
 
-def _in_strips(facts: Facts, matrix: ir.Value) -> ir.Node | None:
-    """The Transpose that makes a matrix of weights that the rule `layout` has stored."""
+def _as_strips(facts: Facts, matrix: ir.Value) -> tuple[ir.Value, bool] | None:
+    """The weights behind a matrix that the rule `layout` has stored, and if it is [N,K]."""
     reshape = made_by(matrix, "Reshape")
-    order = reshape and made_by(reshape.inputs[0], "Transpose")
-    if not order or list(attribute(order, "perm", ())) not in (
-        strips.TO_MATRIX,
-        strips.TO_TRANSPOSED,
-    ):
+    swap = reshape and made_by(reshape.inputs[0], "Transpose")
+    if not swap or facts[matrix].dtype != DataType.BFLOAT16:
         return None
-    stored = facts[order.inputs[0]]
-    match facts[matrix].shape:
-        case (int(rows), int(columns)) if stored.constant is not None:
-            is_plain = list(attribute(order, "perm")) == strips.TO_MATRIX
-            depth, width = (rows, columns) if is_plain else (columns, rows)
-            return order if stored.shape == strips.shape_for(depth, width) else None
-    return None
+    stored = operands(swap)[0]
+    match facts[matrix].shape, list(attribute(swap, "perm", ())):
+        case (int(depth), int(width)), strips.TO_MATRIX:
+            is_transposed = False
+        case (int(width), int(depth)), strips.TO_TRANSPOSED:
+            is_transposed = True
+        case _:
+            return None
+    is_laid_out = facts[stored].shape == strips.shape_for(depth, width)
+    return (stored, is_transposed) if is_laid_out and facts[stored].constant is not None else None
 
 
 def is_conditional(node: ir.Node) -> bool:
@@ -173,10 +173,11 @@ class ProductLowering(Lowering):
         if (swap := made_by(weights, "Transpose")) and is_matrix_transpose(facts, swap):
             self.spared.add(weights)
             weights, is_transposed = operands(swap)[0], not is_transposed
-        if self._maker(weights) is None and (order := _in_strips(facts, weights)):
+        if self._maker(weights) is None and (found := _as_strips(facts, weights)):
             self.spared.add(weights)
-            is_plain = list(attribute(order, "perm")) == strips.TO_MATRIX
-            matrix, is_transposed = self._from_strips(operands(order)[0]), is_transposed == is_plain
+            stored, is_turned = found
+            matrix = self._from_strips(stored)
+            is_transposed ^= is_turned
         else:
             matrix = self.tensor(weights)
         matrix = self.program.cast(matrix, dtype)
