@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import check_parity, floats, indices, standard_ops
+from harness import check_parity, floats, indices, skip_before, standard_ops
 
 import ortweld
 from rules.test_force_fields import ATOMS, TOLERANCES, both_types, feed_of, model_of
@@ -25,6 +25,8 @@ def repeated_weights(factor, dtype=np.float32, source="Identity(w)", **weights):
 @pytest.mark.parametrize("options", [{}, {"standard_ops": True}])
 @pytest.mark.parametrize("factor", ["Identity(r)", "Transpose<perm = [0, 2, 1]>(r)"])
 def test_a_batch_of_one_matrix_is_never_made(provider, dtype, factor, options):
+    if dtype == np.float64 and "Transpose" in factor:
+        skip_before(1, 21)  # 1.20 makes a FusedMatMul of the original, and lacks it in float64
     model, feed = repeated_weights(factor, dtype), feed_of(dtype, x=(3, 8), xs=[8])
     welded = check_parity(model, feed, provider, None, tolerance=TOLERANCES[dtype], **options)
     assert "Expand" not in standard_ops(welded)

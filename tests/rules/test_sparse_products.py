@@ -12,7 +12,7 @@ from harness import (
     stock,
     weld,
 )
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import ortweld
 from rules.test_force_fields import ATOMS, TOLERANCES, both_types, feed_of, model_of
@@ -91,9 +91,9 @@ def test_weights_may_be_shared_by_all_atoms(provider):
 def test_what_stock_cannot_broadcast_still_fails(provider, name):
     model, feed = cubic()
     feed |= {name: feed[name][:1], "src": feed["src"] * 0, "dst": feed["dst"] * 0}
-    with pytest.raises((Fail, InvalidArgument)):
+    with pytest.raises((Fail, InvalidArgument, RuntimeException)):
         stock(model, feed)
-    with pytest.raises((Fail, InvalidArgument)):
+    with pytest.raises((Fail, InvalidArgument, RuntimeException)):
         run_kernels(weld(model, provider), feed, provider)
 
 
